@@ -1,0 +1,40 @@
+# Each dependency is the parent project's, else the installed one, else a pinned download.
+
+include(FetchContent)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+set(CMAKE_POLICY_DEFAULT_CMP0126 NEW)
+
+macro(kvcache_require package version target repository tag)
+  if(NOT TARGET ${target})
+    find_package(${package} ${version} CONFIG QUIET)
+  endif()
+  if(NOT TARGET ${target})
+    message(STATUS "kvcache: fetching ${package} ${tag}")
+    FetchContent_Declare(${package}
+      GIT_REPOSITORY https://github.com/${repository}.git GIT_TAG ${tag} GIT_SHALLOW ON)
+    FetchContent_MakeAvailable(${package})
+  endif()
+endmacro()
+
+# Abseil is part of the C++ API, so a fetched one is installed with the library.
+set(ABSL_PROPAGATE_CXX_STD ON)
+set(ABSL_USE_SYSTEM_INCLUDES ON)
+if(NOT KVCACHE_BUILD_PYTHON)
+  set(ABSL_ENABLE_INSTALL ON)
+endif()
+kvcache_require(absl "" absl::statusor abseil/abseil-cpp 20240722.0)
+
+set(SPDLOG_SYSTEM_INCLUDES ON)
+kvcache_require(spdlog "" spdlog::spdlog_header_only gabime/spdlog v1.14.1)
+
+if(KVCACHE_BUILD_TOOLS OR KVCACHE_BUILD_TESTS)
+  set(JSON_SystemInclude ON)
+  kvcache_require(CLI11 "" CLI11::CLI11 CLIUtils/CLI11 v2.4.2)
+  kvcache_require(nlohmann_json 3.9 nlohmann_json::nlohmann_json nlohmann/json v3.11.3)
+endif()
+
+if(KVCACHE_BUILD_TESTS)
+  kvcache_require(Catch2 3.3 Catch2::Catch2WithMain catchorg/Catch2 v3.5.4)
+endif()

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <optional>
+#include <variant>
+
+#include "absl/status/statusor.h"
+#include "kvcache/quant/format.h"
+#include "kvcache/quant/tensor.h"
+
+namespace kvcache {
+
+class FaultRecord;
+
+// Where an operation runs and where it reports. On a GPU an operation only enqueues work on
+// `stream`: it never allocates, synchronises or reads device memory, so a graph can capture it.
+struct Launch {
+  Stream stream = nullptr;
+  FaultRecord* faults = nullptr;  // On the tensors' device. Without one, faults go unrecorded.
+  // Makes a store look for duplicate slots first. On a GPU it needs `faults`.
+  bool check_duplicates = false;
+};
+
+// The caller's scale for fp8_static and nvfp4_static, in [1e-30, 1e30]: a number, or a float32
+// tensor on the rows' device with one value or one for each head. A value is its code times this.
+using Scale = std::variant<std::monostate, double, TensorView>;
+
+// Multiplies each run of `size` values by a matrix, as a row vector: y = x @ matrix.
+struct Rotation {
+  int size = 0;  // 16, 32, 64 or 128, or 0 for no rotation.
+  // [size, size], contiguous and orthogonal. The default is Sylvester's Hadamard over sqrt(size).
+  std::optional<TensorView> matrix{};
+};
+
+struct EncodeOptions {
+  Scale scale{};
+  Ties ties = Ties::kDefault;               // mxfp4 and kvfp4.
+  ScaleSearch search = ScaleSearch::kNone;  // The nvfp4 formats.
+  Rotation rotation{};                      // Applied before quantizing.
+  // Output, for FP4 formats: uint8, shaped like the rows with dim / 8 last. Bit k % 8 of byte k / 8
+  // is set where the scaled magnitude is under 6.
+  std::optional<TensorView> clip_mask{};
+};
+
+struct DecodeOptions {
+  Scale scale{};
+  Rotation rotation{};  // The rotation to undo. With none, rows come back as they were stored.
+};
+
+// Quantized rows outside pages: one tensor for each plane that the format has.
+using Planes = PerPlane<std::optional<TensorView>>;
+
+// What one row has in one plane. A width of 0 means that the format has no such plane.
+struct PlaneRow {
+  DType dtype = DType::kUint8;
+  int64_t width = 0;
+
+  int64_t bytes() const { return width * SizeOf(dtype); }
+};
+
+inline constexpr int64_t kMaxDim = int64_t{1} << 20;
+
+// The planes of a row of `dim` values. `block_size` is 0 for the format's own.
+KVCACHE_API absl::StatusOr<PerPlane<PlaneRow>> PlaneRowsOf(Format format, int64_t dim,
+                                                           int block_size = 0);
+
+// "cpu", "cuda" or "cuda:N".
+KVCACHE_API absl::StatusOr<Device> ParseDevice(std::string_view name);
+
+// Each takes the lower-case name, such as "fp8_pow2", "toward_zero" or "quick".
+KVCACHE_API absl::StatusOr<Format> ParseFormat(std::string_view name);
+KVCACHE_API absl::StatusOr<Ties> ParseTies(std::string_view name);
+KVCACHE_API absl::StatusOr<ScaleSearch> ParseScaleSearch(std::string_view name);
+
+}  // namespace kvcache

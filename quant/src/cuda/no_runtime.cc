@@ -1,0 +1,31 @@
+#include "cuda/runtime.h"
+
+// NOLINTBEGIN(readability-named-parameter)
+namespace kvcache::cuda {
+namespace {
+
+absl::Status NoCuda() {
+  return absl::FailedPreconditionError(
+      "device: got a GPU, but this kvcache was built without CUDA and needs the CPU");
+}
+
+}  // namespace
+
+int DeviceCount() { return 0; }
+absl::StatusOr<std::string> ProductName(int) { return NoCuda(); }
+absl::Status ToStatus(int) { return NoCuda(); }
+absl::StatusOr<int> ExchangeDevice(int) { return NoCuda(); }
+absl::StatusOr<void*> Allocate(size_t, bool) { return NoCuda(); }
+absl::Status Free(void*, bool) { return NoCuda(); }
+absl::Status Copy(void*, const void*, size_t, Stream) { return NoCuda(); }
+absl::Status CopyRows(void*, size_t, const void*, size_t, size_t, Stream) { return NoCuda(); }
+absl::Status Fill(void*, int, size_t, Stream) { return NoCuda(); }
+absl::Status Synchronize(Stream) { return NoCuda(); }
+absl::StatusOr<bool> IsCapturing(Stream) { return NoCuda(); }
+absl::StatusOr<Event> CreateEvent() { return NoCuda(); }
+absl::Status DestroyEvent(Event) { return NoCuda(); }
+absl::Status Record(Event, Stream) { return NoCuda(); }
+absl::Status Wait(Event) { return NoCuda(); }
+
+}  // namespace kvcache::cuda
+// NOLINTEND(readability-named-parameter)

@@ -1,0 +1,84 @@
+#include "cuda/runtime.h"
+
+#include <cuda_runtime_api.h>
+
+#include "errors.h"
+
+namespace kvcache::cuda {
+
+absl::Status ToStatus(int error) {
+  const auto code = static_cast<cudaError_t>(error);
+  if (code == cudaSuccess) return absl::OkStatus();
+  cudaGetLastError();  // Or a later, unrelated check would see it again.
+  absl::StatusCode kind = absl::StatusCode::kInternal;
+  if (code == cudaErrorMemoryAllocation) kind = absl::StatusCode::kUnavailable;
+  if (code == cudaErrorNoDevice || code == cudaErrorInsufficientDriver ||
+      code == cudaErrorInvalidDevice || code == cudaErrorNoKernelImageForDevice) {
+    kind = absl::StatusCode::kFailedPrecondition;
+  }
+  return internal::Error(kind, "CUDA: ", cudaGetErrorString(code), " (", cudaGetErrorName(code),
+                         ")");
+}
+
+int DeviceCount() {
+  int count = 0;
+  return ToStatus(cudaGetDeviceCount(&count)).ok() ? count : 0;
+}
+
+absl::StatusOr<std::string> ProductName(int index) {
+  cudaDeviceProp properties{};
+  KVCACHE_RETURN_IF_ERROR(ToStatus(cudaGetDeviceProperties(&properties, index)));
+  return properties.name;
+}
+
+absl::StatusOr<int> ExchangeDevice(int index) {
+  int previous = 0;
+  KVCACHE_RETURN_IF_ERROR(ToStatus(cudaGetDevice(&previous)));
+  if (previous != index) KVCACHE_RETURN_IF_ERROR(ToStatus(cudaSetDevice(index)));
+  return previous;
+}
+
+absl::StatusOr<void*> Allocate(size_t bytes, bool pinned) {
+  void* memory = nullptr;
+  KVCACHE_RETURN_IF_ERROR(
+      ToStatus(pinned ? cudaMallocHost(&memory, bytes) : cudaMalloc(&memory, bytes)));
+  return memory;
+}
+
+absl::Status Free(void* memory, bool pinned) {
+  return ToStatus(pinned ? cudaFreeHost(memory) : cudaFree(memory));
+}
+
+absl::Status Copy(void* to, const void* from, size_t bytes, Stream stream) {
+  return ToStatus(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
+}
+
+absl::Status CopyRows(void* to, size_t to_pitch, const void* from, size_t row_bytes, size_t rows,
+                      Stream stream) {
+  return ToStatus(
+      cudaMemcpy2DAsync(to, to_pitch, from, row_bytes, row_bytes, rows, cudaMemcpyDefault, stream));
+}
+
+absl::Status Fill(void* memory, int byte, size_t bytes, Stream stream) {
+  return ToStatus(cudaMemsetAsync(memory, byte, bytes, stream));
+}
+
+absl::Status Synchronize(Stream stream) { return ToStatus(cudaStreamSynchronize(stream)); }
+
+absl::StatusOr<bool> IsCapturing(Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  KVCACHE_RETURN_IF_ERROR(ToStatus(cudaStreamIsCapturing(stream, &status)));
+  return status != cudaStreamCaptureStatusNone;
+}
+
+absl::StatusOr<Event> CreateEvent() {
+  Event event = nullptr;
+  KVCACHE_RETURN_IF_ERROR(ToStatus(cudaEventCreateWithFlags(&event, cudaEventDisableTiming)));
+  return event;
+}
+
+absl::Status DestroyEvent(Event event) { return ToStatus(cudaEventDestroy(event)); }
+absl::Status Record(Event event, Stream stream) { return ToStatus(cudaEventRecord(event, stream)); }
+absl::Status Wait(Event event) { return ToStatus(cudaEventSynchronize(event)); }
+
+}  // namespace kvcache::cuda

@@ -1,0 +1,56 @@
+#pragma once
+
+// Checks the caller's tensors, and turns them into what kernels take. `name` is the argument's.
+
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "kvcache/quant/options.h"
+#include "rows/grid.h"
+#include "rows/values.h"
+
+namespace kvcache::internal {
+
+// Kernels number rows and slots with 31 bits. Byte offsets have 64.
+inline constexpr int64_t kMaxRows = (int64_t{1} << 31) - 1;
+
+enum class Access : uint8_t { kRead, kWrite };
+
+// The rank and sizes are in range.
+absl::Status CheckShape(std::string_view name, const TensorView& tensor);
+// That, and it is on `device` with a pointer that fits its dtype.
+absl::Status CheckTensor(std::string_view name, const TensorView& tensor, Device device);
+absl::Status CheckContiguous(std::string_view name, const TensorView& tensor, Device device);
+absl::Status CheckFloat(std::string_view name, const TensorView& tensor);
+
+// The stride in bytes that steps through axes [first, last) as one, if there is one.
+std::optional<int64_t> MergedStride(const TensorView& tensor, int first, int last);
+
+// The axes that come before a row's own, in every tensor of one call. Head axes that hold one head
+// in all may be left out. The spans point into the caller's arguments.
+struct RowShape {
+  std::span<const int64_t> tokens;
+  std::span<const int64_t> heads;
+  Device device;
+};
+
+absl::StatusOr<RowGrid> GridOf(const RowShape& shape);
+
+absl::StatusOr<Indices> IndicesOf(std::string_view name, const TensorView& tensor, Device device);
+
+absl::StatusOr<ValueRows> ValueRowsOf(std::string_view name, const TensorView& tensor,
+                                      const RowShape& shape, int64_t dim, Access access);
+
+// Rows of a plane, contiguous in their last axis. A one-byte dtype may be given as uint8. A plane
+// of row scales has no last axis.
+absl::StatusOr<StridedRows> PlaneOf(std::string_view name, const TensorView& tensor,
+                                    const RowShape& shape, PlaneRow row, bool has_width,
+                                    Access access);
+
+// Exactly the planes that `rows` lists.
+absl::StatusOr<PerPlane<StridedRows>> PlanesOf(const Planes& planes, const RowShape& shape,
+                                               const PerPlane<PlaneRow>& rows, Access access);
+
+}  // namespace kvcache::internal

@@ -1,0 +1,107 @@
+#include "rows/cpu.h"
+
+#include <algorithm>
+#include <array>
+
+namespace kvcache::internal {
+namespace {
+
+constexpr size_t kLargestRotation = 128;
+
+// The butterflies are in the kernels' order, so both back ends round alike.
+void Hadamard(std::span<float> run, float scale) {
+  for (size_t distance = 1; distance < run.size(); distance *= 2) {
+    for (size_t start = 0; start < run.size(); start += 2 * distance) {
+      for (size_t i = start; i < start + distance; ++i) {
+        const float sum = run[i] + run[i + distance];
+        run[i + distance] = run[i] - run[i + distance];
+        run[i] = sum;
+      }
+    }
+  }
+  for (float& value : run) value *= scale;
+}
+
+void MultiplyByMatrix(std::span<float> run, const Rotator& rotator, bool undo) {
+  std::array<float, kLargestRotation> result{};
+  for (uint32_t row = 0; row < rotator.size; ++row) {
+    for (uint32_t first = 0; first < rotator.size; first += codec::kChunkValues) {
+      std::array<float, codec::kChunkValues> weights{};
+      LoadVector<codec::kChunkValues>(rotator.matrix, row * rotator.size + first, rotator.dtype,
+                                      weights.data());
+      for (uint32_t i = 0; i < weights.size(); ++i) {
+        result[undo ? row : first + i] += run[undo ? first + i : row] * weights[i];
+      }
+    }
+  }
+  std::copy_n(result.begin(), run.size(), run.begin());
+}
+
+void Rotate(std::span<float> row, const Rotator& rotator, bool undo) {
+  if (rotator.size == 0) return;
+  for (size_t start = 0; start < row.size(); start += rotator.size) {
+    const std::span<float> run = row.subspan(start, rotator.size);
+    if (rotator.matrix == nullptr) {
+      Hadamard(run, rotator.hadamard_scale);
+    } else {
+      MultiplyByMatrix(run, rotator, undo);
+    }
+  }
+}
+
+float MaxOf(std::span<const float> values) {
+  uint32_t max = 0;
+  for (const float value : values) max = std::max(max, codec::BitsOf(value) & ~codec::kSignBit);
+  return codec::FloatOf(max);
+}
+
+template <class Spec>
+void EncodeRotated(std::span<const float> row, const Coding& coding, LaneTarget target) {
+  using Row = codec::Row<Spec>;
+  const float row_max = Row::kSpansRow ? MaxOf(row) : 0;
+  const size_t block = size_t{1} << Row::BlockShift(coding.block_shift);
+  float block_max = 0;
+  for (; target.column < row.size(); target.column += codec::kChunkValues) {
+    if (Row::kHasBlocks && target.column % block == 0 && !Row::InTail(target.column)) {
+      block_max = MaxOf(row.subspan(target.column, block));
+    }
+    Lane<1> lane{{}, {block_max}, row_max};
+    std::copy_n(&row[target.column], codec::kChunkValues, lane.x);
+    EncodeLane<Spec, true>(lane, coding, target);
+  }
+}
+
+}  // namespace
+
+void LoadRow(const ValueRows& source, RowId id, std::span<float> row) {
+  const char* address = source.rows.At(id);
+  for (uint32_t column = 0; column < row.size(); column += codec::kChunkValues) {
+    LoadValues<codec::kChunkValues, true, true>(source, address, column, &row[column]);
+  }
+}
+
+void StoreRow(const ValueRows& target, RowId id, std::span<const float> row) {
+  char* address = target.rows.At(id);
+  for (uint32_t column = 0; column < row.size(); column += codec::kChunkValues) {
+    StoreValues<codec::kChunkValues, true, true>(target, address, column, &row[column]);
+  }
+}
+
+void EncodeRow(std::span<float> row, const Coding& coding, const LaneTarget& target) {
+  Rotate(row, coding.rotator, false);
+  VisitFormat(coding.format, [&]<class Spec>(Spec) { EncodeRotated<Spec>(row, coding, target); });
+}
+
+void DecodeRow(const codec::RowAddress& source, const Coding& coding, float static_scale,
+               std::span<float> row) {
+  VisitFormat(coding.format, [&]<class Spec>(Spec) {
+    using Row = codec::Row<Spec>;
+    const float scale = Row::LoadOuterScale(source, static_scale);
+    for (uint32_t column = 0; column < row.size(); column += codec::kPieceValues) {
+      Row::Decode(Row::LoadPiece(source, column, coding.block_shift), column, scale, &row[column]);
+    }
+  });
+  Rotate(row, coding.rotator, true);
+}
+
+}  // namespace kvcache::internal

@@ -1,0 +1,57 @@
+#pragma once
+
+// The CPU back end of the row kernels. It runs on the calling thread.
+
+#include <span>
+#include <vector>
+
+#include "rows/encode_lane.h"
+
+namespace kvcache::internal {
+
+// `row` holds a whole row. Encoding may overwrite it.
+void LoadRow(const ValueRows& source, RowId id, std::span<float> row);
+void StoreRow(const ValueRows& target, RowId id, std::span<const float> row);
+void EncodeRow(std::span<float> row, const Coding& coding, const LaneTarget& target);
+void DecodeRow(const codec::RowAddress& source, const Coding& coding, float static_scale,
+               std::span<float> row);
+
+template <class Locator>
+Found Find(const Locator& locator, RowId id) {
+  if constexpr (requires { locator.Find(id); }) {
+    return locator.Find(id);
+  } else {
+    return locator.Finish(locator.Begin(id));
+  }
+}
+
+template <class Locator>
+void EncodeOnCpu(const EncodeJob<Locator>& job) {
+  std::vector<float> values(job.coding.dim);
+  for (uint32_t row = 0; row < job.grid.rows; ++row) {
+    const RowId id = job.grid.Split(row);
+    const Found found = Find(job.target, id);
+    if (!found.is_row) continue;
+    LoadRow(job.source, id, values);
+    EncodeRow(values, job.coding,
+              {job.target.Address(found.index, id), 0, job.coding.scale.At(id.head),
+               job.clip_mask.At(id)});
+  }
+}
+
+template <class Locator>
+void DecodeOnCpu(const DecodeJob<Locator>& job) {
+  std::vector<float> values(job.coding.dim);
+  for (uint32_t row = 0; row < job.grid.rows; ++row) {
+    const RowId id = job.grid.Split(row);
+    if (const Found found = Find(job.source, id); found.is_row) {
+      DecodeRow(job.source.Address(found.index, id), job.coding, job.coding.scale.At(id.head),
+                values);
+    } else {
+      values.assign(values.size(), 0);
+    }
+    StoreRow(job.target, id, values);
+  }
+}
+
+}  // namespace kvcache::internal

@@ -1,0 +1,113 @@
+#pragma once
+
+// The one kernel family behind paged and dense dequantize. A lane decodes kPieces runs of 8 values,
+// a row's width of lanes apart, so that each store of a warp is contiguous.
+
+#include "rows/jobs.h"
+#include "rows/rotate.cuh"
+#include "rows/tiling.cuh"
+
+namespace kvcache::internal {
+
+template <class Locator>
+struct DecodeArguments {
+  Tiling tiling;
+  DecodeJob<Locator> job;
+};
+
+// Pulls a lane's share of a row into L2. Loads whose results are dropped measure faster here than
+// prefetch instructions.
+template <class Row>
+__device__ __forceinline__ void WarmUp(const codec::RowAddress& row, uint32_t lane,
+                                       uint32_t column) {
+  const auto touch = [](const char* address) {
+    asm volatile("{ .reg .b32 unused; ld.volatile.global.u8 unused, [%0]; }" ::"l"(address));
+  };
+  if (lane % 2 == 0) touch(Row::InTail(column) ? Row::Tail(row, column) : Row::Codes(row, column));
+  if (lane != 0) return;
+  if (Row::kHasBlocks) touch(Row::BlockScale(row, 0));
+  if (Row::kHasRowScale) touch(row.planes[PlaneKind::kRowScales]);
+}
+
+// The general kernel undoes rotations, and writes rows of any alignment.
+template <class Spec, class Locator, int kPieces, bool kGeneral>
+__global__ void __launch_bounds__(kMaxThreads)
+    DecodeKernel(const __grid_constant__ DecodeArguments<Locator> arguments) {
+  using Row = codec::Row<Spec>;
+  const auto& [tiling, job] = arguments;
+  const Coding& coding = job.coding;
+  const Seat seat(tiling, job.grid);
+  char* target = job.target.rows.At(seat.id);
+  const uint32_t step = seat.lanes * codec::kPieceValues;
+  const uint32_t first_column = blockIdx.y * kPieces * step + seat.lane * codec::kPieceValues;
+
+  if (tiling.StartsEarly()) {
+    const uint32_t column = (blockIdx.y * seat.lanes + seat.lane) * kPieces * codec::kPieceValues;
+    if (const Found guess = job.source.Guess(seat.id); guess.is_row && column < coding.dim) {
+      WarmUp<Row>(job.source.Address(guess.index, seat.id), seat.lane, column);
+    }
+  }
+  cuda::AwaitPreviousKernel();
+  const Found found = job.source.Find(seat.id);
+  const float static_scale = Row::kHasStaticScale ? coding.scale.At(seat.id.head) : 1;
+  const bool readable = found.is_row && IsUsableScale(static_scale);
+
+  // Zero bits decode to zeros in every format, so padding needs no path of its own.
+  typename Row::Loaded loaded[kPieces];
+  float scale = 0;
+  if (readable) {
+    const codec::RowAddress row = job.source.Address(found.index, seat.id);
+    scale = Row::LoadOuterScale(row, static_scale);
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const uint32_t column = min(first_column + i * step, coding.dim - codec::kPieceValues);
+      loaded[i] = Row::LoadPiece(row, column, coding.block_shift);
+    }
+  } else if (found.is_bad()) {
+    if (seat.reports()) coding.faults.BadIndex(found.index);
+  } else if (found.is_row && seat.has_row && first_column == 0) {
+    coding.faults.BadScale();
+  }
+
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) {
+    const uint32_t column = first_column + i * step;
+    float values[codec::kPieceValues];
+    Row::Decode(loaded[i], column, scale, values);
+    if constexpr (kGeneral) Rotate<codec::kPieceValues, true>(values, coding.rotator);
+    if (seat.has_row && column < coding.dim) {
+      StoreValues<codec::kPieceValues, kGeneral, !Row::kScaled>(job.target, target, column, values);
+    }
+  }
+}
+
+template <class Locator>
+Tiling DecodeTiling(const DecodeJob<Locator>& job, int pieces) {
+  return Tiling::For(cuda::CeilDiv(job.coding.dim, pieces * codec::kPieceValues),
+                     std::max(job.coding.rotator.size / codec::kPieceValues, 1U));
+}
+
+template <class Spec, class Locator, int kPieces, bool kGeneral>
+int LaunchDecodeKernel(const DecodeJob<Locator>& job, Stream stream) {
+  const Tiling tiling = DecodeTiling(job, kPieces);
+  return cuda::Launch<DecodeKernel<Spec, Locator, kPieces, kGeneral>>(
+      tiling.ShapeFor(job.grid.rows), stream, DecodeArguments<Locator>{tiling, job});
+}
+
+template <class Locator>
+int LaunchDecode(const DecodeJob<Locator>& job, Stream stream) {
+  return VisitFormat(job.coding.format, [&]<class Spec>(Spec) {
+    if (!job.target.vectorized || job.coding.rotator.size != 0) {
+      return LaunchDecodeKernel<Spec, Locator, 1, true>(job, stream);
+    }
+    if constexpr (codec::Row<Spec>::kCodeBits == 4) {
+      // A launch of a few waves waits on each one's chain of loads, so it gains from halving them.
+      const Tiling tiling = DecodeTiling(job, 2);
+      const uint32_t waves = cuda::CeilDiv(tiling.ShapeFor(job.grid.rows).blocks.x, tiling.wave);
+      if (waves > 1 && waves <= 8) return LaunchDecodeKernel<Spec, Locator, 4, false>(job, stream);
+    }
+    return LaunchDecodeKernel<Spec, Locator, 2, false>(job, stream);
+  });
+}
+
+}  // namespace kvcache::internal

@@ -1,0 +1,165 @@
+#pragma once
+
+// The one kernel family behind paged store and dense quantize.
+
+#include "rows/encode_lane.h"
+#include "rows/rotate.cuh"
+#include "rows/tiling.cuh"
+
+namespace kvcache::internal {
+
+// Each mode leaves out what would cost the one before it registers.
+enum class EncodeMode : uint8_t { kPlain, kHadamard, kGeneral };
+
+// A tuned lane writes one 16-byte run of codes, which takes two chunks of a four-bit format.
+template <class Spec, EncodeMode kMode>
+inline constexpr int kChunksPerLane =
+    kMode != EncodeMode::kGeneral && codec::Row<Spec>::kCodeBits == 4 ? 2 : 1;
+
+// Completes the block maxima from the lane's own, through the other lanes of each block.
+template <class Spec, int kChunks>
+__device__ __forceinline__ void ShareBlockMax(Lane<kChunks>& lane, uint32_t block_shift) {
+  if (block_shift <= 4) return;
+  const float own = kChunks == 1 ? lane.block_max[0] : codec::MaxMagnitude<2>(lane.block_max);
+  const float shared = MaxInGroup(own, (1U << block_shift) / Lane<kChunks>::kValues);
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) lane.block_max[i] = shared;
+}
+
+template <EncodeMode kMode, int kValues, bool kKeepNan>
+__device__ __forceinline__ void LoadRotated(const ValueRows& source, const char* row,
+                                            uint32_t column, const Rotator& rotator, float* x) {
+  if constexpr (kMode == EncodeMode::kHadamard && kValues == 32) {
+    if (rotator.size == 128 && source.dtype == DType::kBf16) {
+      return Hadamard128<DType::kBf16>(row + 2 * column, rotator, x);
+    }
+    if (rotator.size == 128 && source.dtype == DType::kFp16) {
+      return Hadamard128<DType::kFp16>(row + 2 * column, rotator, x);
+    }
+  }
+  LoadValues<kValues, kMode == EncodeMode::kGeneral, kKeepNan>(source, row, column, x);
+  if constexpr (kMode == EncodeMode::kHadamard) Hadamard<kValues>(x, rotator);
+  if constexpr (kMode == EncodeMode::kGeneral) Rotate<kValues, false>(x, rotator);
+}
+
+template <class Locator>
+struct EncodeArguments {
+  struct {
+    Tiling tiling;
+    EncodeJob<Locator> job;
+  } parts[Locator::kMostJobs];  // By blockIdx.z.
+};
+
+template <class Spec, class Locator, EncodeMode kMode>
+__global__ void __launch_bounds__(kMaxThreads)
+    EncodeKernel(const __grid_constant__ EncodeArguments<Locator> arguments) {
+  using Row = codec::Row<Spec>;
+  constexpr bool kGeneral = kMode == EncodeMode::kGeneral;
+  constexpr int kChunks = kChunksPerLane<Spec, kMode>;
+  constexpr int kValues = Lane<kChunks>::kValues;
+  const auto& [tiling, job] = arguments.parts[Locator::kMostJobs == 1 ? 0 : blockIdx.z];
+  const Coding& coding = job.coding;
+  const Seat seat(tiling, job.grid);
+  const char* source = job.source.rows.At(seat.id);
+
+  if (tiling.StartsEarly()) {
+    job.target.Prefetch(seat.id);
+    PrefetchToL2(source + min(seat.lane * kValues, coding.dim - 1) * job.source.value_stride);
+  }
+  cuda::AwaitPreviousKernel();
+  const auto ticket = job.target.Begin(seat.id);
+  const float static_scale = Row::kHasStaticScale ? coding.scale.At(seat.id.head) : 1;
+
+  // A scale that spans tiles makes each of them read the others first, and its own last.
+  Lane<kChunks> lane;
+  float own_max = 0;
+  uint32_t column = 0;
+  const uint32_t passes = kGeneral && Row::kSpansRow ? tiling.tiles : 1;
+  for (uint32_t pass = passes; pass-- > 0;) {
+    const uint32_t tile =
+        blockIdx.y + pass - (blockIdx.y + pass >= tiling.tiles ? tiling.tiles : 0);
+    column = (tile * seat.lanes + seat.lane) * kValues;
+    const bool in_row = column < coding.dim;
+    LoadRotated<kMode, kValues, !Row::kScaled>(job.source, source, in_row ? column : 0,
+                                               coding.rotator, lane.x);
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      lane.block_max[i] =
+          codec::MaxMagnitude<codec::kChunkValues>(lane.x + i * codec::kChunkValues);
+      if (in_row) own_max = codec::MaxMagnitude(own_max, lane.block_max[i]);
+    }
+  }
+  ShareBlockMax<Spec>(lane, Row::BlockShift(coding.block_shift));
+  lane.row_max = Row::kSpansRow ? MaxInRow(own_max, seat) : 0;
+
+  const Found found = job.target.Finish(ticket);
+  if (!seat.has_row || column >= coding.dim) return;
+  if (!found.is_row) {
+    if (found.is_bad() && seat.reports() && job.reports_indices)
+      coding.faults.BadIndex(found.index);
+    return;
+  }
+  char* clip_mask = kGeneral && job.clip_mask.data != nullptr ? job.clip_mask.At(seat.id) : nullptr;
+  EncodeLane<Spec, kGeneral>(
+      lane, coding, {job.target.Address(found.index, seat.id), column, static_scale, clip_mask});
+}
+
+template <class Locator>
+EncodeMode ModeFor(const EncodeJob<Locator>& job) {
+  const Coding& coding = job.coding;
+  const CodecTraits& traits = InfoOf(coding.format).traits;
+  const uint32_t lane_values = traits.code_bits == 4 ? 32 : 16;
+  const bool tuned = job.source.vectorized && job.planes_aligned && coding.dim % lane_values == 0 &&
+                     (!traits.spans_row() || coding.dim <= kMaxThreads * lane_values) &&
+                     coding.rules.search == ScaleSearch::kNone && job.clip_mask.data == nullptr &&
+                     coding.rotator.matrix == nullptr;
+  if (tuned && coding.rotator.size == 0) return EncodeMode::kPlain;
+  return tuned && traits.scaled() ? EncodeMode::kHadamard : EncodeMode::kGeneral;
+}
+
+template <class Spec, class Locator, EncodeMode kMode>
+int LaunchEncodeKernel(const EncodeJob<Locator>* jobs, int count, Stream stream) {
+  constexpr uint32_t kValues = Lane<kChunksPerLane<Spec, kMode>>::kValues;
+  EncodeArguments<Locator> arguments;
+  cuda::Shape shape{dim3(1, 1, count), 32};
+  for (int i = 0; i < std::min(count, Locator::kMostJobs); ++i) {
+    const Coding& coding = jobs[i].coding;
+    const uint32_t group = std::max({1U << coding.block_shift, coding.rotator.size, kValues});
+    const Tiling tiling = Tiling::For(coding.dim / kValues, group / kValues);
+    const cuda::Shape own = tiling.ShapeFor(jobs[i].grid.rows);
+    shape.blocks.x = std::max(shape.blocks.x, own.blocks.x);
+    shape.blocks.y = own.blocks.y;
+    shape.threads = std::max(shape.threads, own.threads);
+    arguments.parts[i] = {tiling, jobs[i]};
+  }
+  return cuda::Launch<EncodeKernel<Spec, Locator, kMode>>(shape, stream, arguments);
+}
+
+template <class Locator>
+int LaunchEncode(const EncodeJob<Locator>* jobs, int count, Stream stream) {
+  EncodeMode mode = ModeFor(jobs[0]);
+  if (count == 2) {
+    const Coding& first = jobs[0].coding;
+    const Coding& second = jobs[1].coding;
+    const bool same_tiles = first.dim == second.dim ||
+                            std::max(first.dim, second.dim) <= kMaxThreads * codec::kChunkValues;
+    if (first.format != second.format || !same_tiles) {
+      const int error = LaunchEncode(jobs, 1, stream);
+      return error != 0 ? error : LaunchEncode(jobs + 1, 1, stream);
+    }
+    if (mode != ModeFor(jobs[1])) mode = EncodeMode::kGeneral;
+  }
+  return VisitFormat(jobs[0].coding.format, [&]<class Spec>(Spec) {
+    if (mode == EncodeMode::kPlain) {
+      return LaunchEncodeKernel<Spec, Locator, EncodeMode::kPlain>(jobs, count, stream);
+    }
+    if constexpr (codec::Row<Spec>::kScaled) {
+      if (mode == EncodeMode::kHadamard) {
+        return LaunchEncodeKernel<Spec, Locator, EncodeMode::kHadamard>(jobs, count, stream);
+      }
+    }
+    return LaunchEncodeKernel<Spec, Locator, EncodeMode::kGeneral>(jobs, count, stream);
+  });
+}
+
+}  // namespace kvcache::internal

@@ -1,0 +1,72 @@
+#pragma once
+
+// The checked arguments of the row kernels, for both back ends.
+
+#include "rows/grid.h"
+#include "rows/values.h"
+
+namespace kvcache::internal {
+
+// Inside this range no product or reciprocal of the codecs overflows.
+inline constexpr float kSmallestScale = 1e-30F;
+inline constexpr float kLargestScale = 1e30F;
+
+KVCACHE_HD bool IsUsableScale(float scale) {
+  return scale >= kSmallestScale && scale <= kLargestScale;
+}
+
+struct StaticScale {
+  const float* tensor = nullptr;
+  int32_t head_stride = 0;
+  float number = 1;
+
+  KVCACHE_HD float At(uint32_t head) const {
+    return tensor != nullptr ? tensor[int64_t{head} * head_stride] : number;
+  }
+};
+
+struct Rotator {
+  const char* matrix = nullptr;  // Null for Hadamard's.
+  DType dtype = DType::kFp32;
+  uint32_t size = 0;
+  float hadamard_scale = 1;
+};
+
+// What it takes to read or write a format's rows.
+struct Coding {
+  Format format = Format::kFp8;
+  codec::Rules rules;
+  uint32_t dim = 0;
+  uint32_t block_shift = 0;
+  StaticScale scale;
+  Rotator rotator;
+  FaultSink faults;
+};
+
+template <class Locator>
+struct EncodeJob {
+  RowGrid grid;
+  ValueRows source;
+  Locator target;
+  Coding coding;
+  StridedRows clip_mask;
+  bool planes_aligned = false;  // For the stores of a lane that encodes two chunks.
+  bool reports_indices = true;  // False for values, whose slots the keys' job reports.
+};
+
+template <class Locator>
+struct DecodeJob {
+  RowGrid grid;
+  Locator source;
+  ValueRows target;
+  Coding coding;
+};
+
+// The GPU entry points, instantiated once for each locator. They return a cudaError_t. Two jobs
+// share a launch if they can share a kernel.
+template <class Locator>
+int LaunchEncode(const EncodeJob<Locator>* jobs, int count, Stream stream);
+template <class Locator>
+int LaunchDecode(const DecodeJob<Locator>& job, Stream stream);
+
+}  // namespace kvcache::internal

@@ -1,0 +1,137 @@
+#include "rows/plan.h"
+
+#include <cmath>
+#include <limits>
+
+#include "errors.h"
+#include "kvcache/quant/fault_record.h"
+
+namespace kvcache::internal {
+namespace {
+
+absl::Status CheckScale(double scale) {
+  const bool fits_float = std::abs(scale) <= std::numeric_limits<float>::max();
+  if (fits_float && IsUsableScale(static_cast<float>(scale))) return absl::OkStatus();
+  return Invalid("scale: got ", scale, ", needs a number from 1e-30 to 1e30");
+}
+
+absl::StatusOr<StaticScale> StaticScaleOf(Format format, const Scale& scale,
+                                          const RowShape& shape) {
+  const bool given = !std::holds_alternative<std::monostate>(scale);
+  if (InfoOf(format).traits.outer_scale != OuterScale::kStatic) {
+    if (given) return Invalid("scale: got one, but ", format, " takes none");
+    return StaticScale{};
+  }
+  if (!given) return Invalid("scale: got none, but ", format, " needs the caller's");
+  if (const double* number = std::get_if<double>(&scale)) {
+    KVCACHE_RETURN_IF_ERROR(CheckScale(*number));
+    return StaticScale{.number = static_cast<float>(*number)};
+  }
+
+  const auto& tensor = std::get<TensorView>(scale);
+  KVCACHE_RETURN_IF_ERROR(CheckContiguous("scale", tensor, shape.device));
+  const int64_t heads = shape.heads.size() == 1 ? shape.heads[0] : 1;
+  const int64_t count = tensor.elements();
+  if (tensor.dtype != DType::kFp32 || (count != 1 && count != heads)) {
+    return Invalid("scale: got ", tensor, ", needs float32 with one value or one for each of ",
+                   heads, " heads");
+  }
+  const auto* values = static_cast<const float*>(tensor.data);
+  for (int64_t i = 0; !shape.device.is_cuda() && i < count; ++i) {
+    KVCACHE_RETURN_IF_ERROR(CheckScale(values[i]));
+  }
+  return StaticScale{values, count == 1 ? 0 : 1};
+}
+
+absl::StatusOr<Rotator> RotatorOf(const Rotation& rotation, int64_t dim, Device device) {
+  const int size = rotation.size;
+  if (size == 0 && !rotation.matrix.has_value()) return Rotator{};
+  if (size != 16 && size != 32 && size != 64 && size != 128) {
+    return Invalid("rotation: got size ", size, ", needs 16, 32, 64 or 128");
+  }
+  if (dim % size != 0) {
+    return Invalid("rotation: got size ", size, ", needs one that divides the width ", dim);
+  }
+  Rotator rotator{.size = static_cast<uint32_t>(size),
+                  .hadamard_scale = static_cast<float>(1 / std::sqrt(size))};
+  if (rotation.matrix.has_value()) {
+    const TensorView& matrix = *rotation.matrix;
+    KVCACHE_RETURN_IF_ERROR(CheckFloat("rotation", matrix));
+    KVCACHE_RETURN_IF_ERROR(CheckContiguous("rotation", matrix, device));
+    if (matrix.rank != 2 || matrix.shape[0] != size || matrix.shape[1] != size) {
+      return Invalid("rotation: got ", matrix, ", needs shape [", size, ", ", size, "]");
+    }
+    if (device.is_cuda() && reinterpret_cast<uintptr_t>(matrix.data) % 16 != 0) {
+      return Invalid("rotation: got a misaligned pointer, needs a multiple of 16");
+    }
+    rotator.matrix = static_cast<const char*>(matrix.data);
+    rotator.dtype = matrix.dtype;
+  }
+  return rotator;
+}
+
+}  // namespace
+
+absl::StatusOr<FaultSink> FaultSinkOf(const Launch& launch, Device device) {
+  if (launch.faults == nullptr) return FaultSink{};
+  if (launch.faults->device() != device) {
+    return Invalid("faults: got a record on ", launch.faults->device(), ", needs one on ", device);
+  }
+  return FaultSink{launch.faults->device_counts()};
+}
+
+absl::StatusOr<Coding> CodingOf(const RowFormat& row, const RowShape& shape, const Launch& launch,
+                                const Scale& scale, const Rotation& rotation) {
+  Coding coding;
+  coding.format = row.format;
+  coding.dim = static_cast<uint32_t>(row.dim);
+  coding.block_shift =
+      codec::Log2(row.block_size != 0 ? row.block_size : InfoOf(row.format).traits.block_size);
+  KVCACHE_ASSIGN_OR_RETURN(coding.scale, StaticScaleOf(row.format, scale, shape));
+  KVCACHE_ASSIGN_OR_RETURN(coding.rotator, RotatorOf(rotation, row.dim, shape.device));
+  KVCACHE_ASSIGN_OR_RETURN(coding.faults, FaultSinkOf(launch, shape.device));
+  return coding;
+}
+
+absl::StatusOr<Coding> CodingOf(const RowFormat& row, const RowShape& shape, const Launch& launch,
+                                const EncodeOptions& options) {
+  const CodecTraits& traits = InfoOf(row.format).traits;
+  if (options.ties != Ties::kDefault && !traits.microscaled) {
+    return Invalid("ties: got a rule for ", row.format, ", but only mxfp4 and kvfp4 take one");
+  }
+  if (options.search != ScaleSearch::kNone && !traits.searchable) {
+    return Invalid("search: got one for ", row.format, ", but only the nvfp4 formats take one");
+  }
+  KVCACHE_ASSIGN_OR_RETURN(Coding coding,
+                           CodingOf(row, shape, launch, options.scale, options.rotation));
+  coding.rules = {options.ties, options.search};
+  return coding;
+}
+
+absl::StatusOr<StridedRows> ClipMaskOf(const RowFormat& row, const RowShape& shape,
+                                       const EncodeOptions& options) {
+  if (!options.clip_mask.has_value()) return StridedRows{};
+  const FormatInfo& info = InfoOf(row.format);
+  if (info.traits.code_bits != 4 || info.record.tail != 0) {
+    return Invalid("clip_mask: got one for ", row.format, ", but it needs a plain FP4 format");
+  }
+  return PlaneOf("clip_mask", *options.clip_mask, shape, {DType::kUint8, row.dim / 8}, true,
+                 Access::kWrite);
+}
+
+int AlignmentFor(PlaneKind kind, const CodecTraits& traits, int chunks) {
+  switch (kind) {
+    case PlaneKind::kCodes:
+      return std::min(2 * traits.code_bits * chunks, 16);
+    case PlaneKind::kBlockScales:
+      return traits.block_size == 16 ? chunks : SizeOf(traits.block_scale_dtype);
+    case PlaneKind::kRowScales:
+      return 4;
+    case PlaneKind::kRefinement:
+      return 4 * chunks;
+    default:
+      return 16;
+  }
+}
+
+}  // namespace kvcache::internal

@@ -1,0 +1,55 @@
+#pragma once
+
+// Checks the caller's options, and turns them into the parts of a job that no locator changes.
+
+#include "kvcache/quant/status_macros.h"
+#include "rows/check.h"
+#include "rows/jobs.h"
+
+namespace kvcache::internal {
+
+// A format and width that PlaneRowsOf has accepted.
+struct RowFormat {
+  Format format;
+  int64_t dim;
+  int block_size = 0;
+};
+
+absl::StatusOr<FaultSink> FaultSinkOf(const Launch& launch, Device device);
+
+absl::StatusOr<Coding> CodingOf(const RowFormat& row, const RowShape& shape, const Launch& launch,
+                                const Scale& scale, const Rotation& rotation);
+absl::StatusOr<Coding> CodingOf(const RowFormat& row, const RowShape& shape, const Launch& launch,
+                                const EncodeOptions& options);
+
+absl::StatusOr<StridedRows> ClipMaskOf(const RowFormat& row, const RowShape& shape,
+                                       const EncodeOptions& options);
+
+// The alignment that a plane's rows need for a lane of `chunks` chunks to move them whole.
+int AlignmentFor(PlaneKind kind, const CodecTraits& traits, int chunks);
+
+// Fills all of `job` but its target.
+template <class Locator>
+absl::Status PlanEncode(const RowFormat& row, const RowShape& shape, std::string_view name,
+                        const TensorView& rows, const Launch& launch, const EncodeOptions& options,
+                        EncodeJob<Locator>& job) {
+  KVCACHE_ASSIGN_OR_RETURN(job.source, ValueRowsOf(name, rows, shape, row.dim, Access::kRead));
+  KVCACHE_ASSIGN_OR_RETURN(job.grid, GridOf(shape));
+  KVCACHE_ASSIGN_OR_RETURN(job.coding, CodingOf(row, shape, launch, options));
+  KVCACHE_ASSIGN_OR_RETURN(job.clip_mask, ClipMaskOf(row, shape, options));
+  return absl::OkStatus();
+}
+
+// Fills all of `job` but its source.
+template <class Locator>
+absl::Status PlanDecode(const RowFormat& row, const RowShape& shape, const TensorView& out,
+                        const Launch& launch, const DecodeOptions& options,
+                        DecodeJob<Locator>& job) {
+  KVCACHE_ASSIGN_OR_RETURN(job.target, ValueRowsOf("out", out, shape, row.dim, Access::kWrite));
+  KVCACHE_ASSIGN_OR_RETURN(job.grid, GridOf(shape));
+  KVCACHE_ASSIGN_OR_RETURN(job.coding,
+                           CodingOf(row, shape, launch, options.scale, options.rotation));
+  return absl::OkStatus();
+}
+
+}  // namespace kvcache::internal

@@ -1,0 +1,107 @@
+#pragma once
+
+// Spreads rows over threads. A row takes `lanes` neighbouring threads and a block holds as many
+// whole rows as fit, so that odd widths waste few lanes. A row too wide for a block is cut into
+// tiles along blockIdx.y.
+
+#include <algorithm>
+
+#include "cuda/launch.cuh"
+#include "rows/grid.h"
+
+namespace kvcache::internal {
+
+inline constexpr uint32_t kMaxThreads = 256;
+
+struct Tiling {
+  codec::Divider lanes;
+  uint32_t rows_per_block = 1;
+  uint32_t tiles = 1;
+  uint32_t wave = 1;  // The blocks that the device can hold at once.
+
+  // Lanes that shuffle among themselves come in aligned groups of `lane_group`, a power of two.
+  static Tiling For(uint32_t lanes_needed, uint32_t lane_group = 1) {
+    const uint32_t tiles = cuda::CeilDiv(lanes_needed, kMaxThreads);
+    const uint32_t lanes = cuda::RoundUp(cuda::CeilDiv(lanes_needed, tiles),
+                                         tiles > 1 ? std::max(lane_group, 32U) : lane_group);
+    // Small blocks measure faster, until too few rows fit to fill one.
+    const uint32_t threads = lanes <= kMaxThreads / 6 ? kMaxThreads / 2 : kMaxThreads;
+    return {codec::Divider(lanes), threads / lanes, tiles, cuda::BlocksInWave(threads)};
+  }
+
+  // Whether this block may start while the previous kernel runs, and has time for a prefetch.
+  __device__ __forceinline__ bool StartsEarly() const {
+#if __CUDA_ARCH__ >= 900
+    return blockIdx.x < wave;
+#else
+    return false;
+#endif
+  }
+
+  cuda::Shape ShapeFor(uint32_t rows) const {
+    return {dim3(cuda::CeilDiv(rows, rows_per_block), tiles),
+            cuda::RoundUp(rows_per_block * lanes.divisor(), 32)};
+  }
+};
+
+// One thread's place. A thread with no row is given the last one, so that it can load and shuffle
+// with the rest; it must not store.
+struct Seat {
+  uint32_t lanes;
+  uint32_t lane;
+  uint32_t row_in_block;
+  bool has_row;
+  RowId id;
+
+  __device__ __forceinline__ Seat(const Tiling& tiling, const RowGrid& grid)
+      : lanes(tiling.lanes.divisor()) {
+    const auto place = tiling.lanes.Divide(threadIdx.x);
+    lane = place.remainder;
+    row_in_block = place.quotient;
+    const uint32_t row = blockIdx.x * tiling.rows_per_block + row_in_block;
+    has_row = row_in_block < tiling.rows_per_block && row < grid.rows;
+    id = grid.Split(min(row, grid.rows - 1));
+  }
+
+  // One thread for each token reports its faults.
+  __device__ __forceinline__ bool reports() const {
+    return has_row && lane == 0 && id.head == 0 && blockIdx.y == 0;
+  }
+};
+
+// The largest magnitude in each aligned group of `lanes` lanes, a power of two up to 32.
+__device__ __forceinline__ float MaxInGroup(float magnitude, uint32_t lanes) {
+  if (lanes == 32) {
+    return codec::FloatOf(__reduce_max_sync(cuda::kFullWarp, codec::BitsOf(magnitude)));
+  }
+#pragma unroll
+  for (int distance = 1; distance < 16; distance *= 2) {
+    if (distance >= lanes) break;
+    magnitude =
+        codec::MaxMagnitude(magnitude, __shfl_xor_sync(cuda::kFullWarp, magnitude, distance));
+  }
+  return magnitude;
+}
+
+// The largest magnitude in the thread's row. The whole block calls it, at most once.
+__device__ __forceinline__ float MaxInRow(float magnitude, const Seat& seat) {
+  if (seat.lanes <= 32 && (seat.lanes & (seat.lanes - 1)) == 0) {
+    return MaxInGroup(magnitude, seat.lanes);
+  }
+  // Rows cross warps. The first lane of each row's share of a warp folds it into shared memory.
+  __shared__ uint32_t row_max[kMaxThreads];
+  if (seat.lane == 0) row_max[seat.row_in_block] = 0;
+  __syncthreads();
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const float other = __shfl_down_sync(cuda::kFullWarp, magnitude, distance);
+    if (seat.lane + distance < seat.lanes) magnitude = codec::MaxMagnitude(magnitude, other);
+  }
+  if (seat.lane == 0 || threadIdx.x % 32 == 0) {
+    atomicMax(&row_max[seat.row_in_block], codec::BitsOf(magnitude));
+  }
+  __syncthreads();
+  return codec::FloatOf(row_max[seat.row_in_block]);
+}
+
+}  // namespace kvcache::internal
