@@ -1,0 +1,1 @@
+kvcache_add_module(kvcache_allocator SOURCES src/page_allocator.cc)
