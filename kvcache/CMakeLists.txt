@@ -1,0 +1,47 @@
+kvcache_add_module(kvcache_paged
+  SOURCES
+    src/cache/batch_tensors.cc
+    src/cache/cache.cc
+    src/cache/staging.cc
+    src/layout.cc
+    src/logger.cc
+    src/paged/pages.cc
+    src/paged/rows.cc
+    src/paged/select.cc
+    src/paged/whole_pages.cc
+  CUDA_SOURCES
+    src/paged/dequantize.cu
+    src/paged/duplicates.cu
+    src/paged/move.cu
+    src/paged/store.cu
+    src/paged/whole_pages.cu)
+# The paged kernels are quant's row kernels with another locator.
+target_include_directories(kvcache_paged PRIVATE ../quant/src)
+target_link_libraries(kvcache_paged PUBLIC kvcache_quant kvcache_allocator)
+
+# spdlog and fmt are compiled in and hidden, so that a host's own copies are never touched.
+get_target_property(spdlog_includes spdlog::spdlog_header_only INTERFACE_INCLUDE_DIRECTORIES)
+get_target_property(spdlog_definitions spdlog::spdlog_header_only INTERFACE_COMPILE_DEFINITIONS)
+target_include_directories(kvcache_paged SYSTEM PRIVATE ${spdlog_includes})
+if(spdlog_definitions MATCHES SPDLOG_FMT_EXTERNAL)
+  set_property(SOURCE src/logger.cc PROPERTY COMPILE_DEFINITIONS SPDLOG_FMT_EXTERNAL FMT_HEADER_ONLY)
+endif()
+
+add_library(kvcache SHARED)
+add_library(kvcache::kvcache ALIAS kvcache)
+kvcache_configure(kvcache)
+target_link_libraries(kvcache
+  PUBLIC absl::status absl::statusor
+  PRIVATE kvcache_quant kvcache_allocator kvcache_paged)
+target_compile_features(kvcache INTERFACE cxx_std_20)
+foreach(module quant allocator kvcache)
+  target_include_directories(kvcache INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${module}/include>)
+endforeach()
+target_link_options(kvcache PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--as-needed)
+set_target_properties(kvcache PROPERTIES
+  LINKER_LANGUAGE CXX LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+# A wheel cannot hold the symbolic links of a versioned library.
+if(NOT KVCACHE_BUILD_PYTHON)
+  set_target_properties(kvcache PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+endif()

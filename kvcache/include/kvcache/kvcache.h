@@ -1,0 +1,13 @@
+#pragma once
+
+// The whole C++ API.
+
+#include "kvcache/cache.h"
+#include "kvcache/layout.h"
+#include "kvcache/paged.h"
+#include "kvcache/quant/dense.h"
+#include "kvcache/quant/fault_record.h"
+#include "kvcache/quant/matmul.h"
+#include "kvcache/quant/memory.h"
+#include "kvcache/quant/metrics.h"
+#include "kvcache/quant/status_macros.h"
