@@ -1,0 +1,38 @@
+add_library(kvcache_readers STATIC
+  readers/file.cc
+  readers/npy.cc
+  readers/safetensors.cc
+  readers/stored_array.cc
+  readers/trace.cc)
+kvcache_configure(kvcache_readers)
+target_include_directories(kvcache_readers PUBLIC .)
+target_link_libraries(kvcache_readers PUBLIC kvcache::kvcache absl::strings nlohmann_json::nlohmann_json)
+
+add_executable(kvcache_command
+  commands/bench.cc
+  commands/contents.cc
+  commands/demo.cc
+  commands/eval.cc
+  commands/layout.cc
+  commands/replay.cc
+  main.cc
+  report.cc
+  workload.cc)
+kvcache_configure(kvcache_command)
+target_link_libraries(kvcache_command PRIVATE kvcache_readers absl::str_format CLI11::CLI11)
+target_compile_definitions(kvcache_command PRIVATE KVCACHE_VERSION="${PROJECT_VERSION}")
+set_target_properties(kvcache_command PROPERTIES
+  OUTPUT_NAME kvcache RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+set(sample ${CMAKE_CURRENT_SOURCE_DIR}/data/sample_keys.npy)
+set_source_files_properties(commands/demo.cc PROPERTIES
+  COMPILE_DEFINITIONS KVCACHE_SAMPLE_PATH="${sample}" OBJECT_DEPENDS ${sample})
+
+if(KVCACHE_HAS_CUDA)
+  target_sources(kvcache_command PRIVATE
+    bench/harness.cc
+    bench/matmul_cases.cc
+    bench/normal.cu
+    bench/row_cases.cc)
+  target_link_libraries(kvcache_command PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+endif()

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kvcache/kvcache.h"
+
+namespace kvcache::tools {
+
+// Times work on one GPU, which it makes current.
+class Harness {
+ public:
+  // Measures the copy ceiling too.
+  static absl::StatusOr<Harness> Create(Device device);
+
+  Device device() const { return device_; }
+  Stream stream() const { return stream_.get(); }
+  double copy_bytes_per_second() const { return copy_bytes_per_second_; }
+
+  // Captures enqueue(0) to enqueue(launches - 1) in one graph, times its replays with events, and
+  // returns the median over `launches`.
+  using Enqueue = std::function<absl::Status(int launch, const Launch& on)>;
+  absl::StatusOr<double> Seconds(int launches, const Enqueue& enqueue) const;
+
+  // The same as a share of the copy ceiling, for launches that must each move `bytes`.
+  absl::StatusOr<double> ShareOfCopy(int64_t bytes, int launches, const Enqueue& enqueue) const;
+
+  // Standard normal values in bf16 or fp32, different in every call.
+  absl::StatusOr<Tensor> Normal(DType dtype, const std::vector<int64_t>& shape);
+
+  template <class T>
+  absl::StatusOr<Tensor> Upload(const std::vector<T>& indices,
+                                const std::vector<int64_t>& shape) const {
+    return Tensor::CopyOf(
+        TensorView(indices.data(), sizeof(T) == 8 ? DType::kInt64 : DType::kInt32, shape), device_);
+  }
+
+ private:
+  absl::StatusOr<double> MedianSeconds(const std::function<absl::Status()>& enqueue) const;
+
+  Device device_;
+  std::shared_ptr<CUstream_st> stream_;
+  double copy_bytes_per_second_ = 0;
+  uint64_t next_seed_ = 1;
+};
+
+enum class Unit : uint8_t { kCopy, kMicroseconds, kCublas };
+
+struct Case {
+  std::string name;
+  Unit unit;
+  double target;  // For an H100, or 0 for none. Times are at most this, and the rest at least.
+  // Fails if the output is wrong.
+  std::function<absl::StatusOr<double>(Harness&)> measure;
+};
+
+void AddRowCases(std::vector<Case>& cases);
+void AddMatmulCases(std::vector<Case>& cases);
+
+// kDataLoss unless `right`.
+absl::Status ExpectRight(bool right);
+
+// 0 to count - 1, in an order that depends only on the seed.
+std::vector<int32_t> Shuffled(int64_t count, uint64_t seed);
+
+}  // namespace kvcache::tools

@@ -1,0 +1,150 @@
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "commands/commands.h"
+#include "readers/array.h"
+#include "workload.h"
+
+namespace kvcache::tools {
+namespace {
+
+struct Setting {
+  std::string name;
+  Format format;
+  EncodeOptions options;
+};
+
+// Every format that takes this width, then the options that can help four bits.
+std::vector<Setting> SettingsFor(const TensorView& rows, std::vector<std::string>& left_out) {
+  const int64_t dim = rows.sizes().back();
+  std::vector<Setting> settings;
+  for (const FormatInfo& info : kFormats) {
+    if (PlaneRowsOf(info.format, dim).ok()) {
+      settings.push_back({std::string(info.name), info.format, {ScaleFor(info.format, rows)}});
+    } else {
+      left_out.emplace_back(info.name);
+    }
+  }
+  const int run = static_cast<int>(std::min<int64_t>(dim & -dim, 128));
+  const std::string rotated = absl::StrCat(" + hadamard", run);
+  settings.push_back({"nvfp4 + quick search", Format::kNvfp4, {.search = ScaleSearch::kQuick}});
+  settings.push_back(
+      {"nvfp4 + thorough search", Format::kNvfp4, {.search = ScaleSearch::kThorough}});
+  settings.push_back({"nvfp4" + rotated, Format::kNvfp4, {.rotation = {run}}});
+  settings.push_back({"kvfp4" + rotated, Format::kKvfp4, {.rotation = {run}}});
+  return settings;
+}
+
+// Rows on the device, with room to decode them.
+struct Rows {
+  Tensor values;
+  Tensor decoded;
+
+  static absl::StatusOr<Rows> Of(const TensorView& host, int64_t count, DType decoded,
+                                 Device device) {
+    Rows rows;
+    KVCACHE_ASSIGN_OR_RETURN(rows.values, Repeat(host, count, device));
+    KVCACHE_ASSIGN_OR_RETURN(rows.decoded, Tensor::Empty(decoded, {count, host.shape[1]}, device));
+    return rows;
+  }
+
+  absl::StatusOr<QuantizedTensor> Room(Format format) const {
+    const TensorView& view = values.view();
+    return QuantizedTensor::Empty({format}, {view.shape[0], view.shape[1]}, view.device);
+  }
+  absl::Status Encode(const Setting& setting, const Quantized& planes) const {
+    return Quantize(values, planes, {}, setting.options);
+  }
+  absl::Status Decode(const Setting& setting, const Quantized& planes) const {
+    return Dequantize(planes, decoded, {}, {setting.options.scale, setting.options.rotation});
+  }
+};
+
+absl::StatusOr<Json> Measure(const Setting& setting, const Rows& whole, const Rows& timed) {
+  KVCACHE_ASSIGN_OR_RETURN(QuantizedTensor planes, whole.Room(setting.format));
+  KVCACHE_RETURN_IF_ERROR(whole.Encode(setting, planes));
+  KVCACHE_RETURN_IF_ERROR(whole.Decode(setting, planes));
+  KVCACHE_ASSIGN_OR_RETURN(const ErrorMetrics error, MeasureError(whole.values, whole.decoded));
+  const int64_t bytes = BytesOf(planes.planes());
+  Json result{{"name", setting.name},
+              {"bytes", bytes},
+              {"bits_per_value", 8.0 * static_cast<double>(bytes) /
+                                     static_cast<double>(whole.values.view().elements())},
+              {"error", ToJson(error)}};
+
+  KVCACHE_ASSIGN_OR_RETURN(planes, timed.Room(setting.format));
+  const Device device = timed.values.view().device;
+  const int64_t moved = BytesOf(timed.values) + BytesOf(planes.planes());
+  Json& speeds = result["gigabytes_per_second"];
+  KVCACHE_ASSIGN_OR_RETURN(speeds["quantize"], GigabytesPerSecond(device, moved, [&] {
+                             return timed.Encode(setting, planes);
+                           }));
+  KVCACHE_ASSIGN_OR_RETURN(speeds["dequantize"], GigabytesPerSecond(device, moved, [&] {
+                             return timed.Decode(setting, planes);
+                           }));
+  return result;
+}
+
+std::vector<std::string> RowOf(const Json& result) {
+  const auto number = [](const Json& value) { return value.get<double>(); };
+  const Json& error = result["error"];
+  const Json& speeds = result["gigabytes_per_second"];
+  return {result["name"].get<std::string>(),
+          ByteSize(result["bytes"].get<int64_t>()),
+          absl::StrFormat("%.2f", number(result["bits_per_value"])),
+          absl::StrFormat("%.2e", number(error["mse"])),
+          absl::StrFormat("%.2e", number(error["mae"])),
+          absl::StrFormat("%.1f", number(error["psnr"])),
+          absl::StrFormat("%.2f%%", 100 * number(error["relative_error"])),
+          absl::StrFormat("%.5f", number(error["cosine"])),
+          absl::StrFormat("%.1f", number(speeds["quantize"])),
+          absl::StrFormat("%.1f", number(speeds["dequantize"]))};
+}
+
+}  // namespace
+
+absl::StatusOr<Report> Eval(const EvalOptions& options) {
+  KVCACHE_ASSIGN_OR_RETURN(const NamedTensor named, ReadFloats(options.path, options.tensor));
+  const TensorView& array = named.tensor.view();
+  const int64_t dim = array.sizes().back();
+  if (dim % codec::kChunkValues != 0 || dim > kMaxDim) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(options.path, ": it holds ", Describe(array),
+                     ", and the last axis must be a multiple of 16, up to ", kMaxDim));
+  }
+  const TensorView host(array.data, array.dtype, {array.elements() / dim, dim});
+  KVCACHE_ASSIGN_OR_RETURN(const std::string back_end, BackEndName(options.device));
+  KVCACHE_ASSIGN_OR_RETURN(const Rows whole,
+                           Rows::Of(host, host.shape[0], DType::kFp32, options.device));
+  KVCACHE_ASSIGN_OR_RETURN(const Rows timed, Rows::Of(host, CountToTime(host, options.device),
+                                                      host.dtype, options.device));
+
+  std::vector<std::string> left_out;
+  const std::vector<Setting> settings = SettingsFor(host, left_out);
+  std::vector<std::vector<std::string>> table{{"format", "size", "bits", "MSE", "MAE", "PSNR",
+                                               "relative", "cosine", "quantize", "dequantize"}};
+  Json results = Json::array();
+  Progress progress("eval", std::ssize(settings));
+  for (const Setting& setting : settings) {
+    KVCACHE_ASSIGN_OR_RETURN(const Json result, Measure(setting, whole, timed));
+    table.push_back(RowOf(result));
+    results.push_back(result);
+    progress.Advance(1);
+  }
+
+  std::string text =
+      absl::StrCat(Describe(array), " from ", options.path, ", on ", back_end, ".\n");
+  if (!named.name.empty())
+    absl::StrAppend(&text, "Tensor \"", named.name, "\"; --tensor picks another.\n");
+  absl::StrAppend(&text, "\n", Table(table),
+                  "\nPSNR is in dB, and speeds are GB/s read and written.\n");
+  if (!left_out.empty()) {
+    absl::StrAppend(&text, "Not for rows of ", dim, ": ", absl::StrJoin(left_out, ", "), ".\n");
+  }
+  return Report{text,
+                {{"device", back_end},
+                 {"tensor", named.name},
+                 {"shape", array.sizes()},
+                 {"formats", results}}};
+}
+
+}  // namespace kvcache::tools

@@ -1,0 +1,123 @@
+#include <CLI/CLI.hpp>
+#include <functional>
+#include <iostream>
+
+#include "absl/strings/str_cat.h"
+#include "commands/commands.h"
+
+namespace kvcache::tools {
+namespace {
+
+// Everything that the command line can say, as typed.
+struct Arguments {
+  bool json = false;
+  std::string device = "auto";
+  std::string path;
+  std::string tensor;
+  std::string filter;
+  std::string format = "fp8";
+  std::string head_order = "NHD";
+  LayoutSpec layout;
+  ReplayOptions replay;
+};
+
+absl::StatusOr<LayoutSpec> LayoutOf(const Arguments& arguments) {
+  LayoutSpec spec = arguments.layout;
+  KVCACHE_ASSIGN_OR_RETURN(spec.format, ParseFormat(arguments.format));
+  KVCACHE_ASSIGN_OR_RETURN(spec.head_order, ParseHeadOrder(arguments.head_order));
+  if (spec.dim == 0 && InfoOf(spec.format).record.dim == 0) spec.dim = 128;
+  return spec;
+}
+
+absl::StatusOr<Report> Run(const std::string& command, Arguments arguments) {
+  KVCACHE_ASSIGN_OR_RETURN(const LayoutSpec spec, LayoutOf(arguments));
+  if (command == "layout") return ShowLayout(spec);
+  KVCACHE_ASSIGN_OR_RETURN(const Device device, arguments.device == "auto"
+                                                    ? DefaultDevice()
+                                                    : ParseDevice(arguments.device));
+  if (command == "demo") return Demo({arguments.path, spec.format, device});
+  if (command == "eval") return Eval({arguments.path, arguments.tensor, device});
+  if (command == "bench") return Bench(arguments.filter, device);
+  return Replay(
+      {arguments.path, arguments.replay.pages, spec, arguments.replay.metadata_only, device});
+}
+
+void Describe(CLI::App& app, Arguments& arguments) {
+  std::string formats = "One of";
+  for (const FormatInfo& info : kFormats) absl::StrAppend(&formats, " ", std::string(info.name));
+
+  CLI::App* demo = app.add_subcommand("demo", "Store, gather and dequantize real attention keys");
+  demo->add_option("KEYS", arguments.path,
+                   "A .npy of [tokens, dim] or [tokens, heads, dim]; a sample by default");
+  CLI::App* layout = app.add_subcommand("layout", "Show a map of a page");
+  layout->add_option("FORMAT", arguments.format, formats)->required();
+  CLI::App* eval =
+      app.add_subcommand("eval", "Show every format's size, error and speed on your data");
+  eval->add_option("FILE", arguments.path, "A .npy or .safetensors, whose last axis is a row")
+      ->required();
+  eval->add_option("--tensor", arguments.tensor,
+                   "Which tensor of a .safetensors; the largest by default");
+  CLI::App* replay =
+      app.add_subcommand("replay", "Run a request trace through a cache, and check every byte");
+  replay
+      ->add_option("TRACE", arguments.path,
+                   "JSON Lines with input_length, output_length and hash_ids")
+      ->required();
+  replay->add_option("--pages", arguments.replay.pages, "Pages in the cache")
+      ->capture_default_str();
+  replay->add_flag("--metadata-only", arguments.replay.metadata_only,
+                   "Run the allocator alone, with no bytes");
+  CLI::App* bench = app.add_subcommand("bench", "Time the kernels beside the GPU's copy bandwidth");
+  bench->add_option("FILTER", arguments.filter, "Run the cases whose names contain this");
+
+  for (CLI::App* command : {demo, replay}) {
+    command->add_option("--format", arguments.format, formats)->capture_default_str();
+  }
+  for (CLI::App* command : {layout, replay}) {
+    command->add_option("--dim", arguments.layout.dim,
+                        "Values in a row; 128 or a record's own by default");
+    command->add_option("--heads", arguments.layout.heads, "Rows a token")->capture_default_str();
+    command->add_option("--rows-per-page", arguments.layout.rows_per_page, "Tokens a page")
+        ->capture_default_str();
+    command->add_option("--head-order", arguments.head_order, "NHD or HND")->capture_default_str();
+  }
+  for (CLI::App* command : {demo, eval, replay, bench}) {
+    command->add_option("--device", arguments.device, "auto, cpu, cuda or cuda:N")
+        ->capture_default_str();
+  }
+  for (CLI::App* command : {demo, layout, eval, replay, bench}) {
+    command->add_flag("--json", arguments.json, "Print one JSON object");
+  }
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Paged, quantized KV cache for LLM servers", "kvcache");
+  app.set_version_flag("--version", KVCACHE_VERSION);
+  app.require_subcommand(0, 1);
+  Arguments arguments;
+  Describe(app, arguments);
+  CLI11_PARSE(app, argc, argv);
+  if (app.get_subcommands().empty()) {
+    std::cerr << app.help();
+    return 2;
+  }
+  const absl::StatusOr<Report> report = Run(app.get_subcommands().front()->get_name(), arguments);
+  if (!report.ok()) {
+    std::cerr << "kvcache: " << report.status().message() << '\n';
+    return 1;
+  }
+  std::cout << (arguments.json
+                    ? report->json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n'
+                    : report->text);
+  return std::cout.flush() ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace kvcache::tools
+
+int main(int argc, char** argv) try {
+  return kvcache::tools::Main(argc, argv);
+} catch (const std::exception& error) {
+  std::cerr << "kvcache: " << error.what() << '\n';
+  return 1;
+}
