@@ -75,7 +75,10 @@ __global__ void __launch_bounds__(kMaxThreads)
     float values[codec::kPieceValues];
     Row::Decode(loaded[i], column, scale, values);
     if constexpr (kGeneral) Rotate<codec::kPieceValues, true>(values, coding.rotator);
-    if (seat.has_row && column < coding.dim) {
+    if (!seat.has_row || column >= coding.dim) continue;
+    if (Row::InTail(column)) {
+      StoreValues<codec::kPieceValues, kGeneral, true>(job.target, target, column, values);
+    } else {
       StoreValues<codec::kPieceValues, kGeneral, !Row::kScaled>(job.target, target, column, values);
     }
   }

@@ -80,8 +80,8 @@ __global__ void __launch_bounds__(kMaxThreads)
         blockIdx.y + pass - (blockIdx.y + pass >= tiling.tiles ? tiling.tiles : 0);
     column = (tile * seat.lanes + seat.lane) * kValues;
     const bool in_row = column < coding.dim;
-    LoadRotated<kMode, kValues, !Row::kScaled>(job.source, source, in_row ? column : 0,
-                                               coding.rotator, lane.x);
+    LoadRotated<kMode, kValues, Row::kKeepsNan>(job.source, source, in_row ? column : 0,
+                                                coding.rotator, lane.x);
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       lane.block_max[i] =

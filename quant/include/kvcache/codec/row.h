@@ -36,6 +36,7 @@ struct Row {
   static constexpr uint32_t kBlockShift = Log2(Spec::kTraits.block_size);
   static constexpr uint32_t kScaleBytes = SizeOf(Spec::kTraits.block_scale_dtype);
   static constexpr bool kHasTail = Spec::kRecord.tail != 0;
+  static constexpr bool kKeepsNan = !kScaled || kHasTail;
   static constexpr bool kInlineScales = Spec::kRecord.inline_scales;
   static constexpr uint32_t kTailStart = Spec::kRecord.dim - Spec::kRecord.tail;
 

@@ -1,0 +1,57 @@
+if(catch2_SOURCE_DIR)
+  list(APPEND CMAKE_MODULE_PATH ${catch2_SOURCE_DIR}/extras)
+endif()
+include(Catch)
+
+function(kvcache_add_tests target)
+  add_executable(${target} ${ARGN})
+  kvcache_configure(${target})
+  target_include_directories(${target} PRIVATE .)
+  target_link_libraries(${target} PRIVATE Catch2::Catch2WithMain)
+  set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  catch_discover_tests(${target} PROPERTIES SKIP_RETURN_CODE 4)
+endfunction()
+
+# It links the allocator alone, which shows that the allocator needs nothing else.
+kvcache_add_tests(allocator_tests allocator/page_allocator_test.cc)
+target_link_libraries(allocator_tests PRIVATE kvcache_allocator)
+
+kvcache_add_tests(kvcache_tests
+  kvcache/cache_test.cc
+  kvcache/faults_test.cc
+  kvcache/layout_test.cc
+  kvcache/selection_test.cc
+  kvcache/store_test.cc
+  kvcache/vectors_test.cc
+  quant/codec_test.cc
+  quant/dense_test.cc
+  quant/matmul_test.cc
+  quant/rotation_test.cc
+  support/model_pages.cc
+  support/reference.cc
+  support/support.cc
+  tools/readers_test.cc)
+target_link_libraries(kvcache_tests PRIVATE kvcache_readers absl::str_format)
+target_compile_definitions(kvcache_tests PRIVATE KVCACHE_SHARED_DIR="${PROJECT_SOURCE_DIR}/../shared")
+# Optimising the test bodies costs more time than it saves.
+target_compile_options(kvcache_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+if(KVCACHE_HAS_CUDA)
+  target_sources(kvcache_tests PRIVATE kvcache/stream_test.cc support/kernels.cu)
+  target_link_libraries(kvcache_tests PRIVATE CUDA::cudart_static)
+endif()
+
+function(kvcache_add_command_test name expected)
+  add_test(NAME "kvcache ${name}" COMMAND kvcache_command ${ARGN})
+  set_tests_properties("kvcache ${name}" PROPERTIES PASS_REGULAR_EXPRESSION "${expected}")
+endfunction()
+
+set(trace ${CMAKE_CURRENT_SOURCE_DIR}/tools/trace.jsonl)
+set(keys ${PROJECT_SOURCE_DIR}/tools/data/sample_keys.npy)
+kvcache_add_command_test(demo "Running on .*46.9% saved.*cosine 0.9997" demo)
+kvcache_add_command_test("demo FILE" "\"cosine\": 0.995" demo ${keys} --format nvfp4_static --json)
+kvcache_add_command_test(layout "8448 bytes.*8192 \\+ 4 t" layout fp8 --dim 128)
+kvcache_add_command_test("layout, bad width" "dim: got 100" layout fp8 --dim 100)
+kvcache_add_command_test(eval "nvfp4_refined .* 0.999" eval ${keys})
+kvcache_add_command_test(replay "\"prompt_tokens\": 2307,.*\"checked_bytes\": 386496" replay ${trace} --pages 24 --json)
+kvcache_add_command_test("replay, no bytes" "most requests held +2" replay ${trace} --pages 24 --metadata-only)
+kvcache_add_command_test("replay, few pages" "line 2: the request needs 17 pages" replay ${trace} --pages 4)

@@ -1,0 +1,16 @@
+#pragma once
+
+// Kernels of the tests' own. Each runs on the default stream.
+
+#include "kvcache/device/page_view.h"
+
+namespace kvcache::test {
+
+// As a user's attention kernel would, reads slots -1 to pages.slots in place, all heads, into
+// `out`.
+void ReadInPlace(Format format, PageView pages, int heads, int dim, float static_scale, float* out);
+
+// The bf16 bits of a @ b.T, summed in float64 and rounded once.
+void MultiplyInFloat64(const float* a, const float* b, int m, int n, int k, uint16_t* out);
+
+}  // namespace kvcache::test
