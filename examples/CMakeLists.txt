@@ -10,3 +10,5 @@ function(kvcache_add_example source expected)
 endfunction()
 
 kvcache_add_example(quickstart.cc "^OK, cosine 1\n$")
+kvcache_add_example(c_example.c "^8448 bytes a page, cosine 1.000\n$")
+target_compile_options(c_example PRIVATE -pedantic-errors)

@@ -1,8 +1,13 @@
 kvcache_add_module(kvcache_paged
   SOURCES
+    src/c_api/convert.cc
+    src/c_api/handles.cc
+    src/c_api/operations.cc
     src/cache/batch_tensors.cc
     src/cache/cache.cc
     src/cache/staging.cc
+    src/compress/compress.cc
+    src/compress/cpu.cc
     src/layout.cc
     src/logger.cc
     src/paged/pages.cc
@@ -10,6 +15,7 @@ kvcache_add_module(kvcache_paged
     src/paged/select.cc
     src/paged/whole_pages.cc
   CUDA_SOURCES
+    src/compress/compress.cu
     src/paged/dequantize.cu
     src/paged/duplicates.cu
     src/paged/move.cu
@@ -18,6 +24,8 @@ kvcache_add_module(kvcache_paged
 # The paged kernels are quant's row kernels with another locator.
 target_include_directories(kvcache_paged PRIVATE ../quant/src)
 target_link_libraries(kvcache_paged PUBLIC kvcache_quant kvcache_allocator)
+
+set_property(SOURCE src/c_api/handles.cc PROPERTY COMPILE_DEFINITIONS KVCACHE_VERSION="${PROJECT_VERSION}")
 
 # spdlog and fmt are compiled in and hidden, so that a host's own copies are never touched.
 get_target_property(spdlog_includes spdlog::spdlog_header_only INTERFACE_INCLUDE_DIRECTORIES)

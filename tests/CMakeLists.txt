@@ -17,7 +17,10 @@ kvcache_add_tests(allocator_tests allocator/page_allocator_test.cc)
 target_link_libraries(allocator_tests PRIVATE kvcache_allocator)
 
 kvcache_add_tests(kvcache_tests
+  kvcache/c_api_test.cc
   kvcache/cache_test.cc
+  kvcache/compress_test.cc
+  kvcache/compress_store_test.cc
   kvcache/faults_test.cc
   kvcache/layout_test.cc
   kvcache/selection_test.cc
@@ -27,6 +30,7 @@ kvcache_add_tests(kvcache_tests
   quant/dense_test.cc
   quant/matmul_test.cc
   quant/rotation_test.cc
+  support/compressor_model.cc
   support/model_pages.cc
   support/reference.cc
   support/support.cc

@@ -20,7 +20,6 @@ add_executable(kvcache_command
   workload.cc)
 kvcache_configure(kvcache_command)
 target_link_libraries(kvcache_command PRIVATE kvcache_readers absl::str_format CLI11::CLI11)
-target_compile_definitions(kvcache_command PRIVATE KVCACHE_VERSION="${PROJECT_VERSION}")
 set_target_properties(kvcache_command PROPERTIES
   OUTPUT_NAME kvcache RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
@@ -30,6 +29,7 @@ set_source_files_properties(commands/demo.cc PROPERTIES
 
 if(KVCACHE_HAS_CUDA)
   target_sources(kvcache_command PRIVATE
+    bench/compress_cases.cc
     bench/harness.cc
     bench/matmul_cases.cc
     bench/normal.cu

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "commands/commands.h"
+#include "kvcache/c_api.h"
 
 namespace kvcache::tools {
 namespace {
@@ -92,7 +93,7 @@ void Describe(CLI::App& app, Arguments& arguments) {
 
 int Main(int argc, char** argv) {
   CLI::App app("Paged, quantized KV cache for LLM servers", "kvcache");
-  app.set_version_flag("--version", KVCACHE_VERSION);
+  app.set_version_flag("--version", kvcache_version());
   app.require_subcommand(0, 1);
   Arguments arguments;
   Describe(app, arguments);

@@ -57,6 +57,7 @@ struct Case {
 };
 
 void AddRowCases(std::vector<Case>& cases);
+void AddCompressCases(std::vector<Case>& cases);
 void AddMatmulCases(std::vector<Case>& cases);
 
 // kDataLoss unless `right`.

@@ -256,6 +256,8 @@ void AddRowCases(std::vector<Case>& cases) {
   add("dequantize.kvfp4.dense", 0.92, TimeDenseDequantize, {kKvfp4, 576});
   add("quantize.nvfp4_static.hadamard128", 0.85, TimeDenseQuantize, {kNvfp4Static, 4096}, kPages,
       {.rotation = {128}});
+  add("quantize.nvfp4_static.hadamard32", 0, TimeDenseQuantize, {kNvfp4Static, 4096}, kPages,
+      {.rotation = {32}});
   add("store.mla_fp8.pages", 0.90, TimeStore, {kMlaFp8});
   add("store.dsv4_fp8.pages", 0.90, TimeStore, {kDsv4Fp8});
   add("dequantize.dsv4_fp8.pages", 0.90, TimeDequantize, {kDsv4Fp8});

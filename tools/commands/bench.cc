@@ -16,6 +16,7 @@ absl::StatusOr<Report> BenchOnGpu(const std::string& filter, Device device) {
   std::vector<Case> cases;
   AddRowCases(cases);
   AddMatmulCases(cases);
+  AddCompressCases(cases);
   std::erase_if(cases, [&](const Case& one) { return one.name.find(filter) == std::string::npos; });
   if (cases.empty()) {
     return absl::InvalidArgumentError(

@@ -3,6 +3,7 @@
 // The whole C++ API.
 
 #include "kvcache/cache.h"
+#include "kvcache/compress.h"
 #include "kvcache/layout.h"
 #include "kvcache/paged.h"
 #include "kvcache/quant/dense.h"

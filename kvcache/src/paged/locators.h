@@ -23,17 +23,33 @@ struct SlotLocator {
   }
 };
 
+struct PageTable {
+  Indices entries;
+  uint32_t sequences = 0;
+  uint32_t tokens = 0;  // How far a row of the table reaches.
+  uint32_t num_pages = 0;
+  codec::Divider rows_per_page;
+
+  // The slot of a position, which is not negative.
+  template <bool kGuess = false>
+  KVCACHE_HD Found Translate(uint32_t sequence, int64_t position) const {
+    if (position >= tokens) return {position, false, Problem::kPosition};
+    const auto [entry, row] = rows_per_page.Divide(static_cast<uint32_t>(position));
+    const int64_t page = entries.At<kGuess>(sequence, entry);
+    if (page < 0) return {-1};
+    if (page >= num_pages) return {page, false, Problem::kPage};
+    return {static_cast<uint32_t>(page) * rows_per_page.divisor() + row, true};
+  }
+};
+
 struct SelectionLocator {
   enum class Kind : uint8_t { kSlots, kPadded, kPacked, kPositions };
 
   PageView pages;
   Kind kind = Kind::kSlots;
   Indices chosen;  // Slots or positions.
-  Indices page_table;
+  PageTable table;
   Indices bounds;  // Lengths or offsets. Positions may have none.
-  uint32_t sequences = 0;
-  uint32_t table_tokens = 0;  // How far a row of the page table reaches.
-  uint32_t num_pages = 0;
   codec::Divider outer_per_sequence;
 
   template <bool kGuess = false>
@@ -42,8 +58,9 @@ struct SelectionLocator {
       case Kind::kSlots:
         return Found::Within(chosen.At<kGuess>(id.outer, id.inner), pages.slots);
       case Kind::kPadded:
-        return id.inner < bounds.At<kGuess>(0, id.outer) ? Translate<kGuess>(id.outer, id.inner)
-                                                         : Padding();
+        return id.inner < bounds.At<kGuess>(0, id.outer)
+                   ? table.Translate<kGuess>(id.outer, id.inner)
+                   : Padding();
       case Kind::kPacked:
         return FindPacked<kGuess>(id.inner);
       default:
@@ -62,23 +79,13 @@ struct SelectionLocator {
   KVCACHE_HD static Found Padding() { return {-1}; }
 
   template <bool kGuess>
-  KVCACHE_HD Found Translate(uint32_t sequence, int64_t position) const {
-    if (position >= table_tokens) return {position, false, Problem::kPosition};
-    const auto [entry, row] = pages.rows_per_page.Divide(static_cast<uint32_t>(position));
-    const int64_t page = page_table.At<kGuess>(sequence, entry);
-    if (page < 0) return Padding();
-    if (page >= num_pages) return {page, false, Problem::kPage};
-    return {static_cast<uint32_t>(page) * pages.rows_per_page.divisor() + row, true};
-  }
-
-  template <bool kGuess>
   KVCACHE_HD Found FindPosition(RowId id) const {
     const uint32_t sequence = outer_per_sequence.Divide(id.outer).quotient;
     const auto ticket = chosen.Begin<kGuess>(id.outer, id.inner);
-    const int64_t length = bounds.data != nullptr ? bounds.At<kGuess>(0, sequence) : table_tokens;
+    const int64_t length = bounds.data != nullptr ? bounds.At<kGuess>(0, sequence) : table.tokens;
     const int64_t position = chosen.Value(ticket);
     if (position < 0) return Padding();
-    return position < length ? Translate<kGuess>(sequence, position)
+    return position < length ? table.Translate<kGuess>(sequence, position)
                              : Found{position, false, Problem::kPosition};
   }
 
@@ -86,7 +93,7 @@ struct SelectionLocator {
   KVCACHE_HD Found FindPacked(uint32_t token) const {
     // The first offset past the token ends its sequence, and the last one tried below starts it.
     uint32_t low = 0;
-    uint32_t high = sequences + 1;
+    uint32_t high = table.sequences + 1;
     int64_t start = 0;
     while (low < high) {
       const uint32_t middle = (low + high) / 2;
@@ -97,9 +104,9 @@ struct SelectionLocator {
         high = middle;
       }
     }
-    if (low == 0 || low > sequences) return Padding();
+    if (low == 0 || low > table.sequences) return Padding();
     return start < 0 ? Found{start, false, Problem::kPosition}
-                     : Translate<kGuess>(low - 1, token - start);
+                     : table.Translate<kGuess>(low - 1, token - start);
   }
 };
 

@@ -60,7 +60,8 @@ absl::Status PlanStore(const PageLayout& layout, const TensorView& pages, const 
                                      RowShapeOf(slots.sizes(), layout, pages.device), name, rows,
                                      launch, options, job));
   job.planes_aligned = IsAligned(job.target.pages, spec.format, 2);
-  return RefuseBadSlots(pages.device, job.grid, job.target);
+  KVCACHE_RETURN_IF_ERROR(RefuseBadSlots(pages.device, job.grid, job.target));
+  return RefuseBadPositions(pages.device, job);
 }
 
 absl::Status RunStore(std::span<const StoreJob> jobs, Device device, const Launch& launch) {

@@ -11,23 +11,14 @@ namespace {
 using Kind = SelectionLocator::Kind;
 
 absl::Status SetTable(const TensorView& page_table, Device device, SelectionLocator& locator) {
-  KVCACHE_ASSIGN_OR_RETURN(locator.page_table, IndicesOf("page_table", page_table, device));
-  if (page_table.rank != 2 || page_table.shape[0] >= kMaxRows) {
-    return Invalid("page_table: got ", page_table, ", needs shape [sequences, pages]");
-  }
-  locator.sequences = static_cast<uint32_t>(page_table.shape[0]);
-  const int64_t reach =
-      std::min(page_table.shape[1], kMaxRows) * locator.pages.rows_per_page.divisor();
-  locator.table_tokens = static_cast<uint32_t>(std::min(reach, kMaxRows));
+  KVCACHE_ASSIGN_OR_RETURN(locator.table,
+                           PageTableOf("page_table", page_table, locator.pages, device));
   return absl::OkStatus();
 }
 
 absl::Status SetBounds(std::string_view name, const TensorView& bounds, int64_t count,
                        Device device, SelectionLocator& locator) {
-  KVCACHE_ASSIGN_OR_RETURN(locator.bounds, IndicesOf(name, bounds, device));
-  if (bounds.rank != 1 || bounds.shape[0] != count) {
-    return Invalid(name, ": got ", bounds, ", needs shape [", count, "] for this page table");
-  }
+  KVCACHE_ASSIGN_OR_RETURN(locator.bounds, PerSequence(name, bounds, count, device));
   return absl::OkStatus();
 }
 
@@ -41,14 +32,14 @@ absl::Status Set(const PaddedSequences& padded, Device device, SelectionLocator&
   if (padded.max_length < 0)
     return Invalid("max_length: got ", padded.max_length, ", needs 0 or more");
   KVCACHE_RETURN_IF_ERROR(SetTable(padded.page_table, device, locator));
-  return SetBounds("lengths", padded.lengths, locator.sequences, device, locator);
+  return SetBounds("lengths", padded.lengths, locator.table.sequences, device, locator);
 }
 
 absl::Status Set(const PackedSequences& packed, Device device, SelectionLocator& locator) {
   locator.kind = Kind::kPacked;
   if (packed.total < 0) return Invalid("total: got ", packed.total, ", needs 0 or more");
   KVCACHE_RETURN_IF_ERROR(SetTable(packed.page_table, device, locator));
-  return SetBounds("offsets", packed.offsets, locator.sequences + 1, device, locator);
+  return SetBounds("offsets", packed.offsets, locator.table.sequences + 1, device, locator);
 }
 
 absl::Status Set(const Positions& chosen, Device device, SelectionLocator& locator) {
@@ -56,19 +47,39 @@ absl::Status Set(const Positions& chosen, Device device, SelectionLocator& locat
   const TensorView& positions = chosen.positions;
   KVCACHE_RETURN_IF_ERROR(SetTable(chosen.page_table, device, locator));
   KVCACHE_ASSIGN_OR_RETURN(locator.chosen, IndicesOf("positions", positions, device));
-  if (positions.rank < 2 || positions.shape[0] != locator.sequences) {
-    return Invalid("positions: got ", positions, ", needs shape [", locator.sequences,
+  if (positions.rank < 2 || positions.shape[0] != locator.table.sequences) {
+    return Invalid("positions: got ", positions, ", needs shape [", locator.table.sequences,
                    ", ...] for this page table");
   }
   if (positions.elements() > 0 && positions.elements() <= kMaxRows) {
-    locator.outer_per_sequence = codec::Divider(
-        static_cast<uint32_t>(positions.elements() / positions.sizes().back() / locator.sequences));
+    locator.outer_per_sequence = codec::Divider(static_cast<uint32_t>(
+        positions.elements() / positions.sizes().back() / locator.table.sequences));
   }
   if (!chosen.lengths.has_value()) return absl::OkStatus();
-  return SetBounds("lengths", *chosen.lengths, locator.sequences, device, locator);
+  return SetBounds("lengths", *chosen.lengths, locator.table.sequences, device, locator);
 }
 
 }  // namespace
+
+absl::StatusOr<PageTable> PageTableOf(std::string_view name, const TensorView& table,
+                                      const PageView& pages, Device device) {
+  KVCACHE_ASSIGN_OR_RETURN(const Indices entries, IndicesOf(name, table, device));
+  if (table.rank != 2 || table.shape[0] >= kMaxRows) {
+    return Invalid(name, ": got ", table, ", needs shape [sequences, pages]");
+  }
+  const uint32_t rows = pages.rows_per_page.divisor();
+  const int64_t reach = std::min(std::min(table.shape[1], kMaxRows) * rows, kMaxRows);
+  return PageTable{entries, static_cast<uint32_t>(table.shape[0]), static_cast<uint32_t>(reach),
+                   pages.slots / rows, pages.rows_per_page};
+}
+
+absl::StatusOr<Indices> PerSequence(std::string_view name, const TensorView& tensor, int64_t count,
+                                    Device device) {
+  if (tensor.rank != 1 || tensor.shape[0] != count) {
+    return Invalid(name, ": got ", tensor, ", needs shape [", count, "] for this page table");
+  }
+  return IndicesOf(name, tensor, device);
+}
 
 TokenAxes TokenAxesOf(const Selection& selection) {
   if (const auto* padded = std::get_if<PaddedSequences>(&selection)) {
@@ -85,7 +96,7 @@ absl::StatusOr<SelectionLocator> LocatorOf(const PageLayout& layout, const Tenso
                                            const Selection& selection) {
   SelectionLocator locator;
   KVCACHE_ASSIGN_OR_RETURN(locator.pages, layout.ViewOf(pages));
-  locator.num_pages = static_cast<uint32_t>(pages.shape[0]);
+
   KVCACHE_RETURN_IF_ERROR(
       std::visit([&](const auto& kind) { return Set(kind, pages.device, locator); }, selection));
   return locator;

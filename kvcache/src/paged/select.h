@@ -26,6 +26,13 @@ inline RowShape RowShapeOf(std::span<const int64_t> tokens, const PageLayout& la
   return {tokens, {&layout.spec().heads, 1}, device};
 }
 
+absl::StatusOr<PageTable> PageTableOf(std::string_view name, const TensorView& table,
+                                      const PageView& pages, Device device);
+
+// Lengths, offsets and the like: `count` indices on one axis.
+absl::StatusOr<Indices> PerSequence(std::string_view name, const TensorView& tensor, int64_t count,
+                                    Device device);
+
 absl::StatusOr<SelectionLocator> LocatorOf(const PageLayout& layout, const TensorView& pages,
                                            const Selection& selection);
 

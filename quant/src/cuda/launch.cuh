@@ -33,10 +33,10 @@ inline uint32_t BlocksInWave(uint32_t threads) {
   return multiprocessors * (kThreadsPerMultiprocessor / threads);
 }
 
-// Whether this device's build of the kernel has the wait above. A new card that runs older PTX
-// does not, so its compute capability is not the answer.
+// Whether this device's build of the kernel has the wait above, and clusters. A new card that runs
+// older PTX does not, so its compute capability is not the answer.
 template <auto kKernel>
-bool CanStartEarly() {
+bool IsHopperCode() {
   static std::array<std::atomic<int>, 64> ptx_versions{};
   int device = 0;
   if (cudaGetDevice(&device) != cudaSuccess || device >= static_cast<int>(ptx_versions.size())) {
@@ -56,6 +56,7 @@ struct Shape {
   dim3 blocks;
   unsigned threads;
   unsigned shared_bytes = 0;
+  unsigned cluster_blocks = 1;  // Along x. More than 1 needs IsHopperCode.
 };
 
 // Returns a cudaError_t.
@@ -66,16 +67,18 @@ int Launch(const Shape& shape, Stream stream, const Arguments& arguments) {
         kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shape.shared_bytes));
     if (error != cudaSuccess) return error;
   }
-  cudaLaunchAttribute start_early{};
-  start_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  start_early.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {shape.cluster_blocks, 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = shape.blocks;
   config.blockDim = shape.threads;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream;
-  config.attrs = &start_early;
-  config.numAttrs = CanStartEarly<kKernel>() ? 1 : 0;
+  config.attrs = attributes.data();
+  if (IsHopperCode<kKernel>()) config.numAttrs = shape.cluster_blocks > 1 ? 2 : 1;
   return cudaLaunchKernelEx(&config, kKernel, arguments);
 }
 

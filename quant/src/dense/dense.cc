@@ -39,13 +39,11 @@ absl::Status Quantize(const TensorView& rows, const Quantized& out, const Launch
   KVCACHE_ASSIGN_OR_RETURN(job.target, LocatorOf(out, row, shape, Access::kWrite));
   KVCACHE_RETURN_IF_ERROR(CheckScaleRank(options.scale, leading.size()));
   KVCACHE_RETURN_IF_ERROR(PlanEncode(row, shape, "rows", rows, launch, options, job));
+  KVCACHE_RETURN_IF_ERROR(RefuseBadPositions(shape.device, job));
   job.planes_aligned = IsAligned(job.target, row, 2);
 
-  const std::optional<TensorView>& scales = out.planes[PlaneKind::kBlockScales];
-  const int64_t scale_count = job.grid.rows * (row.dim >> job.coding.block_shift);
-  if (out.scale_layout == ScaleLayout::kTiled && scales && scales->elements() != scale_count) {
-    KVCACHE_RETURN_IF_ERROR(FillZeros(*scales, launch.stream));  // The tiles' padding.
-  }
+  KVCACHE_RETURN_IF_ERROR(internal::ZeroTilePadding(
+      out, job.grid.rows * (row.dim >> job.coding.block_shift), launch.stream));
   return RunEncode(shape.device, launch.stream, &job, 1);
 }
 

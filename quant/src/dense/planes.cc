@@ -86,6 +86,13 @@ absl::StatusOr<DenseLocator> LocatorOf(const Quantized& quantized, const RowForm
   return locator;
 }
 
+absl::Status ZeroTilePadding(const Quantized& out, int64_t scale_count, Stream stream) {
+  const std::optional<TensorView>& scales = out.planes[PlaneKind::kBlockScales];
+  const bool padded =
+      out.scale_layout == ScaleLayout::kTiled && scales && scales->elements() != scale_count;
+  return padded ? FillZeros(*scales, stream) : absl::OkStatus();
+}
+
 bool IsAligned(const DenseLocator& locator, const RowFormat& row, int chunks) {
   for (int i = 0; i < kPlaneKinds; ++i) {
     const auto kind = static_cast<PlaneKind>(i);

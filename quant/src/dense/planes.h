@@ -24,6 +24,9 @@ absl::StatusOr<DenseCodes> CodesOf(const Quantized& quantized);
 absl::StatusOr<DenseLocator> LocatorOf(const Quantized& quantized, const RowFormat& row,
                                        const RowShape& shape, Access access);
 
+// For an output that is about to get `scale_count` block scales.
+absl::Status ZeroTilePadding(const Quantized& out, int64_t scale_count, Stream stream);
+
 bool IsAligned(const DenseLocator& locator, const RowFormat& row, int chunks);
 
 }  // namespace kvcache::internal

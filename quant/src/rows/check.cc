@@ -162,6 +162,16 @@ absl::StatusOr<ValueRows> ValueRowsOf(std::string_view name, const TensorView& t
                    stride == 1 && rows.AlignedTo(16)};
 }
 
+absl::StatusOr<ValueRows> VectorRowsOf(std::string_view name, const TensorView& tensor,
+                                       const RowShape& shape, int64_t dim) {
+  KVCACHE_ASSIGN_OR_RETURN(const ValueRows rows,
+                           ValueRowsOf(name, tensor, shape, dim, Access::kRead));
+  if (shape.device.is_cuda() ? rows.vectorized : rows.value_stride == SizeOf(rows.dtype))
+    return rows;
+  return Invalid(name, ": got ", tensor, " with strides ", StridesOf(tensor),
+                 ", needs contiguous rows, aligned to 16 bytes on a GPU");
+}
+
 absl::StatusOr<StridedRows> PlaneOf(std::string_view name, const TensorView& tensor,
                                     const RowShape& shape, PlaneRow row, bool has_width,
                                     Access access) {

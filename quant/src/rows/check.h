@@ -43,6 +43,10 @@ absl::StatusOr<Indices> IndicesOf(std::string_view name, const TensorView& tenso
 absl::StatusOr<ValueRows> ValueRowsOf(std::string_view name, const TensorView& tensor,
                                       const RowShape& shape, int64_t dim, Access access);
 
+// Input rows for a kernel that has no slower path: on a GPU they must be vectorized.
+absl::StatusOr<ValueRows> VectorRowsOf(std::string_view name, const TensorView& tensor,
+                                       const RowShape& shape, int64_t dim);
+
 // Rows of a plane, contiguous in their last axis. A one-byte dtype may be given as uint8. A plane
 // of row scales has no last axis.
 absl::StatusOr<StridedRows> PlaneOf(std::string_view name, const TensorView& tensor,

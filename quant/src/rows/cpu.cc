@@ -87,6 +87,23 @@ void StoreRow(const ValueRows& target, RowId id, std::span<const float> row) {
   }
 }
 
+void ShapeRow(std::span<float> row, const Shaping& shaping, int64_t position) {
+  const auto dim = static_cast<uint32_t>(row.size());
+  const uint32_t chunks = dim / codec::kChunkValues;
+  const auto column = [](uint32_t chunk) { return chunk * codec::kChunkValues; };
+  if (shaping.has_norm()) {
+    std::array<float, kMaxNormDim / codec::kChunkValues> sums{};
+    for (uint32_t i = 0; i < chunks; ++i) sums[i] = Shaping::SumOfSquares(&row[column(i)]);
+    for (uint32_t distance = 1; distance < chunks; distance *= 2) {
+      for (uint32_t i = 0; i < chunks; i += 2 * distance) sums[i] += sums[i + distance];
+    }
+    for (uint32_t i = 0; i < chunks; ++i)
+      shaping.Normalize(&row[column(i)], column(i), sums[0], dim);
+  }
+  for (uint32_t i = 0; shaping.has_rope() && i < chunks; ++i)
+    shaping.Turn(&row[column(i)], column(i), position);
+}
+
 void EncodeRow(std::span<float> row, const Coding& coding, const LaneTarget& target) {
   Rotate(row, coding.rotator, false);
   VisitFormat(coding.format, [&]<class Spec>(Spec) { EncodeRotated<Spec>(row, coding, target); });

@@ -12,6 +12,7 @@ namespace kvcache::internal {
 // `row` holds a whole row. Encoding may overwrite it.
 void LoadRow(const ValueRows& source, RowId id, std::span<float> row);
 void StoreRow(const ValueRows& target, RowId id, std::span<const float> row);
+void ShapeRow(std::span<float> row, const Shaping& shaping, int64_t position);
 void EncodeRow(std::span<float> row, const Coding& coding, const LaneTarget& target);
 void DecodeRow(const codec::RowAddress& source, const Coding& coding, float static_scale,
                std::span<float> row);
@@ -33,6 +34,7 @@ void EncodeOnCpu(const EncodeJob<Locator>& job) {
     const Found found = Find(job.target, id);
     if (!found.is_row) continue;
     LoadRow(job.source, id, values);
+    ShapeRow(values, job.shaping, job.PositionOf(id));
     EncodeRow(values, job.coding,
               {job.target.Address(found.index, id), 0, job.coding.scale.At(id.head),
                job.clip_mask.At(id)});

@@ -2,9 +2,9 @@
 
 // The one kernel family behind paged store and dense quantize.
 
-#include "rows/encode_lane.h"
-#include "rows/rotate.cuh"
-#include "rows/tiling.cuh"
+#include <bit>
+
+#include "rows/encode_steps.cuh"
 
 namespace kvcache::internal {
 
@@ -16,19 +16,9 @@ template <class Spec, EncodeMode kMode>
 inline constexpr int kChunksPerLane =
     kMode != EncodeMode::kGeneral && codec::Row<Spec>::kCodeBits == 4 ? 2 : 1;
 
-// Completes the block maxima from the lane's own, through the other lanes of each block.
-template <class Spec, int kChunks>
-__device__ __forceinline__ void ShareBlockMax(Lane<kChunks>& lane, uint32_t block_shift) {
-  if (block_shift <= 4) return;
-  const float own = kChunks == 1 ? lane.block_max[0] : codec::MaxMagnitude<2>(lane.block_max);
-  const float shared = MaxInGroup(own, (1U << block_shift) / Lane<kChunks>::kValues);
-#pragma unroll
-  for (int i = 0; i < kChunks; ++i) lane.block_max[i] = shared;
-}
-
 template <EncodeMode kMode, int kValues, bool kKeepNan>
-__device__ __forceinline__ void LoadRotated(const ValueRows& source, const char* row,
-                                            uint32_t column, const Rotator& rotator, float* x) {
+__device__ __forceinline__ void LoadLane(const ValueRows& source, const char* row, uint32_t column,
+                                         const Rotator& rotator, float* x) {
   if constexpr (kMode == EncodeMode::kHadamard && kValues == 32) {
     if (rotator.size == 128 && source.dtype == DType::kBf16) {
       return Hadamard128<DType::kBf16>(row + 2 * column, rotator, x);
@@ -39,7 +29,6 @@ __device__ __forceinline__ void LoadRotated(const ValueRows& source, const char*
   }
   LoadValues<kValues, kMode == EncodeMode::kGeneral, kKeepNan>(source, row, column, x);
   if constexpr (kMode == EncodeMode::kHadamard) Hadamard<kValues>(x, rotator);
-  if constexpr (kMode == EncodeMode::kGeneral) Rotate<kValues, false>(x, rotator);
 }
 
 template <class Locator>
@@ -70,6 +59,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   const auto ticket = job.target.Begin(seat.id);
   const float static_scale = Row::kHasStaticScale ? coding.scale.At(seat.id.head) : 1;
 
+  const int64_t position = kGeneral ? job.PositionOf(seat.id) : 0;
+
   // A scale that spans tiles makes each of them read the others first, and its own last.
   Lane<kChunks> lane;
   float own_max = 0;
@@ -80,8 +71,9 @@ __global__ void __launch_bounds__(kMaxThreads)
         blockIdx.y + pass - (blockIdx.y + pass >= tiling.tiles ? tiling.tiles : 0);
     column = (tile * seat.lanes + seat.lane) * kValues;
     const bool in_row = column < coding.dim;
-    LoadRotated<kMode, kValues, Row::kKeepsNan>(job.source, source, in_row ? column : 0,
-                                                coding.rotator, lane.x);
+    LoadLane<kMode, kValues, Row::kKeepsNan>(job.source, source, in_row ? column : 0,
+                                             coding.rotator, lane.x);
+    if constexpr (kGeneral) TransformChunk(lane.x, column, position, seat, job.shaping, coding);
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       lane.block_max[i] =
@@ -99,6 +91,10 @@ __global__ void __launch_bounds__(kMaxThreads)
       coding.faults.BadIndex(found.index);
     return;
   }
+  if (kGeneral && !job.shaping.Covers(position)) {
+    if (seat.reports()) coding.faults.BadIndex(position);
+    return;
+  }
   char* clip_mask = kGeneral && job.clip_mask.data != nullptr ? job.clip_mask.At(seat.id) : nullptr;
   EncodeLane<Spec, kGeneral>(
       lane, coding, {job.target.Address(found.index, seat.id), column, static_scale, clip_mask});
@@ -112,7 +108,8 @@ EncodeMode ModeFor(const EncodeJob<Locator>& job) {
   const bool tuned = job.source.vectorized && job.planes_aligned && coding.dim % lane_values == 0 &&
                      (!traits.spans_row() || coding.dim <= kMaxThreads * lane_values) &&
                      coding.rules.search == ScaleSearch::kNone && job.clip_mask.data == nullptr &&
-                     coding.rotator.matrix == nullptr;
+                     coding.rotator.matrix == nullptr && !job.shaping.has_norm() &&
+                     !job.shaping.has_rope();
   if (tuned && coding.rotator.size == 0) return EncodeMode::kPlain;
   return tuned && traits.scaled() ? EncodeMode::kHadamard : EncodeMode::kGeneral;
 }
@@ -124,7 +121,9 @@ int LaunchEncodeKernel(const EncodeJob<Locator>* jobs, int count, Stream stream)
   cuda::Shape shape{dim3(1, 1, count), 32};
   for (int i = 0; i < std::min(count, Locator::kMostJobs); ++i) {
     const Coding& coding = jobs[i].coding;
-    const uint32_t group = std::max({1U << coding.block_shift, coding.rotator.size, kValues});
+    const uint32_t summed = jobs[i].shaping.has_norm() ? std::bit_ceil(coding.dim) : 0;
+    const uint32_t group =
+        std::max({1U << coding.block_shift, coding.rotator.size, summed, kValues});
     const Tiling tiling = Tiling::For(coding.dim / kValues, group / kValues);
     const cuda::Shape own = tiling.ShapeFor(jobs[i].grid.rows);
     shape.blocks.x = std::max(shape.blocks.x, own.blocks.x);

@@ -3,6 +3,7 @@
 // The checked arguments of the row kernels, for both back ends.
 
 #include "rows/grid.h"
+#include "rows/shaping.h"
 #include "rows/values.h"
 
 namespace kvcache::internal {
@@ -52,6 +53,12 @@ struct EncodeJob {
   StridedRows clip_mask;
   bool planes_aligned = false;  // For the stores of a lane that encodes two chunks.
   bool reports_indices = true;  // False for values, whose slots the keys' job reports.
+  Shaping shaping;
+  Indices positions;
+
+  KVCACHE_HD int64_t PositionOf(RowId id) const {
+    return shaping.has_rope() ? positions.At(id.outer, id.inner) : 0;
+  }
 };
 
 template <class Locator>

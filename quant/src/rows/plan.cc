@@ -1,5 +1,6 @@
 #include "rows/plan.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -117,6 +118,54 @@ absl::StatusOr<StridedRows> ClipMaskOf(const RowFormat& row, const RowShape& sha
   }
   return PlaneOf("clip_mask", *options.clip_mask, shape, {DType::kUint8, row.dim / 8}, true,
                  Access::kWrite);
+}
+
+absl::StatusOr<Shaping> ShapingOf(const EncodeOptions& options, int64_t dim, Device device) {
+  Shaping shaping;
+  if (const std::optional<RmsNorm>& norm = options.norm) {
+    if (dim > kMaxNormDim)
+      return Invalid("norm_weight: got rows of ", dim, ", needs at most ", kMaxNormDim);
+    if (!(norm->epsilon >= 0 && norm->epsilon <= 1))
+      return Invalid("norm_epsilon: got ", norm->epsilon, ", needs 0 to 1");
+    KVCACHE_ASSIGN_OR_RETURN(const ValueRows weight,
+                             VectorRowsOf("norm_weight", norm->weight, {{}, {}, device}, dim));
+    shaping.weight = weight.rows.data;
+    shaping.weight_dtype = weight.dtype;
+    shaping.epsilon = static_cast<float>(norm->epsilon);
+  }
+  if (const std::optional<Rope>& rope = options.rope) {
+    const TensorView& table = rope->cos;
+    const int64_t pairs = table.shape[1];
+    if (table.rank != 2 || table.shape[0] < 1 || table.shape[0] > kMaxRows || pairs < 8 ||
+        pairs % 8 != 0 || pairs > dim / 2) {
+      return Invalid("cos: got ", table,
+                     ", needs shape [positions, pairs], with pairs a multiple of 8 up to ",
+                     dim / 2);
+    }
+    const RowShape shape{table.sizes().first(1), {}, device};
+    KVCACHE_ASSIGN_OR_RETURN(const ValueRows cos, VectorRowsOf("cos", table, shape, pairs));
+    KVCACHE_ASSIGN_OR_RETURN(const ValueRows sin, VectorRowsOf("sin", rope->sin, shape, pairs));
+    if (sin.dtype != cos.dtype || sin.rows.inner != cos.rows.inner) {
+      return Invalid("sin: got ", rope->sin, ", needs the dtype and strides of cos");
+    }
+    shaping.cos = cos.rows.data;
+    shaping.sin = sin.rows.data;
+    shaping.table_stride = cos.rows.inner;
+    shaping.table_rows = static_cast<uint32_t>(table.shape[0]);
+    shaping.rope_start = static_cast<uint32_t>(dim - 2 * pairs);
+    shaping.table_dtype = cos.dtype;
+  }
+  return shaping;
+}
+
+absl::StatusOr<Indices> PositionsOf(const EncodeOptions& options, const RowShape& shape) {
+  if (!options.rope.has_value()) return Indices{};
+  const std::optional<TensorView>& positions = options.rope->positions;
+  if (!positions.has_value() || !std::ranges::equal(positions->sizes(), shape.tokens)) {
+    return Invalid("positions: got ", positions.has_value() ? Describe(*positions) : "none",
+                   ", but rope needs shape ", shape.tokens);
+  }
+  return IndicesOf("positions", *positions, shape.device);
 }
 
 int AlignmentFor(PlaneKind kind, const CodecTraits& traits, int chunks) {

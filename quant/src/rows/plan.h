@@ -25,6 +25,10 @@ absl::StatusOr<Coding> CodingOf(const RowFormat& row, const RowShape& shape, con
 absl::StatusOr<StridedRows> ClipMaskOf(const RowFormat& row, const RowShape& shape,
                                        const EncodeOptions& options);
 
+absl::StatusOr<Shaping> ShapingOf(const EncodeOptions& options, int64_t dim, Device device);
+
+absl::StatusOr<Indices> PositionsOf(const EncodeOptions& options, const RowShape& shape);
+
 // The alignment that a plane's rows need for a lane of `chunks` chunks to move them whole.
 int AlignmentFor(PlaneKind kind, const CodecTraits& traits, int chunks);
 
@@ -37,6 +41,10 @@ absl::Status PlanEncode(const RowFormat& row, const RowShape& shape, std::string
   KVCACHE_ASSIGN_OR_RETURN(job.grid, GridOf(shape));
   KVCACHE_ASSIGN_OR_RETURN(job.coding, CodingOf(row, shape, launch, options));
   KVCACHE_ASSIGN_OR_RETURN(job.clip_mask, ClipMaskOf(row, shape, options));
+  if (options.norm.has_value() || options.rope.has_value()) {
+    KVCACHE_ASSIGN_OR_RETURN(job.shaping, ShapingOf(options, row.dim, shape.device));
+    KVCACHE_ASSIGN_OR_RETURN(job.positions, PositionsOf(options, shape));
+  }
   return absl::OkStatus();
 }
 

@@ -3,6 +3,7 @@
 // Sends a checked job to the back end that its device names.
 
 #include "cuda/runtime.h"
+#include "errors.h"
 #include "rows/cpu.h"
 
 namespace kvcache::internal {
@@ -16,6 +17,24 @@ absl::Status RefuseBadIndices(Device device, const RowGrid& grid, const Locator&
   for (uint32_t token = 0; token < grid.tokens(); ++token) {
     const RowId id = grid.Split(token * grid.heads.divisor());
     if (const Found found = Find(locator, id); found.is_bad()) return explain(token, found);
+  }
+  return absl::OkStatus();
+}
+
+inline absl::Status PastRopeTable(int64_t position, const Shaping& shaping) {
+  return OutOfRange("rope: got position ", position, ", needs one under the tables' ",
+                    shaping.table_rows);
+}
+
+// Likewise for rope positions. Those of padding do not matter.
+template <class Locator>
+absl::Status RefuseBadPositions(Device device, const EncodeJob<Locator>& job) {
+  if (device.is_cuda() || !job.shaping.has_rope()) return absl::OkStatus();
+  for (uint32_t token = 0; token < job.grid.tokens(); ++token) {
+    const RowId id = job.grid.Split(token * job.grid.heads.divisor());
+    if (Find(job.target, id).is_row && !job.shaping.Covers(job.PositionOf(id))) {
+      return PastRopeTable(job.PositionOf(id), job.shaping);
+    }
   }
   return absl::OkStatus();
 }

@@ -44,17 +44,21 @@ struct Tiling {
   }
 };
 
-// One thread's place. A thread with no row is given the last one, so that it can load and shuffle
-// with the rest; it must not store.
-struct Seat {
+// A thread's place among the lanes of its row.
+struct RowLanes {
   uint32_t lanes;
   uint32_t lane;
   uint32_t row_in_block;
+};
+
+// One thread's place. A thread with no row is given the last one, so that it can load and shuffle
+// with the rest; it must not store.
+struct Seat : RowLanes {
   bool has_row;
   RowId id;
 
-  __device__ __forceinline__ Seat(const Tiling& tiling, const RowGrid& grid)
-      : lanes(tiling.lanes.divisor()) {
+  __device__ __forceinline__ Seat(const Tiling& tiling, const RowGrid& grid) {
+    lanes = tiling.lanes.divisor();
     const auto place = tiling.lanes.Divide(threadIdx.x);
     lane = place.remainder;
     row_in_block = place.quotient;
@@ -84,7 +88,7 @@ __device__ __forceinline__ float MaxInGroup(float magnitude, uint32_t lanes) {
 }
 
 // The largest magnitude in the thread's row. The whole block calls it, at most once.
-__device__ __forceinline__ float MaxInRow(float magnitude, const Seat& seat) {
+__device__ __forceinline__ float MaxInRow(float magnitude, const RowLanes& seat) {
   if (seat.lanes <= 32 && (seat.lanes & (seat.lanes - 1)) == 0) {
     return MaxInGroup(magnitude, seat.lanes);
   }
@@ -102,6 +106,24 @@ __device__ __forceinline__ float MaxInRow(float magnitude, const Seat& seat) {
   }
   __syncthreads();
   return codec::FloatOf(row_max[seat.row_in_block]);
+}
+
+// The sum over the thread's row, whose lanes are a power of two. The whole block calls it, at most
+// once.
+__device__ __forceinline__ float SumInRow(float value, const RowLanes& seat) {
+  for (uint32_t distance = 1; distance < min(seat.lanes, 32U); distance *= 2) {
+    value += __shfl_xor_sync(cuda::kFullWarp, value, distance);
+  }
+  const uint32_t warps = seat.lanes / 32;
+  if (warps <= 1) return value;
+  __shared__ float warp_sums[kMaxThreads / 32];
+  if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = warp_sums[seat.row_in_block * warps + threadIdx.x % warps];
+  for (uint32_t distance = 1; distance < warps; distance *= 2) {
+    value += __shfl_xor_sync(cuda::kFullWarp, value, distance);
+  }
+  return value;
 }
 
 }  // namespace kvcache::internal

@@ -31,14 +31,33 @@ struct Rotation {
   std::optional<TensorView> matrix{};
 };
 
+// y / sqrt(mean(y^2) + epsilon) * weight, over a row of at most 4096 values.
+struct RmsNorm {
+  TensorView weight;  // [dim]
+  double epsilon = 1e-6;
+};
+
+// Turns the last 2 * pairs values of a row, in adjacent pairs. A position past the tables is a
+// fault.
+struct Rope {
+  TensorView cos;  // [table positions, pairs], with pairs a multiple of 8: 32 in DeepSeek's models.
+  TensorView sin;
+  // int32 or int64, on the token axes. The compressor knows its own positions, and takes none.
+  std::optional<TensorView> positions{};
+};
+
+// A row goes through norm, rope and rotation in that order, and is then quantized.
 struct EncodeOptions {
   Scale scale{};
   Ties ties = Ties::kDefault;               // mxfp4 and kvfp4.
   ScaleSearch search = ScaleSearch::kNone;  // The nvfp4 formats.
-  Rotation rotation{};                      // Applied before quantizing.
+  Rotation rotation{};
   // Output, for FP4 formats: uint8, shaped like the rows with dim / 8 last. Bit k % 8 of byte k / 8
   // is set where the scaled magnitude is under 6.
   std::optional<TensorView> clip_mask{};
+  // Their tensors are floats, with contiguous rows aligned to 16 bytes.
+  std::optional<RmsNorm> norm{};
+  std::optional<Rope> rope{};
 };
 
 struct DecodeOptions {

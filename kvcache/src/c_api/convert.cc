@@ -1,0 +1,184 @@
+#include "c_api/convert.h"
+
+#include <array>
+
+namespace kvcache::c_api {
+namespace {
+
+using internal::Invalid;
+
+static_assert(KVCACHE_MAX_RANK == kMaxRank && KVCACHE_E8M0 == static_cast<int>(DType::kE8m0) &&
+              KVCACHE_TAIL == static_cast<int>(PlaneKind::kTail));
+
+// A fixed buffer, so that reporting an error cannot itself fail.
+thread_local std::array<char, 1024> last_error{};
+
+kvcache_status Report(kvcache_status code, std::string_view message) {
+  last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
+  return code;
+}
+
+kvcache_status CodeOf(const absl::Status& status) {
+  switch (status.code()) {
+    case absl::StatusCode::kInvalidArgument:
+      return KVCACHE_INVALID_ARGUMENT;
+    case absl::StatusCode::kOutOfRange:
+      return KVCACHE_OUT_OF_RANGE;
+    case absl::StatusCode::kResourceExhausted:
+      return KVCACHE_OUT_OF_PAGES;
+    case absl::StatusCode::kUnavailable:
+      return KVCACHE_OUT_OF_MEMORY;
+    case absl::StatusCode::kDataLoss:
+      return KVCACHE_FAULT;
+    case absl::StatusCode::kFailedPrecondition:
+      return KVCACHE_UNSUPPORTED;
+    default:
+      return KVCACHE_INTERNAL;
+  }
+}
+
+}  // namespace
+
+kvcache_status ReportException() noexcept {
+  try {
+    throw;
+  } catch (const Failure& failure) {
+    return Report(CodeOf(failure.status),
+                  {failure.status.message().data(), failure.status.message().size()});
+  } catch (const std::bad_alloc&) {
+    return Report(KVCACHE_OUT_OF_MEMORY, "out of host memory");
+  } catch (const std::exception& error) {
+    return Report(KVCACHE_INTERNAL, error.what());
+  } catch (...) {
+    return Report(KVCACHE_INTERNAL, "unknown exception");
+  }
+}
+
+void CheckSize(const char* name, const void* given, size_t size, size_t known, bool is_input) {
+  constexpr size_t kLargestStruct = 4096;
+  if (size < known || size > kLargestStruct) {
+    throw Failure(
+        Invalid(name, ": got a size field of ", size, ", needs the struct's sizeof, ", known));
+  }
+  // A caller built against a later header is welcome, unless it uses what that header added.
+  const auto* bytes = static_cast<const char*>(given);
+  if (is_input && std::any_of(bytes + known, bytes + size, [](char byte) { return byte != 0; })) {
+    throw Failure(Invalid(name, ": got fields that this version of kvcache lacks"));
+  }
+}
+
+Device DeviceFrom(int32_t device) {
+  if (device < KVCACHE_CPU)
+    throw Failure(Invalid("device: got ", device, ", needs KVCACHE_CPU or a CUDA index"));
+  return {device};
+}
+
+DType DTypeFrom(int32_t dtype) {
+  if (dtype < 0 || dtype > KVCACHE_E8M0)
+    throw Failure(Invalid("dtype: got ", dtype, ", needs one such as KVCACHE_BF16"));
+  return static_cast<DType>(dtype);
+}
+
+PlaneKind PlaneFrom(int32_t plane) {
+  if (plane < 0 || plane >= kPlaneKinds)
+    throw Failure(Invalid("plane: got ", plane, ", needs one such as KVCACHE_CODES"));
+  return static_cast<PlaneKind>(plane);
+}
+
+TensorView From(const char* name, const kvcache_tensor* tensor) {
+  const kvcache_tensor given = Read(name, tensor);
+  TensorView view;
+  view.data = given.data;
+  view.dtype = DTypeFrom(given.dtype);
+  view.device = DeviceFrom(given.device);
+  view.rank = given.rank;
+  std::ranges::copy(given.shape, view.shape.begin());
+  std::ranges::copy(given.strides, view.strides.begin());
+  return view;
+}
+
+std::optional<TensorView> Optional(const char* name, const kvcache_tensor* tensor) {
+  if (tensor == nullptr) return std::nullopt;
+  return From(name, tensor);
+}
+
+void Write(const char* name, kvcache_tensor* out, const TensorView& view) {
+  kvcache_tensor tensor{
+      0, view.data, static_cast<int32_t>(view.dtype), view.device.cuda_index, view.rank, {}, {}};
+  std::ranges::copy(view.shape, tensor.shape);
+  std::ranges::copy(view.strides, tensor.strides);
+  Write<kvcache_tensor>(name, out, tensor);
+}
+
+Launch From(const kvcache_launch* launch) {
+  const kvcache_launch given = ReadOrDefault("launch", launch);
+  return {static_cast<Stream>(given.stream), reinterpret_cast<FaultRecord*>(given.faults),
+          given.check_duplicates != 0};
+}
+
+DecodeOptions DecodeOptionsFrom(const kvcache_options* options) {
+  const kvcache_options given = ReadOrDefault("options", options);
+  DecodeOptions result{
+      .rotation = {static_cast<int>(std::clamp<int64_t>(given.rotation, INT32_MIN, INT32_MAX)),
+                   Optional("rotation_matrix", given.rotation_matrix)}};
+  if (given.scale != 0) result.scale = given.scale;
+  if (given.scale_tensor != nullptr) result.scale = From("scale_tensor", given.scale_tensor);
+  return result;
+}
+
+EncodeOptions From(const kvcache_options* options) {
+  if (options == nullptr) return {};
+  const DecodeOptions shared = DecodeOptionsFrom(options);
+  const kvcache_options& given = *options;
+  EncodeOptions result{.scale = shared.scale,
+                       .rotation = shared.rotation,
+                       .clip_mask = Optional("clip_mask", given.clip_mask)};
+  if (given.ties != nullptr) result.ties = Check(ParseTies(given.ties));
+  if (given.search != nullptr) result.search = Check(ParseScaleSearch(given.search));
+  if (given.norm_weight != nullptr) {
+    RmsNorm& norm = result.norm.emplace(RmsNorm{From("norm_weight", given.norm_weight)});
+    if (given.norm_epsilon != 0) norm.epsilon = given.norm_epsilon;
+  }
+  if (given.rope_cos != nullptr || given.rope_sin != nullptr || given.positions != nullptr) {
+    result.rope = Rope{From("rope_cos", given.rope_cos), From("rope_sin", given.rope_sin),
+                       Optional("positions", given.positions)};
+  }
+  return result;
+}
+
+Planes From(const kvcache_planes* planes) {
+  const kvcache_planes given = ReadOrDefault("planes", planes);
+  return {{Optional("codes", given.codes), Optional("block_scales", given.block_scales),
+           Optional("row_scales", given.row_scales), Optional("refinement", given.refinement),
+           Optional("tail", given.tail)}};
+}
+
+Selection From(const kvcache_selection* selection) {
+  const kvcache_selection given = Read("selection", selection);
+  if ((given.slots == nullptr) == (given.page_table == nullptr)) {
+    throw Failure(Invalid("selection: needs either slots or a page_table"));
+  }
+  if (given.slots != nullptr) return From("slots", given.slots);
+  const TensorView table = From("page_table", given.page_table);
+  if (given.positions != nullptr)
+    return Positions{table, From("positions", given.positions), Optional("lengths", given.lengths)};
+  if (given.offsets != nullptr)
+    return PackedSequences{table, From("offsets", given.offsets), given.tokens};
+  return PaddedSequences{table, From("lengths", given.lengths), given.tokens};
+}
+
+Quantized From(const kvcache_quantized* quantized) {
+  const kvcache_quantized given = Read("quantized", quantized);
+  return {given.format != nullptr ? Check(ParseFormat(given.format)) : Format::kFp8,
+          From(given.planes), given.block_size,
+          given.tiled != 0 ? ScaleLayout::kTiled : ScaleLayout::kLinear};
+}
+
+Compressor From(const kvcache_compressor* compressor) {
+  const kvcache_compressor given = Read("compressor", compressor);
+  return {given.ratio, given.overlap != 0, Optional("bias", given.bias)};
+}
+
+}  // namespace kvcache::c_api
+
+const char* kvcache_last_error() { return kvcache::c_api::last_error.data(); }

@@ -1,0 +1,93 @@
+#pragma once
+
+// Between the C API's structs and C++. A bad argument throws Failure, and Guard, which wraps every
+// C function, turns that and any other exception into a status.
+
+#include <algorithm>
+#include <cstring>
+
+#include "errors.h"
+#include "kvcache/c_api.h"
+#include "kvcache/kvcache.h"
+
+namespace kvcache::c_api {
+
+struct Failure : std::exception {
+  explicit Failure(absl::Status status) : status(std::move(status)) {}
+  absl::Status status;
+};
+
+inline void Check(const absl::Status& status) {
+  if (!status.ok()) throw Failure(status);
+}
+
+template <class T>
+T Check(absl::StatusOr<T> result) {
+  Check(result.status());
+  return *std::move(result);
+}
+
+// Records the exception in flight for kvcache_last_error.
+kvcache_status ReportException() noexcept;
+
+template <class Body>
+kvcache_status Guard(const Body& body) noexcept {
+  try {
+    body();
+    return KVCACHE_OK;
+  } catch (...) {
+    return ReportException();
+  }
+}
+
+template <class T>
+T& Required(const char* name, T* pointer) {
+  if (pointer == nullptr) throw Failure(internal::Invalid(name, ": got a null pointer"));
+  return *pointer;
+}
+
+// Every struct has had one size so far. When one grows, its first size becomes the least here.
+void CheckSize(const char* name, const void* given, size_t size, size_t known, bool is_input);
+
+template <class T>
+T Read(const char* name, const T* given) {
+  CheckSize(name, given, Required(name, given).size, sizeof(T), true);
+  return *given;
+}
+
+template <class T>
+T ReadOrDefault(const char* name, const T* given) {
+  return given != nullptr ? Read(name, given) : T{};
+}
+
+template <class T>
+void Write(const char* name, T* out, T value) {
+  CheckSize(name, out, Required(name, out).size, sizeof(T), false);
+  value.size = out->size;
+  *out = value;
+}
+
+// Handles are the C++ objects themselves.
+inline const PageLayout& From(const kvcache_layout* layout) {
+  return Required("layout", reinterpret_cast<const PageLayout*>(layout));
+}
+inline const FaultRecord& From(const kvcache_faults* faults) {
+  return Required("faults", reinterpret_cast<const FaultRecord*>(faults));
+}
+
+Device DeviceFrom(int32_t device);
+DType DTypeFrom(int32_t dtype);
+PlaneKind PlaneFrom(int32_t plane);
+TensorView From(const char* name, const kvcache_tensor* tensor);
+std::optional<TensorView> Optional(const char* name, const kvcache_tensor* tensor);
+Launch From(const kvcache_launch* launch);
+EncodeOptions From(const kvcache_options* options);
+DecodeOptions DecodeOptionsFrom(const kvcache_options* options);
+Planes From(const kvcache_planes* planes);
+Selection From(const kvcache_selection* selection);
+Quantized From(const kvcache_quantized* quantized);
+Compressor From(const kvcache_compressor* compressor);
+
+void Write(const char* name, kvcache_tensor* out, const TensorView& view);
+
+}  // namespace kvcache::c_api

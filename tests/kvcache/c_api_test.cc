@@ -1,0 +1,276 @@
+// Each C function against its C++ namesake.
+
+#include "kvcache/c_api.h"
+
+#include <deque>
+
+#include "support/compressor_model.h"
+#include "support/model_pages.h"
+
+namespace kvcache::test {
+namespace {
+
+void Ok(kvcache_status status) {
+  INFO(kvcache_last_error());
+  REQUIRE(status == KVCACHE_OK);
+}
+
+void Fails(kvcache_status status, kvcache_status expected, const std::string& words) {
+  CHECK(status == expected);
+  Refused(absl::UnknownError(kvcache_last_error()), words);
+}
+
+// Makes C structs, and keeps them alive.
+class Structs {
+ public:
+  const kvcache_tensor* operator()(const std::optional<TensorView>& view) {
+    if (!view.has_value()) return nullptr;
+    kvcache_tensor& tensor = tensors_.emplace_back(
+        kvcache_tensor_of(view->data, static_cast<int32_t>(view->dtype), view->device.cuda_index,
+                          view->rank, view->shape.data()));
+    std::ranges::copy(view->strides, tensor.strides);
+    return &tensor;
+  }
+
+  const kvcache_planes* PlanesOf(const QuantizedTensor& tensor) {
+    const auto& items = tensor.planes().items;
+    Structs& c = *this;
+    return &planes_.emplace_back(kvcache_planes{sizeof(kvcache_planes), c(items[0]), c(items[1]),
+                                                c(items[2]), c(items[3]), c(items[4])});
+  }
+
+  kvcache_quantized QuantizedOf(const QuantizedTensor& tensor) {
+    const Quantized& view = tensor.view();
+    return {sizeof(kvcache_quantized), Name(view.format).data(),
+            PlanesOf(tensor),  // NOLINT(*-data-usage): literals.
+            view.block_size, view.scale_layout == ScaleLayout::kTiled ? 1 : 0};
+  }
+
+  const kvcache_layout* Layout(const char* format, int64_t dim, int64_t rows_per_page = 0) {
+    const kvcache_layout_spec spec{
+        .size = sizeof spec, .format = format, .dim = dim, .rows_per_page = rows_per_page};
+    kvcache_layout* layout = nullptr;
+    Ok(kvcache_layout_create(&spec, &layout));
+    return Own(layout);
+  }
+
+  const kvcache_layout* Own(kvcache_layout* layout) {
+    return layouts_.emplace_back(layout, kvcache_layout_destroy).get();
+  }
+
+ private:
+  std::deque<kvcache_tensor> tensors_;
+  std::deque<kvcache_planes> planes_;
+  std::vector<std::shared_ptr<kvcache_layout>> layouts_;
+};
+
+TEST_CASE("C layouts describe themselves", "[c]") {
+  Structs c;
+  const kvcache_layout* layout = c.Layout(nullptr, 128);
+  const ModelPages model({Format::kFp8, 128}, 2, {});
+  CHECK(kvcache_layout_page_bytes(layout) == 8448);
+  CHECK(kvcache_layout_bytes_per_token(layout) == 132);
+  CHECK(kvcache_layout_fingerprint(layout) == model.layout.Fingerprint());
+  int64_t offset = 0;
+  Ok(kvcache_layout_offset(layout, 1, 0, KVCACHE_ROW_SCALES, &offset));
+  CHECK(offset == 8196);
+  kvcache_tensor plane{.size = sizeof plane};
+  Ok(kvcache_layout_plane(layout, c(model.pages), KVCACHE_ROW_SCALES, &plane));
+  CHECK(plane.strides[0] == 8448 / 4);
+  std::array<char, 1024> json{};
+  Ok(kvcache_layout_json(layout, json.data(), json.size()));
+  CHECK(json.data() == model.layout.ToJson());
+  Fails(kvcache_layout_json(layout, json.data(), 8), KVCACHE_INVALID_ARGUMENT, "capacity: got 8");
+}
+
+BACKEND_TEST("C paged operations give the C++ bytes", "[c]") {
+  Structs c;
+  Random random(1);
+  const kvcache_layout* layout = c.Layout("nvfp4_static", 64, 4);
+  ModelPages keys({Format::kNvfp4Static, 64, 1, 4}, 2, device);
+  ModelPages values(keys.layout.spec(), 2, device);
+  const Floats numbers = Normal(128, random);
+  const Tensor rows = UploadFloats(numbers, DType::kFp32, {2, 64}, device);
+  const Tensor slots = UploadIndices({4, 5}, device);
+  const kvcache_options options{.size = sizeof options, .scale = ModelPages::kScale};
+  const kvcache_store_part key_part{sizeof key_part, layout, c(keys.pages), c(rows), &options};
+  const kvcache_store_part value_part{sizeof value_part, layout, c(values.pages), c(rows),
+                                      &options};
+  Ok(kvcache_store_kv(&key_part, &value_part, c(slots), nullptr));
+  keys.Expect({4, 5}, numbers);
+  values.Expect({4, 5}, numbers);
+  CHECK(values.Difference() == "");
+
+  const Tensor table = UploadIndices({1}, device, {1, 1});
+  const Tensor bounds = UploadIndices({0, 2}, device);
+  const Tensor positions = UploadIndices({0, 1}, device, {1, 2});
+  const size_t size = sizeof(kvcache_selection);
+  for (const kvcache_selection& selection :
+       {kvcache_selection{.size = size, .page_table = c(table), .positions = c(positions)},
+        kvcache_selection{.size = size,
+                          .page_table = c(table),
+                          .lengths = c(bounds.view().Slice(0, 1, 1)),
+                          .tokens = 2}}) {
+    const Tensor out = Poisoned(DType::kFp32, {1, 2, 64}, device);
+    Ok(kvcache_dequantize(layout, c(keys.pages), &selection, c(out), nullptr, &options));
+    CHECK(DownloadFloats(out) == keys.Decoded({4, 5}));
+  }
+  const kvcache_selection packed{
+      .size = size, .page_table = c(table), .offsets = c(bounds), .tokens = 2};
+  const QuantizedTensor gathered = PoisonedPlanes({Format::kNvfp4Static}, {2, 64}, device);
+  Ok(kvcache_gather(layout, c(keys.pages), &packed, c.PlanesOf(gathered), nullptr));
+  Ok(kvcache_store_quantized(layout, c(keys.pages), c(bounds), c.PlanesOf(gathered), nullptr));
+  keys.Expect({0, 2}, numbers);
+  CHECK(keys.Difference() == "");
+
+  const TensorView first = bounds.view().Slice(0, 0, 1);
+  Ok(kvcache_copy_pages(layout, c(values.pages), c(first), c(keys.pages), c(first), nullptr));
+  CHECK(Download(values.pages) == Download(keys.pages));
+  Ok(kvcache_clear_pages(layout, c(values.pages), c(first), nullptr));
+  CHECK(Download(values.pages.view().Select(0, 0)) == Bytes(keys.layout.page_bytes()));
+}
+
+TEST_CASE("C dense operations give the C++ bytes", "[c]") {
+  Structs c;
+  Random random(2);
+  const Tensor rows = UploadFloats(Normal(192, random), DType::kBf16, {3, 64}, {});
+  const Quantized like{Format::kNvfp4, {}, 0, ScaleLayout::kTiled};
+  const QuantizedTensor expected = PoisonedPlanes(like, {3, 64}, {});
+  const QuantizedTensor got = PoisonedPlanes(like, {3, 64}, {});
+  const kvcache_quantized quantized = c.QuantizedOf(got);
+  const kvcache_options options{.size = sizeof options, .rotation = 32, .search = "quick"};
+  Must(Quantize(rows, expected, {}, {.search = ScaleSearch::kQuick, .rotation = {32}}));
+  Ok(kvcache_quantize(c(rows), &quantized, nullptr, &options));
+  const Tensor both = Poisoned(DType::kFp32, {2, 3, 64}, {});
+  const TensorView ours = both.view().Select(0, 0);
+  const TensorView theirs = both.view().Select(0, 1);
+  Must(Dequantize(expected, ours, {}, {.rotation = {32}}));
+  Ok(kvcache_dequantize_rows(&quantized, c(UploadIndices({0, 1, 2}, {})), c(theirs), nullptr,
+                             &options));
+  CHECK(Download(theirs) == Download(ours));
+  Must(Matmul(expected, expected, ours.Slice(1, 0, 3), {}, 2.0));
+  Ok(kvcache_matmul(&quantized, &quantized, c(theirs.Slice(1, 0, 3)), 2, nullptr, nullptr));
+  CHECK(Download(theirs) == Download(ours));
+
+  kvcache_tensor shape{.size = sizeof shape};
+  Ok(kvcache_plane_shape(&quantized, c(rows), KVCACHE_BLOCK_SCALES, &shape));
+  CHECK(shape.shape[0] == 128);
+  const Tensor linear = Poisoned(DType::kUint8, {3, 4}, {});
+  const Tensor tiled = Poisoned(DType::kUint8, {512}, {});
+  Ok(kvcache_untile_scales(quantized.planes->block_scales, c(linear), nullptr));
+  Ok(kvcache_tile_scales(c(linear), c(tiled), nullptr));
+  CHECK(Download(tiled) == DownloadPlane(expected.planes(), PlaneKind::kBlockScales));
+}
+
+TEST_CASE("The C compressor matches float64", "[c]") {
+  Structs c;
+  Random random(3);
+  const CompressorModel model(4, true, 64, {}, 16, {}, random);
+  const Floats inputs = model.RandomInputs(9, DType::kFp32, random);
+  const Tensor rows = UploadFloats(inputs, DType::kFp32, {9, 2, 128}, {});
+  const kvcache_tensor* kv = c(rows.view().Select(1, 0));
+  const kvcache_tensor* gate = c(rows.view().Select(1, 1));
+  const kvcache_compressor compressor{sizeof compressor, 4, 1, c(model.compressor.bias)};
+  const Rope rope = model.options.rope.value_or(Rope{});
+  const kvcache_options options{.size = sizeof options,
+                                .norm_weight = c(model.options.norm.value_or(RmsNorm{}).weight),
+                                .rope_cos = c(rope.cos),
+                                .rope_sin = c(rope.sin)};
+  const QuantizedTensor dense = PoisonedPlanes({Format::kFp32}, {2, 64}, {});
+  const kvcache_quantized out = c.QuantizedOf(dense);
+  Ok(kvcache_compress(kv, gate, &compressor, &out, nullptr, &options));
+
+  kvcache_layout* state_layout = nullptr;
+  Ok(kvcache_state_layout_create(&compressor, 64, KVCACHE_FP32, 0, &state_layout));
+  const Tensor pages = Poisoned(DType::kUint8, {1, 512}, {});
+  const Tensor state_pages =
+      Poisoned(DType::kUint8, {1, kvcache_layout_page_bytes(c.Own(state_layout))}, {});
+  const Tensor table = UploadIndices({0}, {}, {1, 1});
+  const Tensor offsets = UploadIndices({0, 9}, {});
+  const kvcache_paged_rows entries{sizeof entries, c.Layout("fp32", 64, 2), c(pages), c(table)};
+  const kvcache_paged_rows state{sizeof state, state_layout, c(state_pages), c(table)};
+  const kvcache_compress_batch batch{sizeof batch, c(offsets), c(offsets.view().Slice(0, 0, 1))};
+  Ok(kvcache_compress_store(&entries, &state, kv, gate, &compressor, &batch, nullptr, &options));
+  CHECK(RelativeError(Download<float>(pages), model.Entries(inputs)) < 1e-5);
+  CHECK(Download(pages) == DownloadPlane(dense.planes(), PlaneKind::kCodes));
+  int64_t position = 0;
+  Ok(kvcache_first_state_position(&compressor, 9, &position));
+  CHECK(position == 4);
+}
+
+TEST_CASE("A C cache reports pages, faults and logs", "[c]") {
+  Structs c;
+  const kvcache_cache_group group{sizeof group, c.Layout("fp8", 16), c.Layout("bf16", 16), 2, 1};
+  const kvcache_cache_group* groups = &group;
+  std::string logged;
+  const kvcache_cache_config config{
+      .size = sizeof config,
+      .groups = &groups,
+      .group_count = 1,
+      .device = KVCACHE_CPU,
+      .log = [](void* context, int32_t,
+                const char* message) { *static_cast<std::string*>(context) = message; },
+      .log_context = &logged};
+  int64_t number = 0;
+  Ok(kvcache_cache_bytes_needed(&config, &number));
+  CHECK(number == int64_t{2} * 64 * (20 + 32));
+  kvcache_cache* cache = nullptr;
+  Ok(kvcache_cache_create(&config, &cache));
+  CHECK(logged.starts_with("cache on cpu"));
+  uint64_t sequence = 0;
+  const int64_t tokens = 40;
+  Ok(kvcache_cache_add_sequence(cache, &sequence));
+  Ok(kvcache_cache_reserve(cache, 1, &sequence, &tokens, nullptr));
+  Fails(kvcache_cache_reserve(cache, 1, &sequence, &tokens, nullptr), KVCACHE_OUT_OF_PAGES,
+        "out of pages");
+  Ok(kvcache_cache_length(cache, sequence, &number));
+  CHECK(number == 40);
+
+  const kvcache_layout* layout = nullptr;
+  kvcache_tensor pages{.size = sizeof pages};
+  Ok(kvcache_cache_layer(cache, 0, 1, KVCACHE_KEYS, &layout, &pages));
+  const kvcache_launch launch{.size = sizeof launch, .faults = kvcache_cache_faults(cache)};
+  const Tensor nans = Poisoned(DType::kFp32, {1, 16}, {});
+  Ok(kvcache_store(layout, &pages, c(UploadIndices({0}, {})), c(nans), &launch, nullptr));
+  Fails(kvcache_store(layout, &pages, c(UploadIndices({64}, {})), c(nans), &launch, nullptr),
+        KVCACHE_OUT_OF_RANGE, "got 64");
+  kvcache_fault_counts counts{.size = sizeof counts};
+  Ok(kvcache_faults_read(launch.faults, nullptr, &counts));
+  CHECK(counts.non_finite_values == 16);
+  Fails(kvcache_faults_check(launch.faults, nullptr), KVCACHE_FAULT, "NaN");
+  Ok(kvcache_faults_reset(launch.faults, nullptr));
+  Ok(kvcache_faults_check(launch.faults, nullptr));
+
+  Ok(kvcache_cache_release(cache, sequence));
+  Ok(kvcache_cache_free_pages(cache, 0, &number));
+  CHECK(number == 1);
+  // std::vector throws at this size, and the exception stops here.
+  CHECK(kvcache_cache_reserve(cache, SIZE_MAX, &sequence, &tokens, nullptr) == KVCACHE_INTERNAL);
+  kvcache_cache_destroy(cache);
+}
+
+TEST_CASE("C structs can grow, and null or unsized ones are refused", "[c]") {
+  struct {
+    kvcache_layout_spec known;
+    int64_t later_field;
+  } newer{{.size = sizeof newer, .dim = 16}, 0};
+  kvcache_layout* layout = nullptr;
+  Ok(kvcache_layout_create(&newer.known, &layout));
+  newer.later_field = 1;
+  Fails(kvcache_layout_create(&newer.known, &layout), KVCACHE_INVALID_ARGUMENT,
+        "this version of kvcache lacks");
+  newer.known.size = 0;
+  Fails(kvcache_layout_create(&newer.known, &layout), KVCACHE_INVALID_ARGUMENT, "size field of 0");
+  Fails(kvcache_store(layout, nullptr, nullptr, nullptr, nullptr, nullptr),
+        KVCACHE_INVALID_ARGUMENT, "null pointer");
+  Fails(kvcache_faults_create(KVCACHE_CPU, nullptr), KVCACHE_INVALID_ARGUMENT,
+        "faults: got a null pointer");
+  kvcache_layout_destroy(layout);
+
+  kvcache_faults* faults = nullptr;
+  Ok(kvcache_faults_create(KVCACHE_CPU, &faults));
+  kvcache_faults_destroy(faults);
+}
+
+}  // namespace
+}  // namespace kvcache::test
