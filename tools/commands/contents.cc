@@ -36,7 +36,7 @@ std::vector<Window> WindowsOf(const Request& request) {
 absl::StatusOr<Contents> Contents::Create(const LayoutSpec& spec, int64_t longest, Device device) {
   std::vector<int64_t> shape{kPlaces + kTokensPerHash, spec.heads, spec.dim};
   KVCACHE_ASSIGN_OR_RETURN(const Tensor table, Tensor::Empty(DType::kBf16, shape));
-  std::mt19937 random(1);  // NOLINT(*-random-generator-seed): runs must repeat.
+  std::mt19937 random(1);
   std::normal_distribution<float> normal;
   std::generate_n(table.data<uint16_t>(), table.view().elements(),
                   [&] { return codec::ToBf16(normal(random)); });

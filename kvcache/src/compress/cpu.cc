@@ -57,8 +57,7 @@ void PoolSegment(const CompressJob& job, const Span& span, uint32_t entry, uint3
       values[i] = LoadValue(items[i].kv + column * SizeOf(job.dtype), job.dtype);
       gates[i] = LoadValue(items[i].gate + column * SizeOf(job.dtype), job.dtype);
       if (job.bias.rows.data != nullptr) {
-        gates[i] +=
-            LoadValue(job.BiasOf(first + i) + column * SizeOf(job.bias.dtype), job.bias.dtype);
+        gates[i] += LoadValue(items[i].bias + column * SizeOf(job.bias.dtype), job.bias.dtype);
       }
     }
     const Pooled segment = Pooled::Of<1>(values.data(), gates.data());

@@ -18,12 +18,17 @@ struct Span {
   uint32_t start;
   uint32_t end;
   bool valid;
+
+  KVCACHE_HD bool Equals(const Span& other) const {
+    return first_row == other.first_row && start == other.start && end == other.end;
+  }
 };
 
 // One token's share of an entry. It is absent if `kv` is null.
 struct Item {
   char* kv;
   char* gate;
+  const char* bias;
 };
 
 struct CompressJob {
@@ -54,11 +59,13 @@ struct CompressJob {
   KVCACHE_HD uint32_t row_bytes() const { return half_bytes() * (overlap ? 2 : 1); }
   KVCACHE_HD uint32_t WindowOf(uint32_t position) const { return ratio.Divide(position).quotient; }
 
+  // With kGuess, this and the Find functions read indices as a locator's Guess does.
+  template <bool kGuess = false>
   KVCACHE_HD Span SpanOf(uint32_t sequence) const {
     if (!paged) return {0, 0, 0, tokens, true};
-    const auto first_ticket = offsets.Begin(0, sequence);
-    const auto last_ticket = offsets.Begin(0, sequence + 1);
-    const auto start = static_cast<uint64_t>(starts.At(0, sequence));
+    const auto first_ticket = offsets.Begin<kGuess>(0, sequence);
+    const auto last_ticket = offsets.Begin<kGuess>(0, sequence + 1);
+    const auto start = static_cast<uint64_t>(starts.At<kGuess>(0, sequence));
     const auto first = static_cast<uint64_t>(offsets.Value(first_ticket));
     const auto last = static_cast<uint64_t>(offsets.Value(last_ticket));
     // A sequence with no tokens is padding, whatever its start.
@@ -80,20 +87,23 @@ struct CompressJob {
   }
 
   // With overlap, the previous window's items come first. The result is bad if the row is lost.
+  template <bool kGuess = false>
   KVCACHE_HD Found FindItem(const Span& span, uint32_t entry, uint32_t index, Item& item) const {
     const uint32_t back = overlap ? ratio.divisor() : 0;
-    item = {nullptr, nullptr};
+    item = {nullptr, nullptr, BiasOf(index < items() ? index : 0)};
     if (index >= items() || (entry == 0 && index < back)) return {-1};
     const uint32_t position = entry * ratio.divisor() + index - back;
+    Item row{};
     if (position >= span.start) {
-      item = InputRow(span, position);
-    } else if (const Found found = state_table.Translate(span.sequence, position); found.is_row) {
-      item = StateRow(found.index);
+      row = InputRow(span, position);
+    } else if (const Found found = state_table.Translate<kGuess>(span.sequence, position);
+               found.is_row) {
+      row = StateRow(found.index);
     } else {
       return found.is_bad() ? found : Found{position, false, Problem::kPosition};
     }
     const uint32_t skipped = overlap && index >= back ? half_bytes() : 0;
-    item = {item.kv + skipped, item.gate + skipped};
+    item = {row.kv + skipped, row.gate + skipped, item.bias};
     return {position, true};
   }
 
@@ -106,8 +116,9 @@ struct CompressJob {
 
   KVCACHE_HD int64_t RopePosition(uint32_t entry) const { return int64_t{entry} * ratio.divisor(); }
 
+  template <bool kGuess = false>
   KVCACHE_HD Found FindEntry(const Span& span, uint32_t entry) const {
-    return paged ? entry_table.Translate(span.sequence, entry) : Found{entry, true};
+    return paged ? entry_table.Translate<kGuess>(span.sequence, entry) : Found{entry, true};
   }
 
   KVCACHE_HD codec::RowAddress EntryAddress(int64_t index) const {

@@ -67,8 +67,7 @@ __device__ __forceinline__ PooledQuad PoolSegment(const CompressJob& job, const 
     VisitFloat(job.bias.dtype, [&]<DType kBias>() {
 #pragma unroll
       for (int i = 0; i < kSegmentItems; ++i) {
-        LoadVector<kBias, kQuad, false>(
-            job.BiasOf(min(first + i, job.items() - 1)) + column * SizeOf(kBias), gates[i]);
+        LoadVector<kBias, kQuad, false>(items[first + i].bias + column * SizeOf(kBias), gates[i]);
       }
     });
   }
@@ -87,11 +86,11 @@ __device__ __forceinline__ PooledQuad PoolSegment(const CompressJob& job, const 
   return quad;
 }
 
-// One block goes through every segment.
+// The first `threads` of one block go through every segment. A barrier must follow.
 template <DType kType>
-__device__ __forceinline__ void PoolInBlock(const CompressJob& job, const Item* items, float* row) {
-  for (uint32_t column = threadIdx.x * kQuad; column < job.coding.dim;
-       column += blockDim.x * kQuad) {
+__device__ __forceinline__ void PoolInBlock(const CompressJob& job, const Item* items,
+                                            uint32_t threads, float* row) {
+  for (uint32_t column = threadIdx.x * kQuad; column < job.coding.dim; column += threads * kQuad) {
     PooledQuad total{};
 #pragma unroll 1
     for (uint32_t first = 0; first < job.items(); first += kSegmentItems) {
@@ -103,7 +102,6 @@ __device__ __forceinline__ void PoolInBlock(const CompressJob& job, const Item* 
     codec::Store(row + column, float4{total.at[0].Mean(), total.at[1].Mean(), total.at[2].Mean(),
                                       total.at[3].Mean()});
   }
-  __syncthreads();
 }
 
 // One multiprocessor would take longer over a long window than all the rest of a decode step. So

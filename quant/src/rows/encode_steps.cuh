@@ -10,6 +10,7 @@ namespace kvcache::internal {
 
 // Norm, RoPE and rotation of the chunk at `column`, which may be past the end of the row. With a
 // norm, the row's lanes are a power of two and the whole block calls this once.
+template <bool kAnyMatrix = true>
 __device__ __forceinline__ void TransformChunk(float* x, uint32_t column, int64_t position,
                                                const RowLanes& seat, const Shaping& shaping,
                                                const Coding& coding) {
@@ -19,7 +20,11 @@ __device__ __forceinline__ void TransformChunk(float* x, uint32_t column, int64_
     if (in_row) shaping.Normalize(x, column, squares, coding.dim);
   }
   if (in_row && shaping.Covers(position)) shaping.Turn(x, column, position);
-  Rotate<codec::kChunkValues, false>(x, coding.rotator);
+  if constexpr (kAnyMatrix) {
+    Rotate<codec::kChunkValues, false>(x, coding.rotator);
+  } else if (coding.rotator.size != 0) {
+    Hadamard<codec::kChunkValues>(x, coding.rotator);
+  }
 }
 
 // Completes the block maxima from the lane's own, through the other lanes of each block.

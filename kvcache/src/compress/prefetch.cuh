@@ -1,0 +1,78 @@
+#pragma once
+
+// Loads that start early, so that no later stage waits for memory.
+
+#include "compress/job.h"
+#include "rows/tiling.cuh"
+
+namespace kvcache::internal {
+
+// 16 bytes to shared memory, past L1.
+__device__ __forceinline__ void CopyAsync(void* to, const char* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(to))),
+               "l"(from)
+               : "memory");
+}
+
+// The thread's own. A barrier then shows them to the rest.
+__device__ __forceinline__ void AwaitAsyncCopies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// The norm's weights and one position's cosines and sines, copied while the block pools.
+class SharedTables {
+ public:
+  __host__ __device__ static uint32_t FloatsFor(uint32_t dim) { return 2 * dim; }
+
+  __device__ __forceinline__ SharedTables(float* memory, uint32_t dim)
+      : memory_(reinterpret_cast<char*>(memory)), dim_(dim) {}
+
+  __device__ __forceinline__ void Start(const Shaping& shaping, int64_t position) const {
+    if (shaping.has_norm()) Copy(weight(), shaping.weight, dim_ * SizeOf(shaping.weight_dtype));
+    if (!shaping.has_rope()) return;
+    const uint32_t bytes = (dim_ - shaping.rope_start) / 2 * SizeOf(shaping.table_dtype);
+    Copy(cos(), shaping.cos + position * shaping.table_stride, bytes);
+    Copy(sin(), shaping.sin + position * shaping.table_stride, bytes);
+  }
+
+  // `shaping` on the copies, where the position is 0.
+  __device__ __forceinline__ Shaping Of(Shaping shaping) const {
+    if (shaping.has_norm()) shaping.weight = weight();
+    shaping.cos = cos();
+    shaping.sin = sin();
+    return shaping;
+  }
+
+ private:
+  __device__ __forceinline__ char* weight() const { return memory_; }
+  __device__ __forceinline__ char* cos() const { return memory_ + 4 * dim_; }
+  __device__ __forceinline__ char* sin() const { return memory_ + 6 * dim_; }
+
+  // From the last thread down, since the first ones have the most to do.
+  __device__ __forceinline__ static void Copy(char* to, const char* from, uint32_t bytes) {
+    for (uint32_t at = (blockDim.x - 1 - threadIdx.x) * 16; at < bytes; at += blockDim.x * 16)
+      CopyAsync(to + at, from + at);
+  }
+
+  char* memory_;
+  uint32_t dim_;
+};
+
+// Pulls a guessed entry's rows into L2. Prefetch instructions are dropped on pages this cold, so
+// these are real copies, which nothing reads.
+__device__ __forceinline__ void PrefetchEntry(const CompressJob& job, uint32_t entry,
+                                              const Item* items) {
+  __shared__ uint4 unread[kMaxThreads];
+  if (job.shaping.has_rope() && threadIdx.x < 2) {
+    PrefetchToL2((threadIdx.x == 0 ? job.shaping.cos : job.shaping.sin) +
+                 job.RopePosition(entry) * job.shaping.table_stride);
+  }
+  const uint32_t at = threadIdx.x / 2 * 32;
+  for (uint32_t i = 0; i < job.items() && at < job.half_bytes(); ++i) {
+    if (items[i].kv != nullptr)
+      CopyAsync(&unread[threadIdx.x], (threadIdx.x % 2 == 0 ? items[i].kv : items[i].gate) + at);
+  }
+}
+
+}  // namespace kvcache::internal

@@ -1,0 +1,26 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvcache
+  src/arrays.cc
+  src/call.cc
+  src/module.cc
+  src/objects.cc
+  src/operations.cc)
+kvcache_configure(_core)
+target_link_libraries(_core PRIVATE kvcache::kvcache)
+
+# Everything goes in one folder, and finds its libraries there. RPATH, unlike RUNPATH, also serves
+# the libraries of those libraries.
+foreach(target _core kvcache kvcache_command)
+  set_target_properties(${target} PROPERTIES INSTALL_RPATH $ORIGIN)
+  target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
+endforeach()
+set_target_properties(kvcache_command PROPERTIES OUTPUT_NAME kvcache-command)
+install(TARGETS _core kvcache kvcache_command RUNTIME_DEPENDENCY_SET needed
+        LIBRARY DESTINATION kvcache COMPONENT python RUNTIME DESTINATION kvcache COMPONENT python)
+install(RUNTIME_DEPENDENCY_SET needed PRE_INCLUDE_REGEXES absl PRE_EXCLUDE_REGEXES .*
+        DESTINATION kvcache COMPONENT python)

@@ -1,0 +1,72 @@
+"""Paged, quantized KV cache for LLM servers.
+
+Arrays are PyTorch, CuPy or NumPy ones, and are never copied or converted. GPU work goes on their
+library's current stream, and results are arrays of the same library.
+"""
+
+from kvcache._cache import Batch, Cache, CacheGroup
+from kvcache._compress import compress, compress_store, first_state_position, state_layout
+from kvcache._core import FaultError, OutOfPagesError, cuda_device_count
+from kvcache._core import version as _version
+from kvcache._dense import (
+    ErrorMetrics,
+    Quantized,
+    matmul,
+    measure_error,
+    quantize,
+    tile_scales,
+    untile_scales,
+)
+from kvcache._faults import FaultCounts, FaultRecord
+from kvcache._layout import FORMATS, PageLayout, Plane
+from kvcache._options import DecodeOptions, EncodeOptions, LaunchOptions
+from kvcache._paged import (
+    clear_pages,
+    copy_pages,
+    dequantize,
+    gather,
+    store,
+    store_kv,
+    store_quantized,
+)
+from kvcache._selection import PackedSequences, PaddedSequences, Positions
+
+__version__ = _version()
+
+__all__ = [
+    "FORMATS",
+    "Batch",
+    "Cache",
+    "CacheGroup",
+    "DecodeOptions",
+    "EncodeOptions",
+    "ErrorMetrics",
+    "FaultCounts",
+    "FaultError",
+    "FaultRecord",
+    "LaunchOptions",
+    "OutOfPagesError",
+    "PackedSequences",
+    "PaddedSequences",
+    "PageLayout",
+    "Plane",
+    "Positions",
+    "Quantized",
+    "clear_pages",
+    "compress",
+    "compress_store",
+    "copy_pages",
+    "cuda_device_count",
+    "dequantize",
+    "first_state_position",
+    "gather",
+    "matmul",
+    "measure_error",
+    "quantize",
+    "state_layout",
+    "store",
+    "store_kv",
+    "store_quantized",
+    "tile_scales",
+    "untile_scales",
+]

@@ -1,0 +1,139 @@
+"""What differs between PyTorch, CuPy and NumPy. None is imported until it is needed."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any
+"""A PyTorch, CuPy or NumPy array. Any other that speaks DLPack works as an argument too."""
+
+LIBRARIES = ("torch", "cupy", "numpy")
+
+# ml_dtypes' types, which NumPy and CuPy export only as integers of the same size.
+_STAND_INS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e8m0fnu": "uint8"}
+_NO_SYNC = -1
+
+
+def library_of(array: Array) -> str | None:
+    for name in LIBRARIES:
+        module = sys.modules.get(name)
+        if module and isinstance(array, module.Tensor if name == "torch" else module.ndarray):
+            return name
+    return None
+
+
+def shape_of(name: str, array: Array) -> tuple[int, ...]:
+    if not hasattr(array, "shape"):
+        raise TypeError(f"{name}: got {type(array).__name__}, needs an array")
+    return tuple(array.shape)
+
+
+def dtype_name(dtype: Any) -> str:
+    """Takes a name, or any library's dtype or scalar type."""
+    if isinstance(dtype, type):
+        return dtype.__name__
+    return "an array" if library_of(dtype) else str(dtype).removeprefix("torch.")
+
+
+def _dtype_in(library: str, name: str) -> Any:
+    if library != "torch" and name in _STAND_INS:
+        return getattr(importlib.import_module("ml_dtypes"), name)
+    return getattr(sys.modules[library], name)
+
+
+def empty(like: Array, shape: Sequence[int], dtype: str) -> Array:
+    """A new array in the library and on the device of `like`."""
+    library = library_of(like)
+    if library is None:
+        raise TypeError(f"got {type(like).__name__}, needs a PyTorch, CuPy or NumPy array")
+    if any(size < 0 for size in shape):
+        raise ValueError(f"got a result of shape {list(shape)}, needs sizes from 0 up")
+    module = sys.modules[library]
+    kind = _dtype_in(library, dtype)
+    if library == "torch":
+        return module.empty(shape, dtype=kind, device=like.device)
+    if library == "numpy":
+        return module.empty(shape, kind)
+    with like.device:
+        return module.empty(shape, kind)
+
+
+def float_name(dtype: Any) -> str:
+    name = "float32" if dtype is None else dtype_name(dtype)
+    if name not in ("bfloat16", "float16", "float32"):
+        raise TypeError(f"dtype: got {name}, needs bfloat16, float16 or float32")
+    return name
+
+
+def output(out: Array | None, like: Array, shape: Sequence[int], dtype: Any) -> Array:
+    """`out`, or else a new array of floats."""
+    if out is None:
+        return empty(like, shape, float_name(dtype))
+    if dtype is not None and float_name(dtype) != dtype_name(getattr(out, "dtype", None)):
+        raise ValueError(f"dtype: got {dtype_name(dtype)}, needs that of `out`")
+    return out
+
+
+def export(name: str, array: Array) -> tuple[Any, str]:
+    """A DLPack capsule of an array, and the dtype that it stands for if not its own."""
+    if not hasattr(array, "__dlpack__"):
+        raise TypeError(f"{name}: got {type(array).__name__}, needs an array")
+    library = library_of(array)
+    stands_for = ""
+    if library == "torch":
+        array = array.detach()
+    elif library is not None and array.dtype.name in _STAND_INS:
+        stands_for = array.dtype.name
+        array = array.view(_STAND_INS[stands_for])
+    # Work goes on these libraries' own streams. Any other orders its array before the default one.
+    on_own_stream = library == "cupy" or (library == "torch" and array.is_cuda)
+    stream = _NO_SYNC if on_own_stream else None
+    try:
+        try:
+            return array.__dlpack__(stream=stream, max_version=(1, 0)), stands_for
+        except TypeError:
+            return array.__dlpack__(stream=stream), stands_for
+    except BufferError as error:
+        raise TypeError(f"{name}: got an array that cannot be shared: {error}") from error
+
+
+def adopt(library: str, exported: tuple[Any, str]) -> Array:
+    """One of the extension's own tensors, as an array of `library`."""
+    producer, dtype = exported
+    array = importlib.import_module(library).from_dlpack(producer)
+    return array.view(_dtype_in(library, dtype)) if dtype in _STAND_INS else array
+
+
+def current_stream(library: str | None, device: str) -> int:
+    if device == "cpu" or library not in ("torch", "cupy"):
+        return 0
+    cuda = importlib.import_module(library).cuda
+    if library == "torch":
+        return int(cuda.current_stream(device).cuda_stream)
+    return int(cuda.get_current_stream(int(device.removeprefix("cuda:"))).ptr)
+
+
+def stream_of(array: Array) -> int:
+    """The current stream for an array on a GPU."""
+    return current_stream(library_of(array), f"cuda:{array.__dlpack_device__()[1]}")
+
+
+def place(device: Any, library: str | None) -> tuple[str, str]:
+    """A device's full name, and the library to use there."""
+    name = str(device)
+    if library is None:
+        if name == "cpu":
+            library = "numpy" if isinstance(device, str) else "torch"
+        else:
+            library = "torch" if "torch" in sys.modules or "cupy" not in sys.modules else "cupy"
+    if library not in ("torch", "numpy" if name == "cpu" else "cupy"):
+        raise ValueError(
+            f"library: got {library!r} on {name}, needs torch, cupy or numpy to suit it"
+        )
+    if name == "cuda":
+        cuda = importlib.import_module(library).cuda
+        name = f"cuda:{cuda.current_device() if library == 'torch' else cuda.Device().id}"
+    return name, library

@@ -1,0 +1,127 @@
+"""Quantized tensors outside pages. A row is the last axis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kvcache import _arrays, _core
+from kvcache._arrays import Array, shape_of
+from kvcache._launch import launch
+from kvcache._layout import FORMAT_ROWS, empty_planes, tiled_shape
+from kvcache._options import DecodeOptions, EncodeOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantized:
+    """A quantized tensor: its planes by name, as `gather` gives them.
+
+    `block_size` is for mxfp4 and kvfp4, with 0 for the format's own. `tiled` says that the block
+    scales are in Blackwell's layout.
+    """
+
+    format: str
+    planes: dict[str, Array]
+    block_size: int = 0
+    tiled: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the tensor that it stands for."""
+        if self.format not in FORMAT_ROWS:
+            raise ValueError(f"format: got {self.format!r}, needs one of {', '.join(FORMAT_ROWS)}")
+        bits, tail = FORMAT_ROWS[self.format]
+        *leading, width = shape_of("codes", self.planes.get("codes"))
+        return (*leading, (2 * width if bits == 4 else width) + tail)
+
+    def dequantize(
+        self,
+        indices: Array | None = None,
+        *,
+        out: Array | None = None,
+        dtype: Any = None,
+        **options: Unpack[DecodeOptions],
+    ) -> Array:
+        """Decodes all of it, or only `indices` of its first axis. Negative ones give zeros."""
+        shape = self.shape if indices is None else (*shape_of("indices", indices), *self.shape[1:])
+        out = _arrays.output(out, self.planes["codes"], shape, dtype)
+        launch("dequantize_dense", unpack("self", self), indices, out, options)
+        return out
+
+    def __repr__(self) -> str:
+        return f"Quantized({self.format!r}, shape={self.shape}, planes={list(self.planes)})"
+
+
+def unpack(name: str, quantized: Quantized) -> tuple[str, dict[str, Array], int, bool]:
+    if not isinstance(quantized, Quantized):
+        raise TypeError(f"{name}: got {type(quantized).__name__}, needs a kvcache.Quantized")
+    return quantized.format, quantized.planes, quantized.block_size, quantized.tiled
+
+
+def quantize(
+    rows: Array,
+    format: str = "fp8",
+    *,
+    block_size: int = 0,
+    tiled: bool = False,
+    out: dict[str, Array] | None = None,
+    **options: Unpack[EncodeOptions],
+) -> Quantized:
+    """Quantizes a tensor of any leading shape, into new planes or those of `out`."""
+    if out is None:
+        shape = shape_of("rows", rows) or (0,)
+        out = empty_planes(rows, shape[:-1], format, shape[-1], block_size, tiled)
+    result = Quantized(format, out, block_size, tiled)
+    launch("quantize", rows, unpack("out", result), options)
+    return result
+
+
+def tile_scales(scales: Array) -> Array:
+    """One-byte scales of [rows, columns] in Blackwell's layout, as uint8 padded to 128 x 4."""
+    shape = shape_of("scales", scales)
+    if len(shape) != 2:
+        raise ValueError(f"scales: got shape {list(shape)}, needs [rows, columns]")
+    tiled = _arrays.empty(scales, tiled_shape(*shape), "uint8")
+    launch("tile_scales", scales, tiled)
+    return tiled
+
+
+def untile_scales(tiled: Array, rows: int, columns: int) -> Array:
+    """The uint8 [rows, columns] that `tile_scales` was given."""
+    scales = _arrays.empty(tiled, (rows, columns), "uint8")
+    launch("untile_scales", tiled, scales)
+    return scales
+
+
+def matmul(
+    a: Quantized,
+    b: Quantized,
+    *,
+    alpha: float | Array | None = None,
+    out: Array | None = None,
+    dtype: Any = None,
+) -> Array:
+    """alpha * a @ b.T for nvfp4 or nvfp4_static operands. Fold static scales into `alpha`."""
+    operands = unpack("a", a), unpack("b", b)
+    shape = a.shape[0], b.shape[0]
+    out = _arrays.output(out, a.planes["codes"], shape, dtype)
+    launch("matmul", *operands, out, alpha)
+    return out
+
+
+class ErrorMetrics(NamedTuple):
+    """PSNR is in dB, against the reference's largest magnitude."""
+
+    mse: float
+    mae: float
+    psnr: float
+    relative_error: float
+    cosine: float
+
+
+def measure_error(reference: Array, approximation: Array) -> ErrorMetrics:
+    """Compares two contiguous arrays in float64. It copies GPU arrays to the host, and waits."""
+    return ErrorMetrics(*_core.measure_error(reference, approximation))

@@ -1,0 +1,43 @@
+"""The keyword options of the operations. None is the same as leaving one out."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+from kvcache._arrays import Array
+from kvcache._faults import FaultRecord
+
+
+class LaunchOptions(TypedDict, total=False):
+    """faults: where a GPU reports bad indices, and either back end non-finite input.
+    check_duplicates: makes a store look for duplicate slots. On a GPU it needs `faults`.
+    """
+
+    faults: FaultRecord | None
+    check_duplicates: bool
+
+
+class DecodeOptions(LaunchOptions, total=False):
+    """scale: for the static formats; a number, or float32 with one value or one for each head.
+    rotation: 16, 32, 64 or 128 for Hadamard's matrix, or your own. A read undoes it.
+    """
+
+    scale: float | Array | None
+    rotation: int | Array | None
+
+
+class EncodeOptions(DecodeOptions, total=False):
+    """ties: the E2M1 tie rule of mxfp4 and kvfp4.
+    search: how hard the nvfp4 formats look for block scales.
+    clip_mask: an output of uint8 [..., dim / 8], set where a scaled magnitude is under 6.
+    norm_weight, norm_epsilon: RMS norm, before all else.
+    rope, positions: (cos, sin) tables of [positions, pairs], and each token's position.
+    """
+
+    ties: Literal["even", "toward_zero", "away_from_zero"] | None
+    search: Literal["none", "quick", "thorough"] | None
+    clip_mask: Array | None
+    norm_weight: Array | None
+    norm_epsilon: float | None
+    rope: tuple[Array, Array] | None
+    positions: Array | None

@@ -1,0 +1,219 @@
+"""SGLang's and vLLM's cache functions, with their signatures, on kvcache's kernels. Needs PyTorch.
+
+docs/python.md lists where the results differ from theirs.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+
+import kvcache
+from kvcache._layout import layout_from, tiled_shape
+
+_layout = functools.lru_cache(maxsize=256)(layout_from)
+_PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+def _indexer_pages(
+    kv_cache: torch.Tensor, format: str, dim: int
+) -> tuple[kvcache.PageLayout, torch.Tensor]:
+    """vLLM shapes its pages [blocks, block_size, dim + 4], but lays them out in planes as we do."""
+    if kv_cache.dim() != 3:
+        raise ValueError(f"kv_cache: got shape {list(kv_cache.shape)}, needs three axes")
+    blocks, rows, width = kv_cache.shape
+    pages = kv_cache.view(torch.uint8).view(blocks, rows * width)
+    layout = _layout(format, dim, 1, rows, "NHD")
+    return layout, pages[:, : layout.page_bytes]
+
+
+def fused_store_index_k_cache(
+    key: torch.Tensor,
+    index_k_with_scale: torch.Tensor,
+    out_cache_loc: torch.Tensor,
+    page_size: int = 64,
+) -> None:
+    """SGLang: quantizes indexer keys of [..., 128] into FP8 pages."""
+    rows = key if key.dim() == 2 else key.view(-1, key.shape[-1])
+    layout = _layout("fp8", rows.shape[1], 1, page_size, "NHD")
+    kvcache.store(layout, index_k_with_scale, out_cache_loc, rows)
+
+
+def indexer_k_quant_and_cache(
+    k: torch.Tensor,
+    kv_cache: torch.Tensor,
+    slot_mapping: torch.Tensor,
+    quant_block_size: int,
+    kv_cache_dtype: str,
+) -> None:
+    """vLLM: the same, with power-of-two scales if `kv_cache_dtype` is "ue8m0"."""
+    dim = k.shape[-1]
+    if quant_block_size != dim:
+        raise ValueError(f"quant_block_size: got {quant_block_size}, needs the head size {dim}")
+    format = "fp8_pow2" if kv_cache_dtype == "ue8m0" else "fp8"
+    kvcache.store(*_indexer_pages(kv_cache, format, dim), slot_mapping, k[: len(slot_mapping)])
+
+
+def cp_gather_indexer_k_quant_cache(
+    kv_cache: torch.Tensor,
+    dst_k: torch.Tensor,
+    dst_scale: torch.Tensor,
+    block_table: torch.Tensor,
+    cu_seq_lens: torch.Tensor,
+) -> None:
+    """vLLM: gathers whole sequences' codes, and their scales as [tokens, 4] bytes."""
+    tokens, dim = dst_k.shape
+    kvcache.gather(
+        *_indexer_pages(kv_cache, "fp8", dim),
+        kvcache.PackedSequences(block_table, cu_seq_lens, tokens),
+        out={"codes": dst_k, "row_scales": dst_scale.view(torch.float32)},
+    )
+
+
+def reshape_and_cache_flash(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slot_mapping: torch.Tensor,
+    kv_cache_dtype: str,
+    k_scale: torch.Tensor,
+    v_scale: torch.Tensor,
+) -> None:
+    """vLLM: stores to caches of [blocks, block_size, heads, dim], with NHD or HND strides."""
+    quantized = kv_cache_dtype in ("fp8", "fp8_e4m3")
+    if quantized:
+        format = "fp8_static"
+    elif kv_cache_dtype in ("auto", "bfloat16", "float16") and key_cache.dtype in _PLAIN_FORMATS:
+        format = _PLAIN_FORMATS[key_cache.dtype]
+    else:
+        raise ValueError(
+            f"kv_cache_dtype: got {kv_cache_dtype!r} for a {key_cache.dtype} cache, "
+            "needs fp8 or fp8_e4m3, or auto for a cache of floats"
+        )
+    _, rows, heads, key_dim = key_cache.shape
+    tokens = len(slot_mapping)  # vLLM pads the keys and values for its graphs, but not the slots.
+    kvcache.store_kv(
+        _layout(format, key_dim, heads, rows, "NHD"),
+        key_cache,
+        value_cache,
+        slot_mapping,
+        key if len(key) == tokens else key[:tokens],
+        value if len(value) == tokens else value[:tokens],
+        value_layout=_layout(format, value_cache.shape[-1], heads, rows, "NHD"),
+        key_options={"scale": k_scale if quantized else None},
+        value_options={"scale": v_scale if quantized else None},
+    )
+
+
+class KVFP4QuantizeUtil:
+    """SGLang: E2M1 codes with an E8M0 scale for each 16."""
+
+    @staticmethod
+    def batched_quantize(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """[B, M, N] to codes of [B, M, N / 2] and scales of [B, M * N / 16]."""
+        b, m, n = tensor.shape
+        planes = kvcache.quantize(tensor if n % 16 == 0 else tensor.view(b, m * n), "kvfp4").planes
+        return planes["codes"].view(b, m, n // 2), planes["block_scales"].view(b, m * n // 16)
+
+    @staticmethod
+    def batched_dequantize(
+        quant_tensor: torch.Tensor, scale_factors: torch.Tensor, dtype: torch.dtype = torch.bfloat16
+    ) -> torch.Tensor:
+        """The inverse."""
+        b, m, half = quant_tensor.shape
+        planes = {"codes": quant_tensor.reshape(b, m * half), "block_scales": scale_factors}
+        rows: torch.Tensor = kvcache.Quantized("kvfp4", planes).dequantize(dtype=dtype)
+        return rows.view(b, m, 2 * half)
+
+
+def _as_blocks(tensor: torch.Tensor, block: int) -> torch.Tensor:
+    """SGLang's blocks run across rows, so a width that they do not divide is reshaped."""
+    return tensor if tensor.shape[-1] % block == 0 else tensor.reshape(-1, block)
+
+
+class MXFP4QuantizeUtil:
+    """SGLang: E2M1 codes with an E8M0 scale for each block."""
+
+    def __init__(
+        self, original_shape: torch.Size, original_dtype: torch.dtype, quantized_data: torch.Tensor
+    ) -> None:
+        self.original_shape = original_shape
+        self.original_dtype = original_dtype
+        self.quantized_data = quantized_data
+
+    @classmethod
+    def quantize(
+        cls, input: torch.Tensor, block_size: int | None
+    ) -> tuple[MXFP4QuantizeUtil, torch.Tensor]:
+        """The codes, in `quantized_data`, and the scales as [blocks, 1]."""
+        block = 32 if block_size is None else block_size
+        planes = kvcache.quantize(_as_blocks(input, block), "mxfp4", block_size=block).planes
+        codes = planes["codes"].view(*input.shape[:-1], input.shape[-1] // 2)
+        return cls(input.shape, input.dtype, codes), planes["block_scales"].view(-1, 1)
+
+    @classmethod
+    def dequantize(
+        cls,
+        quantized_data: torch.Tensor | MXFP4QuantizeUtil,
+        dtype: torch.dtype,
+        scale: torch.Tensor,
+        block_sizes: Mapping[int, int] | list[int] | tuple[int, ...],
+    ) -> torch.Tensor:
+        """The inverse. The block size is `block_sizes[-1]`."""
+        if isinstance(quantized_data, MXFP4QuantizeUtil):
+            quantized_data = quantized_data.quantized_data
+        block = block_sizes[-1]
+        codes = _as_blocks(quantized_data, block // 2)
+        scales = scale.reshape(*codes.shape[:-1], 2 * codes.shape[-1] // block)
+        quantized = kvcache.Quantized("mxfp4", {"codes": codes, "block_scales": scales}, block)
+        rows: torch.Tensor = quantized.dequantize(dtype=dtype)
+        return rows.view(*quantized_data.shape[:-1], 2 * quantized_data.shape[-1])
+
+
+def fusedQuantizeNv(  # noqa: N802
+    a: torch.Tensor, b: torch.Tensor, global_scale: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """vLLM: rotates `a` by the matrix `b`, and gives NVFP4 codes and linear scales padded to tiles."""
+    *leading, dim = a.shape
+    rows = a.reshape(-1, dim)
+    codes = a.new_empty((len(rows), dim // 2), dtype=torch.uint8)
+    scales = a.new_zeros(tiled_shape(len(rows), dim // 16), dtype=torch.uint8)
+    kvcache.quantize(
+        rows,
+        "nvfp4_static",
+        out={"codes": codes, "block_scales": scales[: len(rows), : dim // 16]},
+        scale=global_scale.reciprocal(),
+        rotation=b,
+    )
+    return codes.view(*leading, dim // 2), scales.view(torch.float8_e4m3fn)
+
+
+def to_blocked(
+    input_matrix: torch.Tensor, backend: Literal["torch", "triton"] = "triton"
+) -> torch.Tensor:
+    """vLLM: scales in Blackwell's layout, flat. Either back end runs the same kernel here."""
+    if backend not in ("torch", "triton"):
+        raise ValueError(f"backend: got {backend!r}, needs torch or triton")
+    tiled: torch.Tensor = kvcache.tile_scales(input_matrix)
+    return tiled.view(input_matrix.dtype).flatten()
+
+
+def cutlass_scaled_fp4_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    block_scale_a: torch.Tensor,
+    block_scale_b: torch.Tensor,
+    alpha: torch.Tensor,
+    out_dtype: torch.dtype,
+) -> torch.Tensor:
+    """vLLM: alpha * a @ b.T for NVFP4 codes with tiled scales."""
+    left, right = (
+        kvcache.Quantized("nvfp4_static", {"codes": codes, "block_scales": scales}, tiled=True)
+        for codes, scales in ((a, block_scale_a), (b, block_scale_b))
+    )
+    product: torch.Tensor = kvcache.matmul(left, right, alpha=alpha, dtype=out_dtype)
+    return product

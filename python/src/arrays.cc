@@ -1,0 +1,133 @@
+#include "arrays.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+#include <array>
+
+namespace kvcache::python {
+namespace {
+
+// DLPack's type codes, in the order of DType.
+constexpr std::array<uint8_t, 8> kTypeCodes{1, 0, 0, 4, 2, 2, 10, 14};
+
+nb::object Helper(const char* name) { return nb::module_::import_("kvcache._arrays").attr(name); }
+
+const dlpack::ExchangeTable* ExchangeTableOf(nb::handle array) {
+  static PyObject* const attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+  const nb::object capsule = nb::getattr(array.type(), attribute, nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  const auto* table = static_cast<const dlpack::ExchangeTable*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  while (table != nullptr && table->major != 1) table = table->older;
+  return table != nullptr && table->borrow != nullptr ? table : nullptr;
+}
+
+DType DTypeOf(std::string_view name, nb::handle array, nb::dlpack::dtype type) {
+  for (size_t i = 0; i < kTypeCodes.size(); ++i) {
+    const auto dtype = static_cast<DType>(i);
+    if (type.code == kTypeCodes[i] && type.bits == 8 * SizeOf(dtype) && type.lanes == 1)
+      return dtype;
+  }
+  nb::raise_type_error(
+      "%s: got %s, needs bfloat16, float16, float32, int32, int64, uint8 or float8_e4m3fn; kvcache "
+      "never converts",
+      std::string(name).c_str(), nb::str(nb::getattr(array, "dtype", array.type())).c_str());
+}
+
+TensorView ViewOf(std::string_view name, const dlpack::Tensor& tensor, DType dtype) {
+  const int32_t place = tensor.device.device_type;
+  const bool on_gpu = place == dlpack::kCuda || place == dlpack::kManaged;
+  if (!on_gpu && place != dlpack::kCpu && place != dlpack::kPinned) {
+    throw nb::value_error(
+        (std::string(name) + ": got an array on another kind of device, needs the CPU or CUDA")
+            .c_str());
+  }
+  const auto rank = static_cast<size_t>(tensor.ndim);
+  // A null pointer stays null, so that the library refuses it.
+  char* data =
+      tensor.data != nullptr ? static_cast<char*>(tensor.data) + tensor.byte_offset : nullptr;
+  TensorView view(data, dtype, {tensor.shape, rank},
+                  on_gpu ? Device::Cuda(tensor.device.device_id) : Device::Cpu());
+  if (tensor.strides != nullptr)
+    std::copy_n(tensor.strides, view.sizes().size(), view.strides.begin());
+  return view;
+}
+
+}  // namespace
+
+TensorView Arrays::View(std::string_view name, nb::handle array, bool writes) {
+  const dlpack::ExchangeTable* table = ExchangeTableOf(array);
+  TensorView view;
+  if (table != nullptr) {
+    dlpack::Tensor tensor;
+    if (table->borrow(array.ptr(), &tensor) != 0) {
+      nb::python_error cause;
+      nb::raise_from(cause, PyExc_TypeError,
+                     "%s: got a tensor with no plain memory, needs a dense one",
+                     std::string(name).c_str());
+    }
+    view = ViewOf(name, tensor, DTypeOf(name, array, tensor.dtype));
+  } else {
+    view = ViewThroughCapsule(name, array, writes);
+  }
+  if (view.device.is_cuda() && !leader_.is_valid()) {
+    leader_ = nb::borrow(array);
+    leader_table_ = table;
+    leader_device_ = view.device.cuda_index;
+  }
+  return view;
+}
+
+// The capsule is never consumed: it keeps the memory alive, and frees its own tensor.
+TensorView Arrays::ViewThroughCapsule(std::string_view name, nb::handle array, bool writes) {
+  const nb::object exported = Helper("export")(name, array);
+  const nb::object capsule = capsules_.emplace_back(exported[0]);
+  const dlpack::Tensor* tensor = nullptr;
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0) {
+    const auto* versioned = static_cast<const dlpack::VersionedTensor*>(
+        PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+    if (versioned->major == 1) tensor = &versioned->tensor;
+    if (writes && tensor != nullptr &&
+        (versioned->flags & (dlpack::kReadOnly | dlpack::kCopied)) != 0) {
+      throw nb::value_error(
+          (std::string(name) + ": got a read-only array, needs a writable one").c_str());
+    }
+  } else if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
+    tensor = static_cast<const dlpack::Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  }
+  if (tensor == nullptr) WrongType(name, array, "an array that speaks DLPack 1");
+
+  const auto stands_for = nb::cast<std::string_view>(exported[1]);
+  for (const DType dtype : {DType::kBf16, DType::kE4m3, DType::kE8m0}) {
+    if (stands_for == Name(dtype) && tensor->dtype.bits == 8 * SizeOf(dtype))
+      return ViewOf(name, *tensor, dtype);
+  }
+  return ViewOf(name, *tensor, DTypeOf(name, array, tensor->dtype));
+}
+
+Stream Arrays::CurrentStream() const {
+  if (!leader_.is_valid()) return nullptr;
+  if (leader_table_ == nullptr)
+    return reinterpret_cast<Stream>(
+        nb::cast<uintptr_t>(Helper("stream_of")(leader_)));  // NOLINT(*-int-to-ptr)
+  void* stream = nullptr;
+  if (leader_table_->current_stream(dlpack::kCuda, leader_device_, &stream) != 0)
+    throw nb::python_error();
+  return static_cast<Stream>(stream);
+}
+
+nb::tuple Export(const TensorView& view, nb::handle owner) {
+  const auto bits = static_cast<uint8_t>(8 * SizeOf(view.dtype));
+  nb::dlpack::dtype type{kTypeCodes[static_cast<size_t>(view.dtype)], bits, 1};
+  if (view.dtype == DType::kBf16) type = nb::dtype<int16_t>();
+  if (bits == 8) type = nb::dtype<uint8_t>();
+  const std::vector<size_t> shape(view.sizes().begin(), view.sizes().end());
+  const nb::ndarray<nb::array_api> array(
+      view.data, shape.size(), shape.data(), owner, view.strides.data(), type,
+      view.device.is_cuda() ? dlpack::kCuda : dlpack::kCpu, std::max(view.device.cuda_index, 0));
+  return nb::make_tuple(nb::cast(array, nb::rv_policy::reference),
+                        Name(bits == 8 ? DType::kUint8 : view.dtype));
+}
+
+}  // namespace kvcache::python

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "dlpack.h"
+#include "errors.h"
+#include "kvcache/quant/tensor.h"
+
+namespace kvcache::python {
+
+// Views of the arrays of one call, valid while it lives. Nothing is ever copied or converted.
+class Arrays {
+ public:
+  TensorView In(std::string_view name, nb::handle array) { return View(name, array, false); }
+  TensorView Out(std::string_view name, nb::handle array) { return View(name, array, true); }
+
+  std::optional<TensorView> Optional(std::string_view name, nb::handle array) {
+    if (array.is_none()) return std::nullopt;
+    return In(name, array);
+  }
+
+  // The current stream of the library that the first GPU array came from.
+  Stream CurrentStream() const;
+
+  bool on_gpu() const { return leader_.is_valid(); }
+
+ private:
+  TensorView View(std::string_view name, nb::handle array, bool writes);
+  TensorView ViewThroughCapsule(std::string_view name, nb::handle array, bool writes);
+
+  std::vector<nb::object> capsules_;
+  nb::object leader_;
+  const dlpack::ExchangeTable* leader_table_ = nullptr;
+  int leader_device_ = 0;
+};
+
+// A DLPack producer that keeps `owner` alive, and the name of its dtype. The types that NumPy lacks
+// go as integers of their size.
+nb::tuple Export(const TensorView& view, nb::handle owner);
+
+}  // namespace kvcache::python

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "arrays.h"
+#include "kvcache/kvcache.h"
+
+namespace kvcache::python {
+
+// Which keyword options a function takes, beyond `faults`.
+enum class Takes : uint8_t { kLaunch, kDecode, kEncode };
+
+// The arguments of one operation. View the rows or the output first: their library picks the
+// stream.
+class Call : public Arrays {
+ public:
+  Planes PlanesOf(const nb::dict& planes, bool writes);
+  // An array of slots, or (kind, page_table, first, second).
+  Selection SelectionOf(nb::handle selection);
+  // (format, planes, block_size, tiled)
+  Quantized QuantizedOf(const nb::tuple& quantized, bool writes);
+  Scale ScaleOf(std::string_view name, nb::handle scale);
+
+  // Also sets the launch's part of the options.
+  EncodeOptions OptionsOf(const nb::dict& options, Takes takes);
+  DecodeOptions DecodeOptionsOf(const nb::dict& options);
+
+  // Runs operation(launch). The CPU back end does the work there and then, so it lets go of the
+  // GIL.
+  template <class Operation>
+  void Run(const Operation& operation) {
+    launch_.stream = CurrentStream();
+    if (on_gpu()) return Check(operation(launch_));
+    absl::Status status;
+    {
+      const nb::gil_scoped_release released;
+      status = operation(launch_);
+    }
+    Check(status);
+  }
+
+ private:
+  bool SetEncodeOption(std::string_view name, nb::handle value, EncodeOptions& options);
+  Rotation RotationOf(nb::handle rotation);
+
+  Launch launch_;
+  double norm_epsilon_ = RmsNorm{}.epsilon;
+  std::optional<TensorView> positions_;
+};
+
+inline const PageLayout& LayoutOf(nb::handle layout) {
+  return Native<PageLayout>("layout", layout, "a kvcache.PageLayout");
+}
+
+PlaneKind PlaneKindOf(std::string_view name);
+
+void BindOperations(nb::module_& module);
+void BindObjects(nb::module_& module);
+
+}  // namespace kvcache::python

@@ -1,0 +1,202 @@
+// The functions that launch kernels. The package's own wrappers allocate the outputs.
+
+#include <nanobind/stl/string_view.h>
+
+#include "call.h"
+
+namespace kvcache::python {
+namespace {
+
+using nb::dict;
+using nb::handle;
+using nb::tuple;
+
+void StoreRows(handle layout, handle pages, handle slots, handle rows, const dict& options) {
+  Call call;
+  const TensorView source = call.In("rows", rows);
+  const StorePart part{LayoutOf(layout), call.Out("pages", pages), source,
+                       call.OptionsOf(options, Takes::kEncode)};
+  const TensorView indices = call.In("slots", slots);
+  call.Run([&](const Launch& on) {
+    return Store(part.layout, part.pages, indices, part.rows, on, part.options);
+  });
+}
+
+void StoreBoth(handle key_layout, handle key_pages, handle keys, const dict& key_options,
+               handle value_layout, handle value_pages, handle values, const dict& value_options,
+               handle slots, const dict& options) {
+  Call call;
+  const TensorView source = call.In("keys", keys);
+  const StorePart key_part{LayoutOf(key_layout), call.Out("key_pages", key_pages), source,
+                           call.OptionsOf(key_options, Takes::kEncode)};
+  const StorePart value_part{LayoutOf(value_layout), call.Out("value_pages", value_pages),
+                             call.In("values", values),
+                             call.OptionsOf(value_options, Takes::kEncode)};
+  const TensorView indices = call.In("slots", slots);
+  call.OptionsOf(options, Takes::kLaunch);
+  call.Run([&](const Launch& on) { return StoreKv(key_part, value_part, indices, on); });
+}
+
+void StorePlanes(handle layout, handle pages, handle slots, const dict& planes,
+                 const dict& options) {
+  Call call;
+  const Planes source = call.PlanesOf(planes, false);
+  const PageLayout& native = LayoutOf(layout);
+  const TensorView target = call.Out("pages", pages);
+  const TensorView indices = call.In("slots", slots);
+  call.OptionsOf(options, Takes::kLaunch);
+  call.Run([&](const Launch& on) { return StoreQuantized(native, target, indices, source, on); });
+}
+
+void GatherPlanes(handle layout, handle pages, handle slots, const dict& out, const dict& options) {
+  Call call;
+  const Planes target = call.PlanesOf(out, true);
+  const PageLayout& native = LayoutOf(layout);
+  const TensorView source = call.In("pages", pages);
+  const Selection selection = call.SelectionOf(slots);
+  call.OptionsOf(options, Takes::kLaunch);
+  call.Run([&](const Launch& on) { return Gather(native, source, selection, target, on); });
+}
+
+void DequantizePages(handle layout, handle pages, handle slots, handle out, const dict& options) {
+  Call call;
+  const TensorView target = call.Out("out", out);
+  const PageLayout& native = LayoutOf(layout);
+  const TensorView source = call.In("pages", pages);
+  const Selection selection = call.SelectionOf(slots);
+  const DecodeOptions decoding = call.DecodeOptionsOf(options);
+  call.Run([&](const Launch& on) {
+    return Dequantize(native, source, selection, target, on, decoding);
+  });
+}
+
+void CopyWholePages(handle layout, handle to, handle to_ids, handle source, handle source_ids,
+                    const dict& options) {
+  Call call;
+  const PageLayout& native = LayoutOf(layout);
+  const std::array views{call.Out("to", to), call.In("to_ids", to_ids), call.In("source", source),
+                         call.In("source_ids", source_ids)};
+  call.OptionsOf(options, Takes::kLaunch);
+  call.Run([&](const Launch& on) {
+    return CopyPages(native, views[0], views[1], views[2], views[3], on);
+  });
+}
+
+void ClearWholePages(handle layout, handle pages, handle page_ids, const dict& options) {
+  Call call;
+  const PageLayout& native = LayoutOf(layout);
+  const std::array views{call.Out("pages", pages), call.In("page_ids", page_ids)};
+  call.OptionsOf(options, Takes::kLaunch);
+  call.Run([&](const Launch& on) { return ClearPages(native, views[0], views[1], on); });
+}
+
+void QuantizeDense(handle rows, const tuple& out, const dict& options) {
+  Call call;
+  const TensorView source = call.In("rows", rows);
+  const Quantized target = call.QuantizedOf(out, true);
+  const EncodeOptions encoding = call.OptionsOf(options, Takes::kEncode);
+  call.Run([&](const Launch& on) { return Quantize(source, target, on, encoding); });
+}
+
+void DequantizeDense(const tuple& quantized, handle indices, handle out, const dict& options) {
+  Call call;
+  const TensorView target = call.Out("out", out);
+  const Quantized source = call.QuantizedOf(quantized, false);
+  const std::optional<TensorView> chosen = call.Optional("indices", indices);
+  const DecodeOptions decoding = call.DecodeOptionsOf(options);
+  call.Run([&](const Launch& on) {
+    return chosen.has_value() ? DequantizeRows(source, *chosen, target, on, decoding)
+                              : Dequantize(source, target, on, decoding);
+  });
+}
+
+void Tile(handle linear, handle tiled) {
+  Call call;
+  const std::array views{call.In("scales", linear), call.Out("out", tiled)};
+  call.Run([&](const Launch& on) { return TileScales(views[0], views[1], on); });
+}
+
+void Untile(handle tiled, handle linear) {
+  Call call;
+  const std::array views{call.In("tiled", tiled), call.Out("out", linear)};
+  call.Run([&](const Launch& on) { return UntileScales(views[0], views[1], on); });
+}
+
+void Multiply(const tuple& a, const tuple& b, handle out, handle alpha) {
+  Call call;
+  const TensorView target = call.Out("out", out);
+  const std::array operands{call.QuantizedOf(a, false), call.QuantizedOf(b, false)};
+  const Scale factor = call.ScaleOf("alpha", alpha);
+  call.Run([&](const Launch& on) { return Matmul(operands[0], operands[1], target, on, factor); });
+}
+
+tuple Measure(handle reference, handle approximation) {
+  Call call;
+  const std::array views{call.In("reference", reference), call.In("approximation", approximation)};
+  const ErrorMetrics error = Check(MeasureError(views[0], views[1], call.CurrentStream()));
+  return nb::make_tuple(error.mse, error.mae, error.psnr, error.relative_error, error.cosine);
+}
+
+Compressor CompressorOf(Call& call, handle ratio, handle overlap, handle bias) {
+  return {Cast<int>("ratio", ratio, "an int"), Cast<bool>("overlap", overlap, "a bool"),
+          call.Optional("bias", bias)};
+}
+
+void CompressDense(handle kv, handle gate, handle ratio, handle overlap, handle bias,
+                   const tuple& out, const dict& options) {
+  Call call;
+  const std::array inputs{call.In("kv", kv), call.In("gate", gate)};
+  const Compressor compressor = CompressorOf(call, ratio, overlap, bias);
+  const Quantized target = call.QuantizedOf(out, true);
+  const EncodeOptions encoding = call.OptionsOf(options, Takes::kEncode);
+  call.Run([&](const Launch& on) {
+    return Compress(inputs[0], inputs[1], compressor, target, on, encoding);
+  });
+}
+
+void CompressToPages(handle layout, handle pages, handle page_table, handle state_layout,
+                     handle state_pages, handle state_page_table, handle kv, handle gate,
+                     handle ratio, handle overlap, handle bias, handle offsets, handle starts,
+                     handle drafts, const dict& options) {
+  Call call;
+  const std::array inputs{call.In("kv", kv), call.In("gate", gate)};
+  const PagedRows entries{LayoutOf(layout), call.Out("pages", pages),
+                          call.In("page_table", page_table)};
+  const PagedRows state{LayoutOf(state_layout), call.Out("state_pages", state_pages),
+                        call.In("state_page_table", state_page_table)};
+  const Compressor compressor = CompressorOf(call, ratio, overlap, bias);
+  const CompressBatch batch{call.In("offsets", offsets), call.In("starts", starts),
+                            call.Optional("drafts", drafts)};
+  const EncodeOptions encoding = call.OptionsOf(options, Takes::kEncode);
+  call.Run([&](const Launch& on) {
+    return CompressStore(entries, state, inputs[0], inputs[1], compressor, batch, on, encoding);
+  });
+}
+
+// Lets None through, so that the error names the argument.
+template <class Result, class... Parameters>
+void Define(nb::module_& module, const char* name, Result (*function)(Parameters...)) {
+  module.def(name, function, (static_cast<void>(sizeof(Parameters)), nb::arg().none())...);
+}
+
+}  // namespace
+
+void BindOperations(nb::module_& module) {
+  Define(module, "store", StoreRows);
+  Define(module, "store_kv", StoreBoth);
+  Define(module, "store_quantized", StorePlanes);
+  Define(module, "gather", GatherPlanes);
+  Define(module, "dequantize", DequantizePages);
+  Define(module, "copy_pages", CopyWholePages);
+  Define(module, "clear_pages", ClearWholePages);
+  Define(module, "quantize", QuantizeDense);
+  Define(module, "dequantize_dense", DequantizeDense);
+  Define(module, "tile_scales", Tile);
+  Define(module, "untile_scales", Untile);
+  Define(module, "matmul", Multiply);
+  Define(module, "measure_error", Measure);
+  Define(module, "compress", CompressDense);
+  Define(module, "compress_store", CompressToPages);
+}
+
+}  // namespace kvcache::python

@@ -1,0 +1,73 @@
+"""Checks the rules of docs/architecture.md that a compiler cannot, and the README's examples."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SEARCHED = [
+    f"{module}/{part}"
+    for module in ("quant", "allocator", "kvcache")
+    for part in ("include", "src")
+]
+# The folders whose headers each one may include, beyond its own.
+ALLOWED = {
+    "quant": [],
+    "allocator": [],
+    "kvcache": ["quant", "allocator/include"],
+    "tools": ["quant/include", "allocator/include", "kvcache/include"],
+    "python": ["quant/include", "allocator/include", "kvcache/include"],
+}
+
+
+def includes(file: Path) -> Iterator[tuple[str, Path | None]]:
+    """Each name that a file includes, and the project's header by that name if there is one."""
+    module = file.relative_to(ROOT).parts[0]
+    folders = [
+        file.parent,
+        ROOT / module,
+        ROOT / module / "src",
+        ROOT / "tests",
+        *(ROOT / f for f in SEARCHED),
+    ]
+    for name in re.findall(r'^#include [<"](.+)[>"]', file.read_text(), re.MULTILINE):
+        yield name, next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+
+def all_includes(file: Path, seen: set[Path]) -> Iterator[str]:
+    for name, header in includes(file):
+        yield name
+        if header is not None and header not in seen:
+            seen.add(header)
+            yield from all_includes(header, seen)
+
+
+def problems() -> Iterator[str]:
+    for module, allowed in ALLOWED.items():
+        for file in (ROOT / module).rglob("*"):
+            if file.suffix not in (".h", ".cc", ".cu", ".cuh"):
+                continue
+            for name, header in includes(file):
+                if header and not any(header.is_relative_to(ROOT / f) for f in (module, *allowed)):
+                    yield f"{file}: {module}/ may not include {name}"
+                if module == "allocator" and "cuda" in name:
+                    yield f"{file}: the allocator may not include {name}"
+            if file.suffix == ".cu" or file.parent.name == "device":
+                for name in all_includes(file, set()):
+                    if name.startswith(("absl/", "spdlog/")):
+                        yield f"{file}: {name} reaches device code"
+
+    readme = (ROOT / "README.md").read_text()
+    for example in ("quickstart.cc", "quickstart.py"):
+        if (ROOT / "examples" / example).read_text() not in readme:
+            yield f"README.md: its example differs from examples/{example}"
+    version = re.findall(r"project\(kvcache VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())[
+        0
+    ]
+    if f'version = "{version}"' not in (ROOT / "pyproject.toml").read_text():
+        yield f"pyproject.toml: its version differs from CMakeLists.txt's {version}"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(problems()) or None)
