@@ -3,6 +3,8 @@
 #include <functional>
 #include <thread>
 
+#include "support/compressor_model.h"
+#include "support/kernels.h"
 #include "support/model_pages.h"
 
 namespace kvcache::test {
@@ -108,42 +110,72 @@ TEST_CASE("One captured graph serves every decode step, with the host running ah
   CHECK(Difference(DownloadFloats(out), Encode(kFp8, expected, 64).decoded) == "");
 }
 
-TEST_CASE("A kernel that starts early still sees what the one before it wrote", "[stream][gpu]") {
-  // Each step copies new slots and rows into place with a kernel, and at once reads through them.
+TEST_CASE("A read that starts early still sees the slots written just before it", "[stream][gpu]") {
   const Device device = Gpu();
-  constexpr int64_t kSteps = 64;
-  constexpr int64_t kTokens = 256;
-  const PageLayout layout = Must(PageLayout::Create({kFp32, 16, 1, 16}));
   Random random(2);
-  const Floats values = Normal(kSteps * kTokens * 16, random);
-  Shape orders;
-  for (int64_t step = 0; step < kSteps; ++step)
-    std::ranges::copy(Permutation(kTokens, random), std::back_inserter(orders));
-  const Tensor rows = UploadFloats(values, DType::kFp32, {kSteps, kTokens, 16}, device);
-  const Tensor all_slots = UploadIndices(orders, device, {kSteps, kTokens}, DType::kInt32);
-  const Tensor slots = Poisoned(DType::kInt32, {kTokens}, device);
-  const Tensor steps = UploadIndices(Permutation(kSteps, random), device);
-  const Tensor zero = UploadIndices({0}, device);
-  const Tensor pages = Poisoned(DType::kUint8, {kTokens / 16, layout.page_bytes()}, device);
-  const Tensor out = Poisoned(DType::kFp32, {kSteps, kTokens, 16}, device);
-  const auto as_pages = [&](const Tensor& tensor, int64_t count) {
-    return TensorView(tensor.view().data, DType::kUint8, {count, layout.page_bytes()}, device);
-  };
-  const Shape order = Download<int64_t>(steps);
+  ModelPages model({kNvfp4, 512}, 4, device);
+  model.Fill(Permutation(256, random), random);
+  const Shape order = Permutation(256, random);
+  const Tensor late = UploadIndices(order, device);
+  const Tensor slots = UploadIndices(Permutation(256, random), device);
+  const Tensor out = Poisoned(DType::kFp32, {256, 512}, device);
   SideStream side;
-  const auto enqueue = [&] {
-    for (int64_t i = 0; i < kSteps; ++i) {
-      Must(Store(layout, pages, all_slots.view().Select(0, order[i]), rows.view().Select(0, i),
-                 {side.stream}));
-      Must(CopyPages(layout, as_pages(slots, 1), zero, as_pages(all_slots, kSteps),
-                     steps.view().Slice(0, i, 1), {side.stream}));
-      Must(Dequantize(layout, pages, slots, out.view().Select(0, i), {side.stream}));
-    }
-  };
-  side.Capture(enqueue);
+  side.Capture([&] {
+    CopyLate(slots.view().data, late.view().data, 256 * 8, side.stream);
+    Must(Dequantize(model.layout, model.pages, slots, out, {side.stream}));
+  });
   side.Replay();
   Must(Synchronize(device, side.stream));
-  CHECK(Difference(DownloadFloats(out), values) == "");
+  CHECK(Difference(DownloadFloats(out), model.Decoded(order)) == "");
+}
+
+TEST_CASE("One compressor graph serves every step, though its indices change just before it",
+          "[stream][gpu]") {
+  const Device device = Gpu();
+  const int ratio = GENERATE(4, 32);
+  // What the indices hold when the kernel starts: the last step's, or the right ones but for one.
+  const int stale = GENERATE(-1, 2, 3, 6);
+  Random random(3);
+  const int64_t steps = 3 * int64_t{ratio};
+  const CompressorModel model(ratio, ratio == 4, 64, {}, steps + 1, device, random);
+  const Floats inputs = model.RandomInputs(steps, DType::kFp32, random);
+  const Tensor all_rows = UploadFloats(inputs, DType::kFp32, {steps, 1, 2, model.width}, device);
+  const Tensor rows = Poisoned(DType::kFp32, {1, 2, model.width}, device);
+  const ModelPages entries({kFp32, 64, 1, 1}, 4, device);
+  const ModelPages state(Must(StateLayoutOf(model.compressor, 64, DType::kFp32, 128)), 2, device);
+
+  // Two offsets, a start, a page table of three, and a state page table of one.
+  const Tensor indices = UploadIndices({0, 0, 0, -1, -1, -1, -1}, device);
+  const Tensor late = UploadIndices(Shape(7), device);
+  const auto part = [&](int64_t first, int64_t count) {
+    return indices.view().Slice(0, first, count);
+  };
+  const auto table = [&](int64_t first, int64_t count) {
+    return TensorView(part(first, count).data, DType::kInt64, {1, count}, device);
+  };
+  FaultRecord faults = Must(FaultRecord::Create(device));
+  SideStream side;
+  side.Capture([&] {
+    CopyLate(indices.view().data, late.view().data, 7 * 8, side.stream);
+    Must(CompressStore({entries.layout, entries.pages, table(3, 3)},
+                       {state.layout, state.pages, table(6, 1)}, rows.view().Select(1, 0),
+                       rows.view().Select(1, 1), model.compressor, {part(0, 2), part(2, 1)},
+                       {side.stream, &faults}, model.options));
+  });
+  for (int64_t step = 0; step < steps; ++step) {
+    Shape now{0, 1, step, 0, 1, 2, 0};
+    Must(Copy(late, UploadIndices(now, device), side.stream));
+    if (stale >= 0) {
+      now[stale] = stale == 2 ? (step + ratio) % steps : stale == 3 ? 3 : 1;
+      Must(Copy(indices, UploadIndices(now, device), side.stream));
+    }
+    Must(Copy(rows, all_rows.view().Select(0, step), side.stream));
+    side.Replay();
+    Must(faults.Check(side.stream));
+  }
+  CHECK(RelativeError(Download<float>(entries.pages.view().Slice(0, 0, 3)), model.Entries(inputs)) <
+        1e-5);
+  CHECK(Download(entries.pages.view().Select(0, 3)) == Bytes(256, 0xFF));
 }
 
 TEST_CASE("Kernels can be launched from any thread", "[stream][gpu]") {

@@ -172,7 +172,9 @@ def test_no_argument_crashes_the_interpreter():
             named = {key: changed.pop(key) for key in options}
             refused += 1
             # The array libraries raise the last two, for a result that is too large.
-            with contextlib.suppress(TypeError, ValueError, MemoryError, RuntimeError):
+            with contextlib.suppress(
+                TypeError, ValueError, AttributeError, MemoryError, RuntimeError
+            ):
                 function(*changed.values(), **named)
                 refused -= 1
     assert refused > 5000

@@ -24,7 +24,22 @@ __global__ void MultiplyKernel(const float* a, const float* b, int k, uint16_t* 
     out[size_t{blockIdx.x} * gridDim.y + blockIdx.y] = __bfloat16_as_ushort(__double2bfloat16(sum));
 }
 
+__global__ void CopyLateKernel(char* to, const char* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  const int64_t start = clock64();
+  while (clock64() - start < 100000) {
+  }
+  for (int i = threadIdx.x; i < bytes; i += blockDim.x) to[i] = from[i];
+}
+
 }  // namespace
+
+void CopyLate(void* to, const void* from, int bytes, Stream stream) {
+  CopyLateKernel<<<1, 256, 0, stream>>>(static_cast<char*>(to), static_cast<const char*>(from),
+                                        bytes);
+}
 
 void ReadInPlace(Format format, PageView pages, int heads, int dim, float static_scale,
                  float* out) {

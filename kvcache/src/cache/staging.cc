@@ -10,7 +10,7 @@ absl::StatusOr<Staging> Staging::Create(Device device, int64_t bytes) {
   for (Turn& turn : staging.turns_) {
     KVCACHE_ASSIGN_OR_RETURN(turn.buffer, Tensor::Pinned(DType::kUint8, {bytes}, device));
     if (!device.is_cuda()) break;  // The CPU is done with a buffer at once, and takes no turns.
-    KVCACHE_ASSIGN_OR_RETURN(const cuda::Event event, cuda::OnDevice(device, cuda::CreateEvent));
+    KVCACHE_ASSIGN_OR_RETURN(cuda::Event event, cuda::OnDevice(device, cuda::CreateEvent));
     turn.read.reset(event);
   }
   return staging;

@@ -14,6 +14,19 @@ struct Assignment {
   uint32_t entry;
   uint32_t claims;
   int64_t slot;
+  // A RowAddress, which has a constructor and so cannot be here itself.
+  char* planes[kPlaneKinds];
+  uint32_t tile_gap;
+
+  __device__ __forceinline__ void SetAddress(const codec::RowAddress& address) {
+    for (int i = 0; i < kPlaneKinds; ++i) planes[i] = address.planes.items[i];
+    tile_gap = address.tile_gap;
+  }
+  __device__ __forceinline__ codec::RowAddress Address() const {
+    codec::RowAddress address{.tile_gap = tile_gap};
+    for (int i = 0; i < kPlaneKinds; ++i) address.planes.items[i] = planes[i];
+    return address;
+  }
 };
 
 // Sequence s owns the places from first_row / ratio + s, which are enough for its entries and never
@@ -56,13 +69,14 @@ __device__ __forceinline__ bool Assign(const CompressJob& job, uint32_t place, b
     }
     if (target.is_bad() && reports) job.coding.faults.BadIndex(target.index);
     work.slot = target.is_row ? target.index : -1;
+    if (target.is_row) work.SetAddress(job.EntryAddress(target.index));
   }
   if (__syncthreads_or(lost.is_bad()) == 0) return work.slot >= 0;
   if (lost.is_bad() && work.slot >= 0 && reports) job.coding.faults.BadIndex(lost.index);
   return false;
 }
 
-// Whether the indices still give a guessed assignment of at most 32 items. One warp calls it, and
+// Whether the indices still give a guessed assignment of one segment. One warp calls it, and
 // the answer is yes only if it is for every lane.
 __device__ __forceinline__ bool StillHolds(const CompressJob& job, const Assignment& work,
                                            const Item* items) {

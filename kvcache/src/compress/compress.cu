@@ -62,11 +62,13 @@ __device__ __forceinline__ void EncodeEntry(Lane<1>& lane, const RowLanes& seat,
   if (stores) EncodeLane<Spec, kAllOptions>(lane, coding, target);
 }
 
+// Without kAllOptions there is no scale search and no matrix of the caller's.
 // The format is chosen at run time: this stage is small beside the pooling, which every format
 // shares.
 template <bool kAllOptions>
 __device__ __forceinline__ void FinishEntry(const CompressArguments& arguments, const float* row,
-                                            const Shaping& shaping, int64_t index) {
+                                            const Shaping& shaping, int64_t position,
+                                            const codec::RowAddress& address) {
   const CompressJob& job = arguments.job;
   const Coding& coding = job.coding;
   const RowLanes seat{arguments.lanes, threadIdx.x & (arguments.lanes - 1),
@@ -76,9 +78,9 @@ __device__ __forceinline__ void FinishEntry(const CompressArguments& arguments, 
   Lane<1> lane;
   LoadVector<DType::kFp32, codec::kChunkValues, true>(
       reinterpret_cast<const char*>(row + (stores ? column : 0)), lane.x);
-  TransformChunk<kAllOptions>(lane.x, column, 0, seat, shaping, coding);
+  TransformChunk<kAllOptions>(lane.x, column, position, seat, shaping, coding);
   lane.block_max[0] = codec::MaxMagnitude<codec::kChunkValues>(lane.x);
-  const LaneTarget target{job.EntryAddress(index), column, coding.scale.At(0), nullptr};
+  const LaneTarget target{address, column, coding.scale.At(0), nullptr};
   switch (coding.format) {
 #define KVCACHE_CASE(id, name, codec_type, record) \
   case Format::id:                                 \
@@ -95,9 +97,14 @@ __device__ __forceinline__ void FinishEntry(const CompressArguments& arguments, 
 // again. Nothing is stored unless they agree.
 enum class Mode : uint8_t { kBulk, kGuessing, kClustered };
 
+// One warp's instructions run one after another, so for latency each takes fewer channels.
+__host__ __device__ constexpr int ChannelsPerThread(Mode mode) {
+  return mode == Mode::kGuessing ? 2 : kQuad;
+}
+
 // Shared memory holds the row, the tables, the items, and a cluster's segments.
 template <Mode kMode>
-__global__ void __launch_bounds__(kMaxThreads, 2)
+__global__ void __launch_bounds__(kMaxThreads + (kMode == Mode::kGuessing ? 32 : 0), 2)
     CompressKernel(const __grid_constant__ CompressArguments arguments) {
   constexpr uint32_t kBlocks = kMode == Mode::kClustered ? kClusterBlocks : 1;
   extern __shared__ __align__(16) float row[];
@@ -128,23 +135,31 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
       if (kMode == Mode::kGuessing) __syncthreads();  // Some threads may still be reading `work`.
       if (!Assign<false>(job, place, first_of_cluster, work, items)) return AwaitAsyncCopies();
     }
-    if (first_of_cluster) tables.Start(job.shaping, job.RopePosition(work.entry));
     const bool pools = threadIdx.x < pooling_threads;
+    if (kMode != Mode::kBulk && first_of_cluster && pools) {
+      tables.Start(job.shaping, job.RopePosition(work.entry), pooling_threads);
+    }
     VisitFloat(job.dtype, [&]<DType kType>() {
       if constexpr (kMode == Mode::kClustered) {
         PoolInCluster<kType>(
             job, items, row,
             reinterpret_cast<Pooled*>(items + cuda::RoundUp(job.items(), kSegmentItems)));
       } else if (pools) {
-        PoolInBlock<kType>(job, items, pooling_threads, row);
+        PoolInBlock<kType, ChannelsPerThread(kMode), kMode == Mode::kGuessing>(
+            job, items, pooling_threads, row);
       }
     });
+    const bool changed = guessed && !pools && !StillHolds(job, work, items);
     AwaitAsyncCopies();
-    wrong = __syncthreads_or(guessed && !pools && !StillHolds(job, work, items)) != 0;
+    wrong = __syncthreads_or(changed) != 0;
   }
   // A row of more than one warp meets at barriers, which need the whole block.
-  if (first_of_cluster && (threadIdx.x < 32 || arguments.lanes > 32))
-    FinishEntry<kMode == Mode::kBulk>(arguments, row, tables.Of(job.shaping), work.slot);
+  if (!first_of_cluster || (threadIdx.x >= 32 && arguments.lanes <= 32)) return;
+  if constexpr (kMode == Mode::kBulk) {
+    FinishEntry<true>(arguments, row, job.shaping, job.RopePosition(work.entry), work.Address());
+  } else {
+    FinishEntry<false>(arguments, row, tables.Of(job.shaping), 0, work.Address());
+  }
 }
 
 uint32_t SegmentsOf(const CompressJob& job) { return cuda::CeilDiv(job.items(), kSegmentItems); }
@@ -161,7 +176,8 @@ Mode ModeFor(const CompressJob& job) {
   if (all_options || job.WindowOf(job.tokens) > kMostWindows ||
       !cuda::IsHopperCode<CompressKernel<Mode::kClustered>>())
     return Mode::kBulk;
-  if (SegmentsOf(job) < 4) return job.paged && dim <= 512 ? Mode::kGuessing : Mode::kBulk;
+  if (SegmentsOf(job) == 1 && job.paged && dim <= 512) return Mode::kGuessing;
+  if (SegmentsOf(job) < 4) return Mode::kBulk;
   return dim % (kClusterBlocks * kQuad) == 0 && ClusterBytes(job) <= kMostClusterBytes
              ? Mode::kClustered
              : Mode::kBulk;
@@ -182,9 +198,10 @@ int LaunchCompress(const CompressJob& job, Stream stream) {
       job.paged ? cuda::RoundUp(job.sequences * per_sequence, blocks) : 0,
       codec::Divider(per_sequence)};
 
-  const uint32_t quads = (clustered ? SegmentsOf(job) * dim / kClusterBlocks : dim) / kQuad;
+  const uint32_t pooling =
+      (clustered ? SegmentsOf(job) * dim / kClusterBlocks : dim) / ChannelsPerThread(mode);
   const uint32_t threads =
-      std::clamp(std::max(std::bit_ceil(quads), arguments.lanes), 32U, kMaxThreads) +
+      std::clamp(std::max(std::bit_ceil(pooling), arguments.lanes), 32U, kMaxThreads) +
       (mode == Mode::kGuessing ? 32 : 0);
   const auto shared_bytes = static_cast<uint32_t>(
       (dim + SharedTables::FloatsFor(dim)) * sizeof(float) +

@@ -26,6 +26,14 @@ struct Pooled {
 #endif
   }
 
+  KVCACHE_HD static float MultiplyAdd(float a, float b, float c) {
+#if defined(__CUDA_ARCH__)
+    return __fmaf_rn(a, b, c);
+#else
+    return a * b + c;
+#endif
+  }
+
   // Item i is at [i * kStride]. One that is absent has a gate of -infinity.
   template <int kStride>
   KVCACHE_HD static Pooled Of(const float* values, const float* gates) {
@@ -37,7 +45,7 @@ struct Pooled {
     for (int i = 0; i < kSegmentItems; ++i) {
       const float weight = Exp(gates[i * kStride] - pooled.max);
       pooled.weight += weight;
-      pooled.sum += weight * values[i * kStride];
+      pooled.sum = MultiplyAdd(weight, values[i * kStride], pooled.sum);
     }
     return pooled;
   }
@@ -50,7 +58,13 @@ struct Pooled {
   }
 
   // 0 if every gate is -infinity.
-  KVCACHE_HD float Mean() const { return weight == 0 ? 0 : sum / weight; }
+  KVCACHE_HD float Mean() const {
+#if defined(__CUDA_ARCH__)
+    return weight == 0 ? 0 : __fdividef(sum, weight);
+#else
+    return weight == 0 ? 0 : sum / weight;
+#endif
+  }
 };
 
 }  // namespace kvcache::internal

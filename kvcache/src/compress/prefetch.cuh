@@ -28,12 +28,19 @@ class SharedTables {
   __device__ __forceinline__ SharedTables(float* memory, uint32_t dim)
       : memory_(reinterpret_cast<char*>(memory)), dim_(dim) {}
 
-  __device__ __forceinline__ void Start(const Shaping& shaping, int64_t position) const {
-    if (shaping.has_norm()) Copy(weight(), shaping.weight, dim_ * SizeOf(shaping.weight_dtype));
+  // The block's first `threads` call this.
+  __device__ __forceinline__ void Start(const Shaping& shaping, int64_t position,
+                                        uint32_t threads) const {
+    const auto copy = [threads](char* to, const char* from, uint32_t bytes) {
+#pragma unroll 1
+      for (uint32_t at = threadIdx.x * 16; at < bytes; at += threads * 16)
+        CopyAsync(to + at, from + at);
+    };
+    if (shaping.has_norm()) copy(weight(), shaping.weight, dim_ * SizeOf(shaping.weight_dtype));
     if (!shaping.has_rope()) return;
     const uint32_t bytes = (dim_ - shaping.rope_start) / 2 * SizeOf(shaping.table_dtype);
-    Copy(cos(), shaping.cos + position * shaping.table_stride, bytes);
-    Copy(sin(), shaping.sin + position * shaping.table_stride, bytes);
+    copy(cos(), shaping.cos + position * shaping.table_stride, bytes);
+    copy(sin(), shaping.sin + position * shaping.table_stride, bytes);
   }
 
   // `shaping` on the copies, where the position is 0.
@@ -49,12 +56,6 @@ class SharedTables {
   __device__ __forceinline__ char* cos() const { return memory_ + 4 * dim_; }
   __device__ __forceinline__ char* sin() const { return memory_ + 6 * dim_; }
 
-  // From the last thread down, since the first ones have the most to do.
-  __device__ __forceinline__ static void Copy(char* to, const char* from, uint32_t bytes) {
-    for (uint32_t at = (blockDim.x - 1 - threadIdx.x) * 16; at < bytes; at += blockDim.x * 16)
-      CopyAsync(to + at, from + at);
-  }
-
   char* memory_;
   uint32_t dim_;
 };
@@ -63,7 +64,7 @@ class SharedTables {
 // these are real copies, which nothing reads.
 __device__ __forceinline__ void PrefetchEntry(const CompressJob& job, uint32_t entry,
                                               const Item* items) {
-  __shared__ uint4 unread[kMaxThreads];
+  __shared__ uint4 unread[kMaxThreads + 32];
   if (job.shaping.has_rope() && threadIdx.x < 2) {
     PrefetchToL2((threadIdx.x == 0 ? job.shaping.cos : job.shaping.sin) +
                  job.RopePosition(entry) * job.shaping.table_stride);

@@ -16,18 +16,8 @@ namespace kvcache {
 enum class DType : uint8_t { kUint8, kInt32, kInt64, kBf16, kFp16, kFp32, kE4m3, kE8m0 };
 
 KVCACHE_HD constexpr int SizeOf(DType dtype) {
-  switch (dtype) {
-    case DType::kInt64:
-      return 8;
-    case DType::kInt32:
-    case DType::kFp32:
-      return 4;
-    case DType::kBf16:
-    case DType::kFp16:
-      return 2;
-    default:
-      return 1;
-  }
+  constexpr uint32_t kSizes = 0x11422841;  // A nibble each, in the order of DType from the right.
+  return static_cast<int>((kSizes >> (4 * (static_cast<uint32_t>(dtype) % 8))) & 0xF);
 }
 
 // The name that NumPy and PyTorch use, such as "bfloat16".
