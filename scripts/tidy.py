@@ -40,6 +40,7 @@ def language_flags(file: Path) -> list[str]:
     return [
         *("-std=c++20", "-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-nocudalib"),
         *(f"--cuda-path={toolkit}", f"-isystem{toolkit}/include/cccl", "-Wno-unknown-cuda-version"),
+        *("-Xclang", "-target-sdk-version=12.0"),  # Or a newer toolkit gets the old <<<>>> call.
     ]
 
 

@@ -78,9 +78,7 @@ def main() -> None:
             lambda: torch.add(few_rows, few_rows, out=out),
         ]
     )
-    print(
-        f"host cost   store {ours:.2f} us, torch.add(out=) {add:.2f} us: {ours / add:.2f}x (target 1.5)"
-    )
+    print(f"host cost   store {ours:.2f} us, torch.add(out=) {add:.2f} us: {ours / add:.2f}x ")
 
     jobs: dict[str, list[Callable[[], object]]] = {
         "store": [

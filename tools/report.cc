@@ -15,14 +15,16 @@ std::string Table(const std::vector<std::vector<std::string>>& rows) {
   std::vector<int> widths;
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
-    for (size_t i = 0; i < row.size(); ++i)
+    for (size_t i = 0; i < row.size(); ++i) {
       widths[i] = std::max(widths[i], static_cast<int>(row[i].size()));
+    }
   }
   std::string text;
   for (const auto& row : rows) {
     std::string line = absl::StrFormat("  %-*s", widths[0], row[0]);
-    for (size_t i = 1; i < row.size(); ++i)
+    for (size_t i = 1; i < row.size(); ++i) {
       absl::StrAppendFormat(&line, "  %*s", widths[i], row[i]);
+    }
     absl::StrAppend(&text, absl::StripTrailingAsciiWhitespace(line), "\n");
   }
   return text;

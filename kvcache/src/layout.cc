@@ -89,8 +89,9 @@ int64_t PageLayout::bytes_per_token() const {
 
 absl::StatusOr<const Plane*> PageLayout::Find(PlaneKind kind) const {
   const auto plane = std::ranges::find(planes_, kind, &Plane::kind);
-  if (plane == planes_.end())
+  if (plane == planes_.end()) {
     return Invalid("plane: got ", kind, ", which ", spec_.format, " lacks");
+  }
   return &*plane;
 }
 

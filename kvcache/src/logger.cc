@@ -20,8 +20,8 @@ class CallbackSink final : public spdlog::sinks::base_sink<std::mutex> {
     try {
       callback_(static_cast<LogLevel>(message.level - kFirstLevel),
                 {message.payload.data(), message.payload.size()});
-    } catch (
-        ...) {  // NOLINT(bugprone-empty-catch): spdlog would print it, or throw it across the API.
+    } catch (...) {
+      return;  // spdlog would print it, or throw it across the API.
     }
   }
   void flush_() override {}

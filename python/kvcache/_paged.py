@@ -87,7 +87,7 @@ def dequantize(
     dtype: Any = None,
     **options: Unpack[DecodeOptions],
 ) -> Array:
-    """Decodes rows to [*slots.shape, heads, dim]: into `out`, or as `dtype` (float32 by default)."""
+    """Decodes rows to [*slots.shape, heads, dim]: into `out`, as `dtype`, or as float32."""
     selection, tokens = _selection.unpack(slots)
     out = _arrays.output(out, pages, (*tokens, *head_axes(layout), layout.dim), dtype)
     launch("dequantize", layout, pages, selection, out, options)

@@ -177,7 +177,7 @@ class MXFP4QuantizeUtil:
 def fusedQuantizeNv(  # noqa: N802
     a: torch.Tensor, b: torch.Tensor, global_scale: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """vLLM: rotates `a` by the matrix `b`, and gives NVFP4 codes and linear scales padded to tiles."""
+    """vLLM: rotates `a` by `b`, and gives NVFP4 codes and linear scales padded to whole tiles."""
     *leading, dim = a.shape
     rows = a.reshape(-1, dim)
     codes = a.new_empty((len(rows), dim // 2), dtype=torch.uint8)

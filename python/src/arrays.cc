@@ -26,8 +26,9 @@ const dlpack::ExchangeTable* ExchangeTableOf(nb::handle array) {
 DType DTypeOf(std::string_view name, nb::handle array, nb::dlpack::dtype type) {
   for (size_t i = 0; i < kTypeCodes.size(); ++i) {
     const auto dtype = static_cast<DType>(i);
-    if (type.code == kTypeCodes[i] && type.bits == 8 * SizeOf(dtype) && type.lanes == 1)
+    if (type.code == kTypeCodes[i] && type.bits == 8 * SizeOf(dtype) && type.lanes == 1) {
       return dtype;
+    }
   }
   nb::raise_type_error(
       "%s: got %s, needs bfloat16, float16, float32, int32, int64, uint8 or float8_e4m3fn; kvcache "
@@ -49,8 +50,9 @@ TensorView ViewOf(std::string_view name, const dlpack::Tensor& tensor, DType dty
       tensor.data != nullptr ? static_cast<char*>(tensor.data) + tensor.byte_offset : nullptr;
   TensorView view(data, dtype, {tensor.shape, rank},
                   on_gpu ? Device::Cuda(tensor.device.device_id) : Device::Cpu());
-  if (tensor.strides != nullptr)
+  if (tensor.strides != nullptr) {
     std::copy_n(tensor.strides, view.sizes().size(), view.strides.begin());
+  }
   return view;
 }
 
@@ -100,20 +102,20 @@ TensorView Arrays::ViewThroughCapsule(std::string_view name, nb::handle array, b
 
   const auto stands_for = nb::cast<std::string_view>(exported[1]);
   for (const DType dtype : {DType::kBf16, DType::kE4m3, DType::kE8m0}) {
-    if (stands_for == Name(dtype) && tensor->dtype.bits == 8 * SizeOf(dtype))
+    if (stands_for == Name(dtype) && tensor->dtype.bits == 8 * SizeOf(dtype)) {
       return ViewOf(name, *tensor, dtype);
+    }
   }
   return ViewOf(name, *tensor, DTypeOf(name, array, tensor->dtype));
 }
 
 Stream Arrays::CurrentStream() const {
   if (!leader_.is_valid()) return nullptr;
-  if (leader_table_ == nullptr)
-    return reinterpret_cast<Stream>(
-        nb::cast<uintptr_t>(Helper("stream_of")(leader_)));  // NOLINT(*-int-to-ptr)
+  if (leader_table_ == nullptr) return StreamOf(nb::cast<uintptr_t>(Helper("stream_of")(leader_)));
   void* stream = nullptr;
-  if (leader_table_->current_stream(dlpack::kCuda, leader_device_, &stream) != 0)
+  if (leader_table_->current_stream(dlpack::kCuda, leader_device_, &stream) != 0) {
     throw nb::python_error();
+  }
   return static_cast<Stream>(stream);
 }
 

@@ -9,6 +9,11 @@
 
 namespace kvcache::python {
 
+// The number comes from the array library itself.
+inline Stream StreamOf(uintptr_t number) {
+  return reinterpret_cast<Stream>(number);  // NOLINT(performance-no-int-to-ptr)
+}
+
 // Views of the arrays of one call, valid while it lives. Nothing is ever copied or converted.
 class Arrays {
  public:

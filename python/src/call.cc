@@ -40,12 +40,14 @@ Selection Call::SelectionOf(nb::handle selection) {
   if (parts.size() != 4) WrongType("slots", selection, "an array");
   const std::string_view kind = TextOf("slots", parts[0]);
   const TensorView table = In("page_table", parts[1]);
-  if (kind == "padded")
+  if (kind == "padded") {
     return PaddedSequences{table, In("lengths", parts[2]),
                            Cast<int64_t>("max_length", parts[3], "an int")};
-  if (kind == "packed")
+  }
+  if (kind == "packed") {
     return PackedSequences{table, In("offsets", parts[2]),
                            Cast<int64_t>("total", parts[3], "an int")};
+  }
   return Positions{table, In("positions", parts[2]), Optional("lengths", parts[3])};
 }
 
@@ -101,8 +103,9 @@ EncodeOptions Call::OptionsOf(const nb::dict& options, Takes takes) {
   for (const auto& [key, value] : options) {
     const std::string_view name = TextOf("option", key);
     if (name == "faults") {
-      if (!value.is_none())
+      if (!value.is_none()) {
         launch_.faults = &Native<FaultRecord>("faults", value, "a kvcache.FaultRecord");
+      }
     } else if (name == "check_duplicates") {
       launch_.check_duplicates = !value.is_none() && Cast<bool>(name, value, "a bool");
     } else if (takes != Takes::kLaunch && name == "scale") {

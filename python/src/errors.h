@@ -20,8 +20,9 @@ struct FaultError : std::runtime_error {
 inline void Check(const absl::Status& status) {
   if (status.ok()) return;
   const std::string message(status.message());
-  if (absl::IsInvalidArgument(status) || absl::IsOutOfRange(status))
+  if (absl::IsInvalidArgument(status) || absl::IsOutOfRange(status)) {
     throw nb::value_error(message.c_str());
+  }
   if (absl::IsResourceExhausted(status)) throw OutOfPagesError(message);
   if (absl::IsDataLoss(status)) throw FaultError(message);
   PyErr_SetString(absl::IsUnavailable(status) ? PyExc_MemoryError : PyExc_RuntimeError,

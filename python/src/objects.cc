@@ -14,11 +14,6 @@ namespace {
 
 using GroupTuple = std::tuple<nb::object, nb::object, int, int64_t>;
 
-// The package gets the number from the array library itself.
-Stream StreamOf(uintptr_t stream) {
-  return reinterpret_cast<Stream>(stream);
-}  // NOLINT(*-int-to-ptr)
-
 std::vector<CacheGroup> GroupsOf(const std::vector<GroupTuple>& tuples) {
   std::vector<CacheGroup> groups;
   for (const auto& [keys, values, layers, num_pages] : tuples) {
@@ -71,8 +66,9 @@ void BindLayout(nb::module_& module) {
            });
   module.def("formats", [] {
     nb::list formats;
-    for (const FormatInfo& info : kFormats)
+    for (const FormatInfo& info : kFormats) {
       formats.append(nb::make_tuple(info.name, info.traits.code_bits, info.record.tail));
+    }
     return formats;
   });
   module.def("plane_rows", [](std::string_view format, int64_t dim, int block_size) {
@@ -80,8 +76,9 @@ void BindLayout(nb::module_& module) {
     nb::list planes;
     for (int i = 0; i < kPlaneKinds; ++i) {
       const PlaneRow& row = rows.items[i];
-      if (row.width != 0)
+      if (row.width != 0) {
         planes.append(nb::make_tuple(Name(static_cast<PlaneKind>(i)), Name(row.dtype), row.width));
+      }
     }
     return planes;
   });
@@ -125,8 +122,9 @@ void BindCache(nb::module_& module) {
               uintptr_t stream) {
              std::vector<Growth> batch;
              batch.reserve(pairs.size());
-             for (const auto& [sequence, tokens] : pairs)
+             for (const auto& [sequence, tokens] : pairs) {
                batch.push_back({SequenceId{sequence}, tokens});
+             }
              return Check(self.cache.Reserve(batch, StreamOf(stream))).slots().shape[0];
            })
       .def("batch",
@@ -134,9 +132,10 @@ void BindCache(nb::module_& module) {
              const Batch batch = Check(self.cache.PaddedBatch(sequences, tokens));
              const nb::object owner = nb::find(self);
              nb::list groups;
-             for (const Batch::Group& group : batch.groups)
+             for (const Batch::Group& group : batch.groups) {
                groups.append(
                    nb::make_tuple(Export(group.slots, owner), Export(group.page_table, owner)));
+             }
              return nb::make_tuple(Export(batch.lengths, owner), groups);
            })
       .def("pages",

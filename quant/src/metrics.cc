@@ -48,8 +48,9 @@ absl::StatusOr<ErrorMetrics> MeasureError(const TensorView& reference,
   KVCACHE_ASSIGN_OR_RETURN(const HostValues y,
                            HostValues::Of("approximation", approximation, stream));
   const int64_t count = reference.elements();
-  if (count == 0)
+  if (count == 0) {
     return internal::Invalid("reference: got ", reference, ", needs at least one value");
+  }
 
   double squared = 0;
   double absolute = 0;

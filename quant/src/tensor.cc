@@ -46,8 +46,9 @@ int64_t TensorView::elements() const {
 
 TensorView TensorView::Slice(int axis, int64_t start, int64_t count) const {
   TensorView slice = *this;
-  if (data != nullptr)
+  if (data != nullptr) {
     slice.data = static_cast<char*>(data) + start * strides[axis] * SizeOf(dtype);
+  }
   slice.shape[axis] = count;
   return slice;
 }

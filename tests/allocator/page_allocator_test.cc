@@ -75,14 +75,16 @@ TEST_CASE("Random programs never lose, share or move a page", "[allocator]") {
       std::vector<Growth> batch;
       auto grown = lengths;
       for (auto& [sequence, length] : grown) {
-        if (random() % 2 == 0)
+        if (random() % 2 == 0) {
           length +=
               batch.emplace_back(Growth{sequence, static_cast<int64_t>(random() % 20)}).tokens;
+        }
       }
       const bool fits = std::ranges::all_of(pools, [&](const PoolSpec& pool) {
         int64_t pages = 0;
-        for (const auto& entry : grown)
+        for (const auto& entry : grown) {
           pages += (entry.second + pool.tokens_per_page - 1) / pool.tokens_per_page;
+        }
         return pages <= pool.num_pages;
       });
       REQUIRE(allocator.Reserve(batch).ok() == fits);

@@ -41,9 +41,9 @@ class Structs {
 
   kvcache_quantized QuantizedOf(const QuantizedTensor& tensor) {
     const Quantized& view = tensor.view();
-    return {sizeof(kvcache_quantized), Name(view.format).data(),
-            PlanesOf(tensor),  // NOLINT(*-data-usage): literals.
-            view.block_size, view.scale_layout == ScaleLayout::kTiled ? 1 : 0};
+    const char* format = names_.emplace_back(Name(view.format)).c_str();
+    return {sizeof(kvcache_quantized), format, PlanesOf(tensor), view.block_size,
+            view.scale_layout == ScaleLayout::kTiled ? 1 : 0};
   }
 
   const kvcache_layout* Layout(const char* format, int64_t dim, int64_t rows_per_page = 0) {
@@ -59,6 +59,7 @@ class Structs {
   }
 
  private:
+  std::deque<std::string> names_;
   std::deque<kvcache_tensor> tensors_;
   std::deque<kvcache_planes> planes_;
   std::vector<std::shared_ptr<kvcache_layout>> layouts_;

@@ -53,8 +53,9 @@ class Server {
           FirstStatePosition(model_.compressor, piece.start) + extra_first_state;
       entry_table.insert(entry_table.end(), skipped_entries, -1);
       state_table.insert(state_table.end(), origin_ / kStateRows, -1);
-      for (int64_t i = 0; i < entry_columns_; ++i)
+      for (int64_t i = 0; i < entry_columns_; ++i) {
         entry_table.push_back(piece.sequence * entry_columns_ + i);
+      }
       for (int64_t i = 0; i < state_columns_; ++i) {
         state_table.push_back(i < first_state / kStateRows ? -1
                                                            : piece.sequence * state_columns_ + i);
@@ -141,8 +142,9 @@ BACKEND_TEST("However a sequence is cut into calls, its pages hold the same byte
     inputs.push_back(model.RandomInputs(lengths[i], dtype, random));
     Must(at_once.Call({{i, 0, inputs[i]}}));
   }
-  if (spec.format == Format::kFp32)
+  if (spec.format == Format::kFp32) {
     CHECK(RelativeError(at_once.Entries(0, longest / ratio), model.Entries(inputs[0])) < 1e-5);
+  }
 
   // Each piece may end in drafts, of which the wrong ones are rejected.
   Server in_pieces(model, spec, dtype, 3, longest, device);
@@ -185,8 +187,10 @@ BACKEND_TEST("A batch of many sequences gives each its own entries", "[compress]
   const CompressorModel model(4, true, 16, {}, 16, device, random);
   Server server(model, {Format::kFp32, 16}, DType::kFp32, 300, 12, device);
   std::vector<Piece> pieces;
-  for (int64_t i = 0; i < 300; ++i)
+  pieces.reserve(300);
+  for (int64_t i = 0; i < 300; ++i) {
     pieces.push_back({i, 0, model.RandomInputs(Between(0, 12, random), DType::kFp32, random)});
+  }
   Must(server.Call(pieces));
   Floats got;
   Floats expected;

@@ -28,8 +28,9 @@ BACKEND_TEST("Reads through a page table equal reads of the same slots", "[selec
 
   SECTION("padded") {
     const int64_t max_length = GENERATE(10, 25);
-    for (int64_t i = 0; i < kSequences * max_length; ++i)
+    for (int64_t i = 0; i < kSequences * max_length; ++i) {
       slots.push_back(slot_of(i / max_length, i % max_length));
+    }
     model.CheckRead(PaddedSequences{page_table, length_tensor, max_length}, slots,
                     {.faults = &faults});
   }

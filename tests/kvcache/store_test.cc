@@ -185,8 +185,9 @@ BACKEND_TEST("Pages of every layer are copied and cleared", "[store]") {
   Must(CopyPages(layout, pages, UploadIndices({4, -1, 2}, device), pages,
                  UploadIndices({0, 1, -1}, device, {}, DType::kInt32)));
   Must(ClearPages(layout, pages.view().Select(0, 1), UploadIndices({1, -1}, device)));
-  for (const int64_t first : {0, 5})
+  for (const int64_t first : {0, 5}) {
     std::copy_n(&expected[first * size], size, &expected[(first + 4) * size]);
+  }
   std::fill_n(&expected[6 * size], size, 0);
   CHECK(Difference(Download(pages), expected) == "");
 }

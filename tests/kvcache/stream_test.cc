@@ -36,8 +36,9 @@ class SideStream {
     size_t count = nodes.size();
     REQUIRE(cudaGraphGetNodes(graph_, nodes.data(), &count) == cudaSuccess);
     std::vector<cudaGraphNodeType> types(count);
-    for (size_t i = 0; i < count; ++i)
+    for (size_t i = 0; i < count; ++i) {
       REQUIRE(cudaGraphNodeGetType(nodes[i], &types[i]) == cudaSuccess);
+    }
     return types;
   }
 

@@ -25,8 +25,9 @@ QuantizedTensor QuantizeVector(Format format, const std::string& folder, Device 
 }
 
 Bytes WithPositiveZeros(Bytes codes) {
-  for (uint8_t& pair : codes)
+  for (uint8_t& pair : codes) {
     pair = ((pair & 0x0F) == 0x08 ? 0 : pair & 0x0F) | ((pair & 0xF0) == 0x80 ? 0 : pair & 0xF0);
+  }
   return codes;
 }
 
@@ -39,8 +40,9 @@ BACKEND_TEST("fp8 pages match SGLang's index store", "[vectors]") {
   int one_step_off = 0;
   int wrong = 0;
   for (size_t i = 0; i < got.size(); ++i) {
-    if (got[i] != expected[i])
+    if (got[i] != expected[i]) {
       ++(i % 8448 < 8192 && std::abs(got[i] - expected[i]) == 1 ? one_step_off : wrong);
+    }
   }
   CHECK(wrong == 0);
   CHECK(one_step_off < 0.001 * 100 * 128);

@@ -34,7 +34,9 @@ def test_signatures():
         compat.fused_store_index_k_cache: "key index_k_with_scale out_cache_loc page_size",
         compat.indexer_k_quant_and_cache: "k kv_cache slot_mapping quant_block_size kv_cache_dtype",
         compat.cp_gather_indexer_k_quant_cache: "kv_cache dst_k dst_scale block_table cu_seq_lens",
-        compat.reshape_and_cache_flash: "key value key_cache value_cache slot_mapping kv_cache_dtype k_scale v_scale",
+        compat.reshape_and_cache_flash: (
+            "key value key_cache value_cache slot_mapping kv_cache_dtype k_scale v_scale"
+        ),
         compat.KVFP4QuantizeUtil.batched_dequantize: "quant_tensor scale_factors dtype",
         compat.MXFP4QuantizeUtil.quantize: "input block_size",
         compat.MXFP4QuantizeUtil.dequantize: "quantized_data dtype scale block_sizes",

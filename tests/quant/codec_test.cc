@@ -59,8 +59,9 @@ BACKEND_TEST("All 65,536 bf16 and fp16 inputs encode as the reference says", "[c
       std::ranges::replace_if(values, [](float value) { return std::isnan(value); }, NAN);
     }
     CheckAgainstReference(format, values, dtype, dim, device);
-    for (const float peak : {6.0F, 448.0F})
+    for (const float peak : {6.0F, 448.0F}) {
       CheckAgainstReference(format, UnderPeak(values, peak), dtype, dim, device);
+    }
   }
 }
 
@@ -146,8 +147,9 @@ BACKEND_TEST("Every code decodes under every E4M3 scale", "[codec]") {
     codes.insert(codes.end(), {0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE});
     scales.push_back(scale);
     quarters.insert(quarters.end(), 4, std::rotr<uint8_t>(0b11100100, 2 * (i % 4)));
-    for (uint8_t code = 0; code < 16; ++code)
+    for (uint8_t code = 0; code < 16; ++code) {
       expected.push_back(RefinedValue(code, (code + i) % 4) * E4m3Value(scale) * 0.3F);
+    }
   }
   const int64_t dim = std::ssize(expected);
   const Tensor planes[] = {Upload(codes, DType::kUint8, {dim / 2}, device),

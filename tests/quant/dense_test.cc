@@ -136,8 +136,9 @@ TEST_CASE("A scale search gives the same bytes on both back ends", "[dense][gpu]
                               .search = GENERATE(ScaleSearch::kQuick, ScaleSearch::kThorough)};
   Random random(6);
   Floats values = Normal(int64_t{64} * 512, random);
-  for (size_t i = 0; i < values.size(); ++i)
+  for (size_t i = 0; i < values.size(); ++i) {
     values[i] = std::ldexp(values[i], -static_cast<int>(i / 16 % 23));
+  }
   const auto quantize = [&](Device device) {
     QuantizedTensor quantized = PoisonedPlanes({format}, {64, 512}, device);
     Must(Quantize(UploadFloats(values, DType::kFp32, {64, 512}, device), quantized, {}, options));

@@ -49,8 +49,9 @@ BACKEND_TEST("Matmul matches a float64 product at random shapes", "[matmul]") {
   for (int64_t i = 0; i < std::ssize(got); ++i) {
     const bool inside = i / stride < m && i % stride < n;
     double sum = 0;
-    for (int64_t j = 0; inside && j < k; ++j)
+    for (int64_t j = 0; inside && j < k; ++j) {
       sum += -0.25 * x[i / stride * k + j] * y[i % stride * k + j];
+    }
     const double tolerance = (dtype == DType::kFp32 ? 0 : std::abs(sum) / 256) + 1e-4;
     wrong += (inside ? std::abs(got[i] - sum) <= tolerance : std::isnan(got[i])) ? 0 : 1;
   }
@@ -126,8 +127,9 @@ TEST_CASE("Matmul says what is wrong with its arguments", "[matmul]") {
   Refused(Matmul(good, planes(Format::kNvfp4, {2, 32}), out), "b: got k = 32, needs a's 64");
   Refused(Matmul(planes(Format::kNvfp4, {2, 48}), good, out), "a multiple of 32");
   Refused(Matmul(good, planes(Format::kNvfp4, {3, 64}), out), "needs shape [2, 3]");
-  for (const double alpha : {1e-50, 1e300, double{NAN}})
+  for (const double alpha : {1e-50, 1e300, double{NAN}}) {
     Refused(Matmul(good, good, out, {}, alpha), "alpha: got");
+  }
 }
 
 }  // namespace

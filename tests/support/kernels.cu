@@ -18,10 +18,12 @@ __global__ void MultiplyKernel(const float* a, const float* b, int k, uint16_t* 
   for (size_t i = threadIdx.x; i < k; i += 32) {
     sum += double{a[size_t{blockIdx.x} * k + i]} * b[size_t{blockIdx.y} * k + i];
   }
-  for (int distance = 1; distance < 32; distance *= 2)
+  for (int distance = 1; distance < 32; distance *= 2) {
     sum += __shfl_xor_sync(0xFFFFFFFF, sum, distance);
-  if (threadIdx.x == 0)
+  }
+  if (threadIdx.x == 0) {
     out[size_t{blockIdx.x} * gridDim.y + blockIdx.y] = __bfloat16_as_ushort(__double2bfloat16(sum));
+  }
 }
 
 __global__ void CopyLateKernel(char* to, const char* from, int bytes) {

@@ -7,8 +7,9 @@ ModelPages::ModelPages(const LayoutSpec& spec, int64_t num_pages, Device device)
       pages(Poisoned(DType::kUint8, {num_pages, layout.page_bytes()}, device)),
       bytes_(pages.view().elements(), 0xFF) {
   zeros_.decoded.resize(token_values());
-  for (int i = 0; i < kPlaneKinds; ++i)
+  for (int i = 0; i < kPlaneKinds; ++i) {
     zeros_.planes.items[i].resize(spec.heads * layout.plane_rows().items[i].bytes());
+  }
 }
 
 Shape ModelPages::RowShape(Shape tokens) const {
@@ -46,8 +47,9 @@ const ReferenceRows& ModelPages::TokenAt(int64_t slot) const {
 
 Floats ModelPages::Decoded(const Shape& slots) const {
   Floats values;
-  for (const int64_t slot : slots)
+  for (const int64_t slot : slots) {
     std::ranges::copy(TokenAt(slot).decoded, std::back_inserter(values));
+  }
   return values;
 }
 
@@ -63,8 +65,9 @@ void ModelPages::CheckRead(const Selection& selection, const Shape& slots,
   Must(Gather(layout, pages, selection, gathered.planes(), launch));
   for (const Plane& plane : layout.planes()) {
     Bytes expected;
-    for (const int64_t slot : slots)
+    for (const int64_t slot : slots) {
       std::ranges::copy(TokenAt(slot).planes[plane.kind], std::back_inserter(expected));
+    }
     CHECK(test::Difference(DownloadPlane(gathered.planes(), plane.kind), expected) == "");
   }
 }

@@ -57,8 +57,9 @@ float Largest(std::span<const float> values) {
 
 template <class T>
 void Append(std::vector<uint8_t>& plane, T value) {
-  for (const uint8_t byte : std::bit_cast<std::array<uint8_t, sizeof(T)>>(value))
+  for (const uint8_t byte : std::bit_cast<std::array<uint8_t, sizeof(T)>>(value)) {
     plane.push_back(byte);
+  }
 }
 
 class Encoder {
@@ -81,8 +82,9 @@ class Encoder {
       Block(coded.subspan(start, size));
     }
     if (record) Unscaled(std::span(row).last(64), kTail);
-    if (record && format_ != kMlaFp8)
+    if (record && format_ != kMlaFp8) {
       out_.planes[kBlockScales].resize(out_.planes[kBlockScales].size() + 64 / size);
+    }
   }
 
  private:
@@ -201,8 +203,9 @@ uint16_t ToHalf(DType dtype, float value) {
 float FromHalf(DType dtype, uint16_t half) {
   if (dtype == DType::kBf16) return std::bit_cast<float>(uint32_t{half} << 16);
   const uint32_t magnitude = half % 0x8000;
-  if (magnitude >= 0x7C00)
+  if (magnitude >= 0x7C00) {
     return std::bit_cast<float>((half - magnitude) << 16 | 0x7F800000 | (magnitude % 0x400) << 13);
+  }
   return static_cast<float>(half >= 0x8000 ? -kFp16Values[magnitude] : kFp16Values[magnitude]);
 }
 
@@ -222,8 +225,9 @@ float RefinedValue(uint8_t code, int quarter) {
 ReferenceRows Encode(Format format, std::span<const float> values, int64_t dim,
                      const ReferenceOptions& options) {
   ReferenceRows rows;
-  for (auto row = values.begin(); row != values.end(); row += dim)
+  for (auto row = values.begin(); row != values.end(); row += dim) {
     Encoder(format, options, rows).Row({row, row + dim});
+  }
   return rows;
 }
 
@@ -235,8 +239,9 @@ void Place(const LayoutSpec& spec, int64_t page_bytes, int64_t slot, int64_t hea
   int64_t start = slot / rows * page_bytes;
   const auto put = [&](std::initializer_list<PlaneKind> interleaved) {
     std::vector<uint8_t> record;
-    for (const PlaneKind kind : interleaved)
+    for (const PlaneKind kind : interleaved) {
       record.insert(record.end(), row.planes[kind].begin(), row.planes[kind].end());
+    }
     std::ranges::copy(record, pages.begin() + start + index * std::ssize(record));
     start += rows * spec.heads * std::ssize(record);
   };

@@ -13,8 +13,9 @@ namespace kvcache::test {
 
 Device Gpu() {
   if (CudaDeviceCount() > 0) return Device::Cuda();
-  if (std::getenv("KVCACHE_REQUIRE_GPU") != nullptr)
+  if (std::getenv("KVCACHE_REQUIRE_GPU") != nullptr) {
     FAIL("KVCACHE_REQUIRE_GPU is set, and there is no GPU");
+  }
   SKIP("no GPU");
   return {};
 }
@@ -58,8 +59,9 @@ Tensor Poisoned(DType dtype, const Shape& shape, Device device) {
 QuantizedTensor PoisonedPlanes(const Quantized& like, const Shape& shape, Device device) {
   QuantizedTensor tensor = Must(QuantizedTensor::Empty(like, shape, device));
   for (const auto& plane : tensor.planes().items) {
-    if (plane.has_value())
+    if (plane.has_value()) {
       Must(Copy(*plane, Poisoned(plane->dtype, {plane->elements()}, Device::Cpu())));
+    }
   }
   return tensor;
 }
@@ -102,15 +104,17 @@ Scale ScaleFor(Format format, double scale) {
 }
 
 std::string Difference(const Bytes& got, const Bytes& expected) {
-  if (got.size() != expected.size())
+  if (got.size() != expected.size()) {
     return absl::StrFormat("%d bytes, not %d", got.size(), expected.size());
+  }
   const auto [a, b] = std::ranges::mismatch(got, expected);
   return a == got.end() ? "" : absl::StrFormat("byte %d is %#x, not %#x", a - got.begin(), *a, *b);
 }
 
 std::string Difference(const Floats& got, const Floats& expected) {
-  if (got.size() != expected.size())
+  if (got.size() != expected.size()) {
     return absl::StrFormat("%d values, not %d", got.size(), expected.size());
+  }
   const auto bits = [](float value) { return std::bit_cast<uint32_t>(value); };
   const auto [a, b] = std::ranges::mismatch(got, expected, {}, bits, bits);
   return a == got.end() ? "" : absl::StrFormat("value %d is %a, not %a", a - got.begin(), *a, *b);

@@ -258,6 +258,7 @@ void AddRowCases(std::vector<Case>& cases) {
       {.rotation = {128}});
   add("quantize.nvfp4_static.hadamard32", 0, TimeDenseQuantize, {kNvfp4Static, 4096}, kPages,
       {.rotation = {32}});
+  add("store.dsv4_nvfp4.pages", 0, TimeStore, {kDsv4Nvfp4});
   add("store.mla_fp8.pages", 0.90, TimeStore, {kMlaFp8});
   add("store.dsv4_fp8.pages", 0.90, TimeStore, {kDsv4Fp8});
   add("dequantize.dsv4_fp8.pages", 0.90, TimeDequantize, {kDsv4Fp8});

@@ -36,9 +36,10 @@ absl::StatusOr<Report> BenchOnGpu(const std::string& filter, Device device) {
       absl::StrAppend(&skipped, "Skipped ", one.name, ": ", value.status().message(), ".\n");
       continue;
     }
-    if (!value.ok())
+    if (!value.ok()) {
       return absl::Status(value.status().code(),
                           absl::StrCat(one.name, ": ", value.status().message()));
+    }
     table.push_back({one.name, absl::StrFormat("%.3f", *value), UnitName(one.unit)});
     results.push_back({{"name", one.name}, {"value", *value}, {"unit", UnitName(one.unit)}});
     if (one.target == 0) continue;

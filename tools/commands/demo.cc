@@ -49,8 +49,9 @@ class RoundTrip {
     KVCACHE_ASSIGN_OR_RETURN(const Tensor again, Tensor::CopyOf(keys_, cache_.device()));
     KVCACHE_RETURN_IF_ERROR(kvcache::Dequantize(gathered_, again, {}, {scale_}));
     KVCACHE_ASSIGN_OR_RETURN(const int64_t different, DifferentBytes(again, decoded_));
-    if (different != 0)
+    if (different != 0) {
       return absl::DataLossError("the gathered rows do not decode to the dequantized ones");
+    }
     return MeasureError(keys_, decoded_);
   }
 

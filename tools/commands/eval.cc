@@ -133,8 +133,9 @@ absl::StatusOr<Report> Eval(const EvalOptions& options) {
 
   std::string text =
       absl::StrCat(Describe(array), " from ", options.path, ", on ", back_end, ".\n");
-  if (!named.name.empty())
+  if (!named.name.empty()) {
     absl::StrAppend(&text, "Tensor \"", named.name, "\"; --tensor picks another.\n");
+  }
   absl::StrAppend(&text, "\n", Table(table),
                   "\nPSNR is in dB, and speeds are GB/s read and written.\n");
   if (!left_out.empty()) {

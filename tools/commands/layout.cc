@@ -14,8 +14,9 @@ absl::StatusOr<Report> ShowLayout(const LayoutSpec& spec) {
     const int64_t size = SizeOf(plane.dtype);
     std::string start =
         absl::StrCat(plane.offset, " + ", plane.strides[head_major ? 1 : 0] * size, " t");
-    if (full.heads > 1)
+    if (full.heads > 1) {
       absl::StrAppend(&start, " + ", plane.strides[head_major ? 0 : 1] * size, " h");
+    }
     rows.push_back(
         {std::string(Name(plane.kind)), std::string(Name(plane.dtype)),
          absl::StrCat("[", absl::StrJoin(plane.shape, ", "), "]"),

@@ -36,8 +36,9 @@ absl::Status SetDType(const File& file, const nlohmann::json& descr, StoredArray
     return file.Error(
         "its dtype is two raw bytes, which is how NumPy saves bfloat16; save it as float32");
   }
-  if (!types.contains(type))
+  if (!types.contains(type)) {
     return file.Error("its dtype is '", text, "', and float16, float32 or float64 is needed");
+  }
   array.dtype = types.at(type);
   array.is_float64 = type == "f8";
   array.big_endian = text.starts_with('>');
@@ -50,12 +51,14 @@ absl::StatusOr<Tensor> ReadNpy(File& file) {
   KVCACHE_ASSIGN_OR_RETURN(const std::string start,
                            file.Read(0, std::min<int64_t>(file.size(), 8), "start"));
   if (start.size() < 8) return file.Error("not a .npy or .safetensors file");
-  if (start.starts_with("PK"))
+  if (start.starts_with("PK")) {
     return file.Error("this is a zip archive, such as .npz or .pt; save one array with numpy.save");
+  }
   if (!start.starts_with(kMagic)) return file.Error("not a .npy or .safetensors file");
   const int version = static_cast<uint8_t>(start[6]);
-  if (version < 1 || version > 3)
+  if (version < 1 || version > 3) {
     return file.Error("its .npy version is ", version, ", and 1 to 3 can be read");
+  }
 
   const int64_t length_bytes = version == 1 ? 2 : 4;
   KVCACHE_ASSIGN_OR_RETURN(const std::string length, file.Read(8, length_bytes, "header"));

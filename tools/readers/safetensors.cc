@@ -13,8 +13,9 @@ constexpr size_t kNamesShown = 8;
 // The float tensors, by name.
 absl::StatusOr<std::map<std::string, StoredArray>> ReadHeader(File& file) {
   KVCACHE_ASSIGN_OR_RETURN(const std::string length, file.Read(0, 8, "header"));
-  if (LittleEndian(length) > kMaxHeaderBytes)
+  if (LittleEndian(length) > kMaxHeaderBytes) {
     return file.Error("its header is over the limit of 100 MB");
+  }
   const auto header_bytes = static_cast<int64_t>(LittleEndian(length));
   KVCACHE_ASSIGN_OR_RETURN(const std::string text, file.Read(8, header_bytes, "header"));
   nlohmann::json header = nlohmann::json::parse(text, nullptr, false);
@@ -25,8 +26,9 @@ absl::StatusOr<std::map<std::string, StoredArray>> ReadHeader(File& file) {
       {"BF16", DType::kBf16}, {"F16", DType::kFp16}, {"F32", DType::kFp32}, {"F64", DType::kFp32}};
   std::map<std::string, StoredArray> arrays;
   for (const auto& [name, entry] : header.items()) {
-    if (!entry.is_object() || !entry["dtype"].is_string())
+    if (!entry.is_object() || !entry["dtype"].is_string()) {
       return file.Error("tensor \"", name, "\" has no dtype");
+    }
     const auto type = entry["dtype"].get<std::string>();
     if (!types.contains(type)) continue;
     StoredArray array{.dtype = types.at(type), .is_float64 = type == "F64"};

@@ -14,8 +14,9 @@ class FortranWalk {
  public:
   explicit FortranWalk(const std::vector<int64_t>& shape)
       : shape_(shape), strides_(shape.size(), 1), place_(shape.size()) {
-    for (size_t axis = 1; axis < shape.size(); ++axis)
+    for (size_t axis = 1; axis < shape.size(); ++axis) {
       strides_[axis] = strides_[axis - 1] * shape[axis - 1];
+    }
   }
 
   int64_t Next() {
@@ -48,8 +49,9 @@ bool IsFiniteAt(const Tensor& tensor, int64_t i) {
 int64_t StoredArray::bytes() const {
   int64_t product = value_bytes();
   for (const int64_t size : shape) {
-    if (__builtin_mul_overflow(product, size, &product) || product > kMaxArrayBytes)
+    if (__builtin_mul_overflow(product, size, &product) || product > kMaxArrayBytes) {
       product = kMaxArrayBytes + 1;
+    }
   }
   return product;
 }
@@ -61,15 +63,17 @@ absl::StatusOr<std::vector<int64_t>> ParseShape(const File& file, const nlohmann
   if (!shape.is_array() || !std::all_of(shape.begin(), shape.end(), is_size)) {
     return file.Error("the header's shape is not a list of sizes");
   }
-  if (shape.size() > kMaxRank)
+  if (shape.size() > kMaxRank) {
     return file.Error("the array has ", shape.size(), " axes, and the limit is ", kMaxRank);
+  }
   return shape.get<std::vector<int64_t>>();
 }
 
 absl::StatusOr<Tensor> Load(File& file, const StoredArray& array) {
   const int64_t bytes = array.bytes();
-  if (bytes > kMaxArrayBytes)
+  if (bytes > kMaxArrayBytes) {
     return file.Error("the array is over the limit of 4 GiB; save a slice of it");
+  }
   KVCACHE_RETURN_IF_ERROR(file.Require(array.offset, bytes, "data"));
   KVCACHE_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Empty(array.dtype, array.shape));
   if (bytes == 0) return tensor;
@@ -102,18 +106,21 @@ absl::StatusOr<NamedTensor> ReadFloats(const std::string& path, const std::strin
     KVCACHE_ASSIGN_OR_RETURN(named, ReadSafetensors(file, name));
   } else {
     KVCACHE_ASSIGN_OR_RETURN(named.tensor, ReadNpy(file));
-    if (!name.empty())
+    if (!name.empty()) {
       return file.Error("a .npy file has one array and no names; leave out --tensor");
+    }
   }
   const TensorView& view = named.tensor.view();
   if (view.dtype != DType::kBf16 && view.dtype != DType::kFp16 && view.dtype != DType::kFp32) {
     return file.Error("it holds ", Describe(view), ", and floats are needed");
   }
-  if (view.rank == 0 || view.elements() == 0)
+  if (view.rank == 0 || view.elements() == 0) {
     return file.Error("it holds ", Describe(view), ", which has no rows");
+  }
   for (int64_t i = 0; i < view.elements(); ++i) {
-    if (!IsFiniteAt(named.tensor, i))
+    if (!IsFiniteAt(named.tensor, i)) {
       return file.Error("value ", i, " is NaN, infinite or too large for float32");
+    }
   }
   return named;
 }

@@ -67,8 +67,9 @@ absl::StatusOr<Request> ParseRequest(std::string_view line) {
   } catch (const json::out_of_range&) {
     return Cause("a number is too large");
   }
-  if (!object.is_object())
+  if (!object.is_object()) {
     return Cause("it is ", Show(object), ", and each line must be one object");
+  }
   Request request;
   KVCACHE_ASSIGN_OR_RETURN(request.input_length, LengthOf(object, "input_length"));
   KVCACHE_ASSIGN_OR_RETURN(request.output_length, LengthOf(object, "output_length"));
@@ -88,8 +89,9 @@ absl::StatusOr<Request> ParseRequest(std::string_view line) {
 }  // namespace
 
 absl::StatusOr<std::vector<Request>> ReadTrace(File& file) {
-  if (file.size() > kMaxTraceBytes)
+  if (file.size() > kMaxTraceBytes) {
     return file.Error("the trace is over the limit of 1 GiB; split it");
+  }
   KVCACHE_ASSIGN_OR_RETURN(const std::string bytes, file.Read(0, file.size(), "text"));
   if (bytes.starts_with("\x1F\x8B")) return file.Error("the trace is compressed; gunzip it first");
   const std::string text = ToAscii(bytes);

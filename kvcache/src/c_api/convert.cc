@@ -68,20 +68,23 @@ void CheckSize(const char* name, const void* given, size_t size, size_t known, b
 }
 
 Device DeviceFrom(int32_t device) {
-  if (device < KVCACHE_CPU)
+  if (device < KVCACHE_CPU) {
     throw Failure(Invalid("device: got ", device, ", needs KVCACHE_CPU or a CUDA index"));
+  }
   return {device};
 }
 
 DType DTypeFrom(int32_t dtype) {
-  if (dtype < 0 || dtype > KVCACHE_E8M0)
+  if (dtype < 0 || dtype > KVCACHE_E8M0) {
     throw Failure(Invalid("dtype: got ", dtype, ", needs one such as KVCACHE_BF16"));
+  }
   return static_cast<DType>(dtype);
 }
 
 PlaneKind PlaneFrom(int32_t plane) {
-  if (plane < 0 || plane >= kPlaneKinds)
+  if (plane < 0 || plane >= kPlaneKinds) {
     throw Failure(Invalid("plane: got ", plane, ", needs one such as KVCACHE_CODES"));
+  }
   return static_cast<PlaneKind>(plane);
 }
 
@@ -160,10 +163,12 @@ Selection From(const kvcache_selection* selection) {
   }
   if (given.slots != nullptr) return From("slots", given.slots);
   const TensorView table = From("page_table", given.page_table);
-  if (given.positions != nullptr)
+  if (given.positions != nullptr) {
     return Positions{table, From("positions", given.positions), Optional("lengths", given.lengths)};
-  if (given.offsets != nullptr)
+  }
+  if (given.offsets != nullptr) {
     return PackedSequences{table, From("offsets", given.offsets), given.tokens};
+  }
   return PaddedSequences{table, From("lengths", given.lengths), given.tokens};
 }
 

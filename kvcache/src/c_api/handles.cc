@@ -143,8 +143,9 @@ kvcache_status kvcache_layout_plane(const kvcache_layout* layout, const kvcache_
 kvcache_status kvcache_layout_json(const kvcache_layout* layout, char* text, size_t capacity) {
   return Guard([&] {
     const std::string json = From(layout).ToJson();
-    if (json.size() >= capacity)
+    if (json.size() >= capacity) {
       throw Failure(internal::Invalid("capacity: got ", capacity, ", needs ", json.size() + 1));
+    }
     std::memcpy(&Required("text", text), json.c_str(), json.size() + 1);
   });
 }

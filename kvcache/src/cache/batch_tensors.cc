@@ -136,8 +136,9 @@ absl::Status BatchTensors::UploadGroup(int index, std::span<const Growth> batch,
       const PageId page = pages[position / page_size];
       int64_t row = position % page_size;
       if (row == 0) new_pages[group.new_page_count++] = page;
-      for (; row < page_size && position < lengths[i]; ++row, ++position)
+      for (; row < page_size && position < lengths[i]; ++row, ++position) {
         *slot++ = page * page_size + row;
+      }
     }
   }
   std::fill(slot, slots.end(), -1);

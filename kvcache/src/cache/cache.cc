@@ -119,8 +119,9 @@ absl::StatusOr<Cache> Cache::Create(const CacheConfig& config) {
   KVCACHE_ASSIGN_OR_RETURN(MemoryMap map, MapOf(config.groups));
   std::vector<PoolSpec> pools;
   pools.reserve(config.groups.size());
-  for (const CacheGroup& group : config.groups)
+  for (const CacheGroup& group : config.groups) {
     pools.push_back({group.num_pages, group.keys.rows_per_page});
+  }
   KVCACHE_ASSIGN_OR_RETURN(PageAllocator allocator, PageAllocator::Create(pools));
   KVCACHE_ASSIGN_OR_RETURN(internal::BatchTensors batch, internal::BatchTensors::Create(config));
   KVCACHE_ASSIGN_OR_RETURN(FaultRecord faults, FaultRecord::Create(config.device));

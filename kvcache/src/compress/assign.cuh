@@ -58,8 +58,9 @@ __device__ __forceinline__ bool Assign(const CompressJob& job, uint32_t place, b
   const uint32_t entry = work.entry;
   Found lost{0};
   for (uint32_t i = threadIdx.x; i < cuda::RoundUp(job.items(), kSegmentItems); i += blockDim.x) {
-    if (const Found found = job.FindItem<kGuess>(span, entry, i, items[i]); found.is_bad())
+    if (const Found found = job.FindItem<kGuess>(span, entry, i, items[i]); found.is_bad()) {
       lost = found;
+    }
   }
   // The last thread is the least likely to have waited for an item's page already.
   if (threadIdx.x == blockDim.x - 1) {

@@ -21,10 +21,12 @@ absl::Status Plan(const TensorView& kv, const TensorView& gate, const Compressor
                   const RowFormat& row, Device device, const Launch& launch,
                   const EncodeOptions& options, CompressJob& job) {
   const int64_t ratio = compressor.ratio;
-  if (ratio < 1 || ratio > kMaxRatio)
+  if (ratio < 1 || ratio > kMaxRatio) {
     return Invalid("ratio: got ", ratio, ", needs 1 to ", kMaxRatio);
-  if (row.dim > kMaxNormDim)
+  }
+  if (row.dim > kMaxNormDim) {
     return Invalid("dim: got entries of ", row.dim, ", needs at most ", kMaxNormDim);
+  }
   const int64_t width = row.dim * (compressor.overlap ? 2 : 1);
   if (kv.rank != 2 || kv.shape[0] > kMaxRows - kMaxCompressSequences) {
     return Invalid("kv: got ", kv, ", needs shape [tokens, ", width, "]");
@@ -37,8 +39,9 @@ absl::Status Plan(const TensorView& kv, const TensorView& gate, const Compressor
     KVCACHE_ASSIGN_OR_RETURN(
         job.bias, VectorRowsOf("bias", *compressor.bias, {{&ratio, 1}, {}, device}, width));
   }
-  if (options.clip_mask.has_value())
+  if (options.clip_mask.has_value()) {
     return Invalid("clip_mask: got one, but the compressor writes none");
+  }
   if (options.rope.has_value() && options.rope->positions.has_value()) {
     return Invalid("positions: got some, but the compressor knows its own");
   }
@@ -57,8 +60,9 @@ absl::Status PlanPages(const PagedRows& entries, const PagedRows& state,
                        const Compressor& compressor, CompressJob& job) {
   const Device device = entries.pages.device;
   const LayoutSpec& spec = state.layout.spec();
-  if (entries.layout.spec().heads != 1)
+  if (entries.layout.spec().heads != 1) {
     return Invalid("layout: got ", entries.layout.spec().heads, " heads, needs 1");
+  }
   KVCACHE_ASSIGN_OR_RETURN(const LayoutSpec needed,
                            StateLayoutOf(compressor, job.coding.dim, job.dtype));
   if (spec.format != needed.format || spec.dim != needed.dim || spec.heads != needed.heads) {

@@ -23,8 +23,9 @@ __device__ __forceinline__ void KeepState(const CompressArguments& arguments) {
   const auto [sequence, share] = arguments.state_blocks_per_sequence.Divide(blockIdx.x);
   if (sequence >= job.sequences) return;
   const Span span = job.SpanOf(sequence);
-  if (!span.valid && share + threadIdx.x == 0)
+  if (!span.valid && share + threadIdx.x == 0) {
     job.coding.faults.BadIndex(job.offsets.At(0, sequence + 1));
+  }
   for (uint32_t position = job.FirstKept(span) + share; position < span.end;
        position += arguments.state_blocks_per_sequence.divisor()) {
     const Item from = job.InputRow(span, position);
@@ -176,7 +177,7 @@ Mode ModeFor(const CompressJob& job) {
   if (all_options || job.WindowOf(job.tokens) > kMostWindows ||
       !cuda::IsHopperCode<CompressKernel<Mode::kClustered>>())
     return Mode::kBulk;
-  if (SegmentsOf(job) == 1 && job.paged && dim <= 512) return Mode::kGuessing;
+  if (SegmentsOf(job) == 1 && job.paged && dim <= kMaxGuessedDim) return Mode::kGuessing;
   if (SegmentsOf(job) < 4) return Mode::kBulk;
   return dim % (kClusterBlocks * kQuad) == 0 && ClusterBytes(job) <= kMostClusterBytes
              ? Mode::kClustered
@@ -208,8 +209,9 @@ int LaunchCompress(const CompressJob& job, Stream stream) {
       SegmentsOf(job) * kSegmentItems * sizeof(Item) + (clustered ? ClusterBytes(job) : 0));
   const cuda::Shape shape{arguments.state_blocks + places * blocks, threads, shared_bytes, blocks};
   if (clustered) return cuda::Launch<CompressKernel<Mode::kClustered>>(shape, stream, arguments);
-  if (mode == Mode::kGuessing)
+  if (mode == Mode::kGuessing) {
     return cuda::Launch<CompressKernel<Mode::kGuessing>>(shape, stream, arguments);
+  }
   return cuda::Launch<CompressKernel<Mode::kBulk>>(shape, stream, arguments);
 }
 

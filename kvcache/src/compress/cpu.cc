@@ -27,8 +27,9 @@ absl::Status CheckSpan(const CompressJob& job, const Span& span) {
     const Found target = job.FindEntry(span, entry);
     if (target.is_bad()) return Explain("page_table", span, target);
     if (!target.is_row) continue;
-    if (!job.shaping.Covers(job.RopePosition(entry)))
+    if (!job.shaping.Covers(job.RopePosition(entry))) {
       return PastRopeTable(job.RopePosition(entry), job.shaping);
+    }
     for (uint32_t index = 0; index < job.items(); ++index) {
       Item item{};
       if (const Found found = job.FindItem(span, entry, index, item); found.is_bad()) {
@@ -79,8 +80,9 @@ void KeepState(const CompressJob& job, const Span& span) {
 }  // namespace
 
 absl::Status CheckOnCpu(const CompressJob& job) {
-  for (uint32_t i = 0; i < job.sequences; ++i)
+  for (uint32_t i = 0; i < job.sequences; ++i) {
     KVCACHE_RETURN_IF_ERROR(CheckSpan(job, job.SpanOf(i)));
+  }
   return absl::OkStatus();
 }
 
@@ -92,8 +94,9 @@ void CompressOnCpu(const CompressJob& job) {
     for (uint32_t entry = job.WindowOf(span.start); entry < job.WindowOf(span.end); ++entry) {
       const Found target = job.FindEntry(span, entry);
       if (!target.is_row) continue;
-      for (uint32_t first = 0; first < job.items(); first += kSegmentItems)
+      for (uint32_t first = 0; first < job.items(); first += kSegmentItems) {
         PoolSegment(job, span, entry, first, totals);
+      }
       for (size_t column = 0; column < row.size(); ++column) row[column] = totals[column].Mean();
       ShapeRow(row, job.shaping, job.RopePosition(entry));
       EncodeRow(row, job.coding,

@@ -105,8 +105,9 @@ __device__ __forceinline__ PooledChannels<kChannels> PoolSegment(const CompressJ
   }
   PooledChannels<kChannels> pooled;
 #pragma unroll
-  for (int c = 0; c < kChannels; ++c)
+  for (int c = 0; c < kChannels; ++c) {
     pooled.at[c] = Pooled::Of<kChannels>(&values[0][c], &gates[0][c]);
+  }
   return pooled;
 }
 
@@ -122,8 +123,9 @@ __device__ __forceinline__ void PoolInBlock(const CompressJob& job, const Item* 
     for (uint32_t first = 0; first < (kOneSegment ? 1 : job.items()); first += kSegmentItems) {
       const auto segment = PoolSegment<kType, kChannels>(job, items + first, column);
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c)
+      for (int c = 0; c < kChannels; ++c) {
         total.at[c] = first == 0 ? segment.at[c] : total.at[c].MergedWith(segment.at[c]);
+      }
     }
     float means[kChannels];
 #pragma unroll

@@ -3,9 +3,11 @@
 // Loads that start early, so that no later stage waits for memory.
 
 #include "compress/job.h"
-#include "rows/tiling.cuh"
+#include "compress/pool.h"
 
 namespace kvcache::internal {
+
+inline constexpr uint32_t kMaxGuessedDim = 512;
 
 // 16 bytes to shared memory, past L1.
 __device__ __forceinline__ void CopyAsync(void* to, const char* from) {
@@ -33,8 +35,9 @@ class SharedTables {
                                         uint32_t threads) const {
     const auto copy = [threads](char* to, const char* from, uint32_t bytes) {
 #pragma unroll 1
-      for (uint32_t at = threadIdx.x * 16; at < bytes; at += threads * 16)
+      for (uint32_t at = threadIdx.x * 16; at < bytes; at += threads * 16) {
         CopyAsync(to + at, from + at);
+      }
     };
     if (shaping.has_norm()) copy(weight(), shaping.weight, dim_ * SizeOf(shaping.weight_dtype));
     if (!shaping.has_rope()) return;
@@ -64,15 +67,16 @@ class SharedTables {
 // these are real copies, which nothing reads.
 __device__ __forceinline__ void PrefetchEntry(const CompressJob& job, uint32_t entry,
                                               const Item* items) {
-  __shared__ uint4 unread[kMaxThreads + 32];
+  __shared__ uint4 unread[kSegmentItems][kMaxGuessedDim * sizeof(float) / 16];
   if (job.shaping.has_rope() && threadIdx.x < 2) {
     PrefetchToL2((threadIdx.x == 0 ? job.shaping.cos : job.shaping.sin) +
                  job.RopePosition(entry) * job.shaping.table_stride);
   }
   const uint32_t at = threadIdx.x / 2 * 32;
   for (uint32_t i = 0; i < job.items() && at < job.half_bytes(); ++i) {
-    if (items[i].kv != nullptr)
-      CopyAsync(&unread[threadIdx.x], (threadIdx.x % 2 == 0 ? items[i].kv : items[i].gate) + at);
+    if (items[i].kv != nullptr) {
+      CopyAsync(&unread[i][threadIdx.x], (threadIdx.x % 2 == 0 ? items[i].kv : items[i].gate) + at);
+    }
   }
 }
 

@@ -27,8 +27,9 @@ absl::Status RefuseBadSlots(Device device, const RowGrid& grid, const Locator& l
 absl::Status CheckDuplicates(const DuplicateSearch& search, Device device, const Launch& launch) {
   if (!launch.check_duplicates || search.grid.rows == 0) return absl::OkStatus();
   if (device.is_cuda()) {
-    if (launch.faults == nullptr)
+    if (launch.faults == nullptr) {
       return Invalid("faults: got none, but check_duplicates needs a record");
+    }
     return cuda::Run(device, [&] { return LaunchDuplicateSearch(search, launch.stream); });
   }
   std::vector<int64_t> slots;
@@ -44,8 +45,9 @@ absl::Status CheckDuplicates(const DuplicateSearch& search, Device device, const
 bool IsAligned(const PageView& pages, Format format, int chunks) {
   for (int i = 0; i < kPlaneKinds; ++i) {
     const auto kind = static_cast<PlaneKind>(i);
-    if (!pages.planes[kind].AlignedTo(AlignmentFor(kind, InfoOf(format).traits, chunks)))
+    if (!pages.planes[kind].AlignedTo(AlignmentFor(kind, InfoOf(format).traits, chunks))) {
       return false;
+    }
   }
   return true;
 }
@@ -124,8 +126,9 @@ absl::Status Move(const PageLayout& layout, const TensorView& pages, const Selec
         {job.grid, job.locator.chosen, job.locator.pages.slots, job.faults}, device, launch));
   }
   if (job.grid.rows == 0) return absl::OkStatus();
-  if (device.is_cuda())
+  if (device.is_cuda()) {
     return cuda::Run(device, [&] { return LaunchMove(job, direction, launch.stream); });
+  }
   MoveOnCpu(job, direction);
   return absl::OkStatus();
 }

@@ -29,8 +29,9 @@ absl::Status Set(const TensorView& slots, Device device, SelectionLocator& locat
 
 absl::Status Set(const PaddedSequences& padded, Device device, SelectionLocator& locator) {
   locator.kind = Kind::kPadded;
-  if (padded.max_length < 0)
+  if (padded.max_length < 0) {
     return Invalid("max_length: got ", padded.max_length, ", needs 0 or more");
+  }
   KVCACHE_RETURN_IF_ERROR(SetTable(padded.page_table, device, locator));
   return SetBounds("lengths", padded.lengths, locator.table.sequences, device, locator);
 }

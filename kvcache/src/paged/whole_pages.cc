@@ -27,8 +27,9 @@ absl::StatusOr<ChosenPages> Choose(const PageLayout& layout, std::string_view na
                    " pages");
   }
   KVCACHE_ASSIGN_OR_RETURN(const Indices indices, IndicesOf(ids_name, ids, device));
-  if (ids.rank != 1 || ids.shape[0] > kMaxRows)
+  if (ids.rank != 1 || ids.shape[0] > kMaxRows) {
     return Invalid(ids_name, ": got ", ids, ", needs one axis");
+  }
   const ChosenPages chosen{static_cast<char*>(pages.data), rank == 3 ? pages.strides[0] : 0,
                            pages.strides[rank - 2], static_cast<uint32_t>(pages.shape[rank - 2]),
                            indices};
@@ -63,8 +64,9 @@ absl::Status Run(PageCopy copy, const PageLayout& layout, const TensorView& to,
   copy.page_bytes = static_cast<uint32_t>(layout.page_bytes());
   KVCACHE_ASSIGN_OR_RETURN(copy.faults, FaultSinkOf(launch, to.device));
   if (copy.count == 0 || copy.layers == 0) return absl::OkStatus();
-  if (to.device.is_cuda())
+  if (to.device.is_cuda()) {
     return cuda::Run(to.device, [&] { return LaunchPageCopy(copy, launch.stream); });
+  }
   CopyOnCpu(copy);
   return absl::OkStatus();
 }

@@ -21,12 +21,6 @@ __device__ __forceinline__ void AwaitPreviousKernel() {
 #endif
 }
 
-// Pulls valid memory into L2, and is allowed before AwaitPreviousKernel. For cold pages, a load
-// whose result is dropped measures faster than a prefetch instruction.
-__device__ __forceinline__ void Touch(const char* address) {
-  asm volatile("{ .reg .b32 unused; ld.volatile.global.u8 unused, [%0]; }" ::"l"(address));
-}
-
 // For a kernel that only its thread count limits. It steers speed alone, so an error is left for
 // the launch to report.
 inline uint32_t BlocksInWave(uint32_t threads) {

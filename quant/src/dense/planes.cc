@@ -71,8 +71,9 @@ absl::StatusOr<DenseLocator> LocatorOf(const Quantized& quantized, const RowForm
     locator.head_count = grid.heads.divisor();
   }
   KVCACHE_ASSIGN_OR_RETURN(locator.planes, PlanesOf(strided, shape, rows, access));
-  if (tiled.has_value())
+  if (tiled.has_value()) {
     locator.planes[PlaneKind::kBlockScales].data = static_cast<char*>(tiled->data);
+  }
 
   for (int i = 0; shape.device.is_cuda() && i < kPlaneKinds; ++i) {
     const auto kind = static_cast<PlaneKind>(i);

@@ -27,8 +27,9 @@ absl::StatusOr<MatmulOperand> OperandOf(const char* name, const Quantized& opera
     return Invalid(name, ": got codes ", dense.codes,
                    ", needs [rows, k / 2] with k a multiple of 32");
   }
-  if (k != 0 && dense.row.dim != k)
+  if (k != 0 && dense.row.dim != k) {
     return Invalid(name, ": got k = ", dense.row.dim, ", needs a's ", k);
+  }
   k = static_cast<uint32_t>(dense.row.dim);
   KVCACHE_ASSIGN_OR_RETURN(
       const DenseLocator locator,

@@ -46,8 +46,9 @@ absl::StatusOr<StridedRows> RowsOf(std::string_view name, const TensorView& tens
                      (row_axes == token_axes && Product(shape.heads) == 1));
   if (!fits) {
     std::vector<int64_t> needed(shape.tokens.begin(), shape.tokens.end());
-    if (Product(shape.heads) != 1)
+    if (Product(shape.heads) != 1) {
       needed.insert(needed.end(), shape.heads.begin(), shape.heads.end());
+    }
     needed.insert(needed.end(), width.begin(), width.end());
     return Invalid(name, ": got ", tensor, ", needs shape ", std::span<const int64_t>(needed));
   }
@@ -85,8 +86,9 @@ absl::Status CheckTensor(std::string_view name, const TensorView& tensor, Device
     return Invalid(name, ": got a tensor on ", tensor.device, ", needs one on ", device);
   }
   if (tensor.elements() == 0) return absl::OkStatus();
-  if (tensor.data == nullptr)
+  if (tensor.data == nullptr) {
     return Invalid(name, ": got a null pointer, needs memory for ", tensor);
+  }
   if (reinterpret_cast<uintptr_t>(tensor.data) % SizeOf(tensor.dtype) != 0) {
     return Invalid(name, ": got a misaligned pointer, needs a multiple of ", SizeOf(tensor.dtype),
                    " for ", tensor.dtype);
@@ -166,8 +168,9 @@ absl::StatusOr<ValueRows> VectorRowsOf(std::string_view name, const TensorView& 
                                        const RowShape& shape, int64_t dim) {
   KVCACHE_ASSIGN_OR_RETURN(const ValueRows rows,
                            ValueRowsOf(name, tensor, shape, dim, Access::kRead));
-  if (shape.device.is_cuda() ? rows.vectorized : rows.value_stride == SizeOf(rows.dtype))
+  if (shape.device.is_cuda() ? rows.vectorized : rows.value_stride == SizeOf(rows.dtype)) {
     return rows;
+  }
   return Invalid(name, ": got ", tensor, " with strides ", StridesOf(tensor),
                  ", needs contiguous rows, aligned to 16 bytes on a GPU");
 }
@@ -198,8 +201,9 @@ absl::StatusOr<PerPlane<StridedRows>> PlanesOf(const Planes& planes, const RowSh
       if (rows[kind].width == 0) continue;
       return Invalid(kind, ": got no tensor, but the format has this plane");
     }
-    if (rows[kind].width == 0)
+    if (rows[kind].width == 0) {
       return Invalid(kind, ": got a tensor, but the format has no such plane");
+    }
     KVCACHE_ASSIGN_OR_RETURN(result[kind], PlaneOf(Name(kind), *plane, shape, rows[kind],
                                                    kind != PlaneKind::kRowScales, access));
   }

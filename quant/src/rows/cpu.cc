@@ -97,11 +97,13 @@ void ShapeRow(std::span<float> row, const Shaping& shaping, int64_t position) {
     for (uint32_t distance = 1; distance < chunks; distance *= 2) {
       for (uint32_t i = 0; i < chunks; i += 2 * distance) sums[i] += sums[i + distance];
     }
-    for (uint32_t i = 0; i < chunks; ++i)
+    for (uint32_t i = 0; i < chunks; ++i) {
       shaping.Normalize(&row[column(i)], column(i), sums[0], dim);
+    }
   }
-  for (uint32_t i = 0; shaping.has_rope() && i < chunks; ++i)
+  for (uint32_t i = 0; shaping.has_rope() && i < chunks; ++i) {
     shaping.Turn(&row[column(i)], column(i), position);
+  }
 }
 
 void EncodeRow(std::span<float> row, const Coding& coding, const LaneTarget& target) {

@@ -15,15 +15,21 @@ struct DecodeArguments {
   DecodeJob<Locator> job;
 };
 
+// For cold pages, a load whose result is dropped measures faster than a prefetch instruction.
+__device__ __forceinline__ void Touch(const char* address) {
+  asm volatile("{ .reg .b32 unused; ld.volatile.global.u8 unused, [%0]; }" ::"l"(address));
+}
+
 // Pulls a lane's share of a row into L2.
 template <class Row>
 __device__ __forceinline__ void WarmUp(const codec::RowAddress& row, uint32_t lane,
                                        uint32_t column) {
-  if (lane % 2 == 0)
-    cuda::Touch(Row::InTail(column) ? Row::Tail(row, column) : Row::Codes(row, column));
+  if (lane % 2 == 0) {
+    Touch(Row::InTail(column) ? Row::Tail(row, column) : Row::Codes(row, column));
+  }
   if (lane != 0) return;
-  if (Row::kHasBlocks) cuda::Touch(Row::BlockScale(row, 0));
-  if (Row::kHasRowScale) cuda::Touch(row.planes[PlaneKind::kRowScales]);
+  if (Row::kHasBlocks) Touch(Row::BlockScale(row, 0));
+  if (Row::kHasRowScale) Touch(row.planes[PlaneKind::kRowScales]);
 }
 
 // The general kernel undoes rotations, and writes rows of any alignment.

@@ -87,8 +87,9 @@ __global__ void __launch_bounds__(kMaxThreads)
   const Found found = job.target.Finish(ticket);
   if (!seat.has_row || column >= coding.dim) return;
   if (!found.is_row) {
-    if (found.is_bad() && seat.reports() && job.reports_indices)
+    if (found.is_bad() && seat.reports() && job.reports_indices) {
       coding.faults.BadIndex(found.index);
+    }
     return;
   }
   if (kGeneral && !job.shaping.Covers(position)) {

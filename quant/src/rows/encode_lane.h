@@ -62,8 +62,9 @@ KVCACHE_HD void StoreChunks(const Chunk* chunks, uint32_t block_shift, const Lan
   codec::Words<kChunks * kWords> codes;
   codec::Words<kChunks> refinement;
   KVCACHE_UNROLL
-  for (int i = 0; i < kChunks * kWords; ++i)
+  for (int i = 0; i < kChunks * kWords; ++i) {
     codes.word[i] = chunks[i / kWords].codes.word[i % kWords];
+  }
   KVCACHE_UNROLL
   for (int i = 0; i < kChunks; ++i) refinement.word[i] = chunks[i].refinement;
   codec::Store(Row::Codes(target.row, target.column), codes);

@@ -123,10 +123,12 @@ absl::StatusOr<StridedRows> ClipMaskOf(const RowFormat& row, const RowShape& sha
 absl::StatusOr<Shaping> ShapingOf(const EncodeOptions& options, int64_t dim, Device device) {
   Shaping shaping;
   if (const std::optional<RmsNorm>& norm = options.norm) {
-    if (dim > kMaxNormDim)
+    if (dim > kMaxNormDim) {
       return Invalid("norm_weight: got rows of ", dim, ", needs at most ", kMaxNormDim);
-    if (!(norm->epsilon >= 0 && norm->epsilon <= 1))
+    }
+    if (std::isnan(norm->epsilon) || norm->epsilon < 0 || norm->epsilon > 1) {
       return Invalid("norm_epsilon: got ", norm->epsilon, ", needs 0 to 1");
+    }
     KVCACHE_ASSIGN_OR_RETURN(const ValueRows weight,
                              VectorRowsOf("norm_weight", norm->weight, {{}, {}, device}, dim));
     shaping.weight = weight.rows.data;

@@ -77,8 +77,9 @@ __device__ __noinline__ Floats<kCount> MultiplyByMatrix(Floats<kCount> x, Rotato
     const uint32_t theirs = lane * kCount;
     Floats<kCount> input;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
+    for (int i = 0; i < kCount; ++i) {
       input.at[i] = __shfl_sync(cuda::kFullWarp, x.at[i], lane, lanes);
+    }
 #pragma unroll
     for (int row = 0; row < kCount; ++row) {
       const uint32_t first =
