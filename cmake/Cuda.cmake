@@ -30,5 +30,10 @@ if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake before 3.25.2 does not kno
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
+if(CMAKE_CUDA_ARCHITECTURES STREQUAL "native" AND CMAKE_CUDA_ARCHITECTURES_NATIVE MATCHES "^[0-9]")
+  # These cards' fastest instructions need their "a" targets.
+  set(CMAKE_CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES_NATIVE})
+  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^(90|100|120)-" "\\1a-")
+endif()
 find_package(CUDAToolkit 12.0 REQUIRED)
 message(STATUS "kvcache: building for CUDA architectures ${CMAKE_CUDA_ARCHITECTURES}")

@@ -51,7 +51,8 @@ const std::string kTwoTensors = Safetensors(
     "12345678\x80\x3F" + BytesOf(kSix));
 const std::string kTrace =
     "{\"timestamp\": 0, \"input_length\": 513, \"output_length\": 7, \"hash_ids\": [4, 9]}\n"
-    "{\"input_length\": 1.0, \"output_length\": 0, \"hash_ids\": [18446744073709551615], \"note\": "
+    "{\"input_length\": 1.0, \"output_length\": 0, \"hash_ids\": [\"18446744073709551615\"], "
+    "\"note\": "
     "\"\xE9\"}\n";
 
 TEST_CASE("Every way that NumPy saves an array reads the same", "[readers]") {
@@ -108,7 +109,7 @@ TEST_CASE("A bad line of a trace gets its number and the cause", "[readers]") {
       {"[1]", "it is an array"},
       {R"({"input_length": 5, "hash_ids": [1]})", "output_length is missing"},
       {R"({"input_length": -5})", "input_length is -5"},
-      {R"({"input_length": "5"})", R"(input_length is "5")"},
+      {R"({"input_length": "five"})", R"(input_length is "five")"},
       {R"({"input_length": 1e12})",
        "input_length is 1000000000000.0, and must be a whole number from 0 to 16777216"},
       {R"({"input_length": 5, "output_length": 1, "hash_ids": [1.5]})", "hash_ids has 1.5"},

@@ -1,4 +1,4 @@
-// CompressStore from fp32 projections to nvfp4 pages of width 512, with bias, norm and RoPE.
+// CompressStore from fp32 projections to nvfp4 pages, with bias, norm and RoPE.
 
 #include "bench/harness.h"
 #include "workload.h"
@@ -6,19 +6,18 @@
 namespace kvcache::tools {
 namespace {
 
-constexpr int64_t kDim = 512;
 constexpr int64_t kPairs = 32;
 
 // Sequences of `length` random tokens each, with shuffled pages for all their entries and state.
 class Sequences {
  public:
-  static absl::StatusOr<Sequences> Create(Harness& harness, int ratio, int64_t count,
+  static absl::StatusOr<Sequences> Create(Harness& harness, int ratio, int64_t dim, int64_t count,
                                           int64_t length) {
     const Compressor compressor{ratio, ratio == 4};
     KVCACHE_ASSIGN_OR_RETURN(PageLayout layout,
-                             PageLayout::Create({Format::kNvfp4, kDim, 1, 256 / ratio}));
+                             PageLayout::Create({Format::kNvfp4, dim, 1, 256 / ratio}));
     KVCACHE_ASSIGN_OR_RETURN(const LayoutSpec state_spec,
-                             StateLayoutOf(compressor, kDim, DType::kFp32));
+                             StateLayoutOf(compressor, dim, DType::kFp32));
     KVCACHE_ASSIGN_OR_RETURN(PageLayout state_layout, PageLayout::Create(state_spec));
     Sequences all{compressor, length, {std::move(layout)}, {std::move(state_layout)}};
     KVCACHE_RETURN_IF_ERROR(all.entries.Allocate(harness, count, length / 256));
@@ -26,7 +25,7 @@ class Sequences {
     KVCACHE_ASSIGN_OR_RETURN(all.inputs,
                              harness.Normal(DType::kFp32, {count, length, 2, state_spec.dim}));
     KVCACHE_ASSIGN_OR_RETURN(all.bias, harness.Normal(DType::kFp32, {ratio, state_spec.dim}));
-    KVCACHE_ASSIGN_OR_RETURN(all.weight, harness.Normal(DType::kFp32, {kDim}));
+    KVCACHE_ASSIGN_OR_RETURN(all.weight, harness.Normal(DType::kFp32, {dim}));
     KVCACHE_ASSIGN_OR_RETURN(all.tables, harness.Normal(DType::kFp32, {2, length, kPairs}));
     return all;
   }
@@ -51,9 +50,10 @@ class Sequences {
     KVCACHE_ASSIGN_OR_RETURN(const Tensor host_weight, host(weight));
     KVCACHE_ASSIGN_OR_RETURN(const Tensor host_tables, host(tables));
     const int64_t count = end / compressor.ratio;
+    const int64_t dim = entries.layout.spec().dim;
     KVCACHE_ASSIGN_OR_RETURN(const QuantizedTensor quantized,
-                             QuantizedTensor::Empty({Format::kNvfp4}, {count, kDim}));
-    KVCACHE_ASSIGN_OR_RETURN(const Tensor expected, Tensor::Empty(DType::kFp32, {count, kDim}));
+                             QuantizedTensor::Empty({Format::kNvfp4}, {count, dim}));
+    KVCACHE_ASSIGN_OR_RETURN(const Tensor expected, Tensor::Empty(DType::kFp32, {count, dim}));
     KVCACHE_RETURN_IF_ERROR(Compress(rows.view().Select(1, 0), rows.view().Select(1, 1),
                                      {compressor.ratio, compressor.overlap, host_bias}, quantized,
                                      {}, OptionsOf(host_weight, host_tables)));
@@ -62,7 +62,7 @@ class Sequences {
     KVCACHE_ASSIGN_OR_RETURN(const Tensor offsets,
                              harness.Upload(std::vector<int64_t>{0, count}, {2}));
     KVCACHE_ASSIGN_OR_RETURN(const Tensor got,
-                             Tensor::Empty(DType::kFp32, {count, kDim}, harness.device()));
+                             Tensor::Empty(DType::kFp32, {count, dim}, harness.device()));
     const PagedRows own = entries.Of(sequence, 1);
     KVCACHE_RETURN_IF_ERROR(
         Dequantize(own.layout, own.pages, PackedSequences{own.page_table, offsets, count}, got));
@@ -118,11 +118,11 @@ std::vector<int32_t> Multiples(int64_t count, int64_t step) {
 }
 
 // Whole prompts of 16,384 tokens, 2 GiB of them a launch.
-absl::StatusOr<double> TimePrefill(Harness& harness, int ratio) {
+absl::StatusOr<double> TimePrefill(Harness& harness, int ratio, int64_t dim) {
   constexpr int64_t kLength = 16384;
-  const int64_t count = ratio == 4 ? 16 : 32;
+  const int64_t count = (ratio == 4 ? 16 : 32) * 512 / dim;
   KVCACHE_ASSIGN_OR_RETURN(const Sequences all,
-                           Sequences::Create(harness, ratio, 2 * count, kLength));
+                           Sequences::Create(harness, ratio, dim, 2 * count, kLength));
   KVCACHE_ASSIGN_OR_RETURN(const Tensor offsets,
                            harness.Upload(Multiples(count + 1, kLength), {count + 1}));
   KVCACHE_ASSIGN_OR_RETURN(const Tensor starts, harness.Upload(Multiples(count, 0), {count}));
@@ -138,12 +138,13 @@ absl::StatusOr<double> TimePrefill(Harness& harness, int ratio) {
 
 // Each launch takes one token of 64 sequences of its own, so that no state is served from L2. A
 // quarter of them close a CSA window, and one an HCA window.
-absl::StatusOr<double> TimeDecode(Harness& harness, int ratio) {
+absl::StatusOr<double> TimeDecode(Harness& harness, int ratio, int64_t dim) {
   constexpr int64_t kBatch = 64;
   constexpr int64_t kLength = 256;
-  const int launches = ratio == 4 ? 64 : 160;  // Together they touch over 100 MB.
+  const int launches =
+      ratio == 4 ? 64 * static_cast<int>(512 / dim) : 160;  // Together they touch over 100 MB.
   KVCACHE_ASSIGN_OR_RETURN(const Sequences all,
-                           Sequences::Create(harness, ratio, launches * kBatch, kLength));
+                           Sequences::Create(harness, ratio, dim, launches * kBatch, kLength));
   const int64_t width = all.state.layout.spec().dim;
   std::vector<int32_t> positions;
   for (int64_t launch = 0; launch < launches; ++launch) {
@@ -184,13 +185,18 @@ absl::StatusOr<double> TimeDecode(Harness& harness, int ratio) {
 }  // namespace
 
 void AddCompressCases(std::vector<Case>& cases) {
-  const auto add = [&cases](const char* name, Unit unit, double target, auto time, int ratio) {
-    cases.push_back({name, unit, target, [=](Harness& harness) { return time(harness, ratio); }});
+  const auto add = [&cases](const char* name, Unit unit, double target, auto time, int ratio,
+                            int64_t dim = 512) {
+    cases.push_back(
+        {name, unit, target, [=](Harness& harness) { return time(harness, ratio, dim); }});
   };
   add("compress.csa.nvfp4.prefill", Unit::kCopy, 0.95, TimePrefill, 4);
   add("compress.hca.nvfp4.prefill", Unit::kCopy, 0.90, TimePrefill, 128);
   add("compress.csa.nvfp4.decode64", Unit::kMicroseconds, 4, TimeDecode, 4);
   add("compress.hca.nvfp4.decode64", Unit::kMicroseconds, 8, TimeDecode, 128);
+  add("compress.csa.nvfp4.d128.prefill", Unit::kCopy, 0, TimePrefill, 4, 128);
+  add("compress.hca.nvfp4.d128.prefill", Unit::kCopy, 0, TimePrefill, 128, 128);
+  add("compress.csa.nvfp4.d128.decode64", Unit::kMicroseconds, 0, TimeDecode, 4, 128);
 }
 
 }  // namespace kvcache::tools

@@ -48,9 +48,16 @@ bool IsWhole(const json& value) {
   return number == std::floor(number) && std::abs(number) <= 0x1p53;
 }
 
+// Exporters quote numbers, above all 64-bit ids.
+json Unquoted(const json& value) {
+  if (!value.is_string()) return value.is_structured() ? json(value.type()) : value;
+  const json number = json::parse(value.get<std::string>(), nullptr, false);
+  return number.is_number() ? number : value;
+}
+
 absl::StatusOr<int64_t> LengthOf(const json& object, const char* field) {
   if (!object.contains(field)) return Cause(field, " is missing");
-  const json& value = object[field];
+  const json value = Unquoted(object[field]);
   if (!IsWhole(value) || value.get<double>() < 0 || value.get<double>() > kMaxRequestTokens) {
     return Cause(field, " is ", Show(value), ", and must be a whole number from 0 to ",
                  kMaxRequestTokens);
@@ -74,7 +81,8 @@ absl::StatusOr<Request> ParseRequest(std::string_view line) {
   KVCACHE_ASSIGN_OR_RETURN(request.input_length, LengthOf(object, "input_length"));
   KVCACHE_ASSIGN_OR_RETURN(request.output_length, LengthOf(object, "output_length"));
   if (!object["hash_ids"].is_array()) return Cause("hash_ids is missing, or is not a list");
-  for (const json& id : object["hash_ids"]) {
+  for (const json& item : object["hash_ids"]) {
+    const json id = Unquoted(item);
     if (!IsWhole(id)) return Cause("hash_ids has ", Show(id), ", and must have whole numbers");
     request.hash_ids.push_back(id.is_number_unsigned() ? id.get<uint64_t>() : id.get<int64_t>());
   }
@@ -95,6 +103,9 @@ absl::StatusOr<std::vector<Request>> ReadTrace(File& file) {
   KVCACHE_ASSIGN_OR_RETURN(const std::string bytes, file.Read(0, file.size(), "text"));
   if (bytes.starts_with("\x1F\x8B")) return file.Error("the trace is compressed; gunzip it first");
   const std::string text = ToAscii(bytes);
+  if (text.starts_with('['))
+    return file.Error(
+        "line 1: the trace is one JSON array; `jq -c '.[]'` gives it a line for each request");
 
   std::vector<Request> requests;
   int64_t number = 1;

@@ -1,6 +1,5 @@
 #include "cuda/runtime.h"
 
-// NOLINTBEGIN(readability-named-parameter)
 namespace kvcache::cuda {
 namespace {
 
@@ -28,4 +27,3 @@ absl::Status Record(Event, Stream) { return NoCuda(); }
 absl::Status Wait(Event) { return NoCuda(); }
 
 }  // namespace kvcache::cuda
-// NOLINTEND(readability-named-parameter)

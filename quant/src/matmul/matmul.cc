@@ -65,22 +65,28 @@ absl::StatusOr<StaticScale> AlphaOf(const Scale& alpha, Device device) {
 }
 
 void MatmulOnCpu(const MatmulJob& job) {
+  constexpr uint32_t kRowsAtOnce = 16;
   // Decoding as nvfp4_static with a scale of 1 leaves the row scales for the end.
   Coding coding;
   coding.format = Format::kNvfp4Static;
-  std::vector<float> a(size_t{job.a.rows} * job.k);
+  std::vector<float> a(size_t{std::min(job.a.rows, kRowsAtOnce)} * job.k);
   std::vector<float> b(job.k);
-  const auto row_of_a = [&](size_t m) { return std::span(a).subspan(m * job.k, job.k); };
-  for (uint32_t m = 0; m < job.a.rows; ++m) DecodeRow(job.a.Row(m), coding, 1, row_of_a(m));
-  for (uint32_t n = 0; n < job.b.rows; ++n) {
-    DecodeRow(job.b.Row(n), coding, 1, b);
-    for (uint32_t m = 0; m < job.a.rows; ++m) {
-      const double sum =
-          std::transform_reduce(b.begin(), b.end(), row_of_a(m).begin(), 0.0, std::plus(),
-                                [](double x, double y) { return x * y; });
-      const float factor = job.alpha.At(0) * job.a.RowScale(m) * job.b.RowScale(n);
-      StoreValue(job.out.rows.At({0, m, 0}) + n * job.out.value_stride, job.out.dtype,
-                 ScaleSum(static_cast<float>(sum), factor, job.out.dtype));
+  const auto row_of_a = [&](size_t m) {
+    return std::span(a).subspan(m % kRowsAtOnce * job.k, job.k);
+  };
+  for (uint32_t first = 0; first < job.a.rows; first += kRowsAtOnce) {
+    const uint32_t end = std::min(first + kRowsAtOnce, job.a.rows);
+    for (uint32_t m = first; m < end; ++m) DecodeRow(job.a.Row(m), coding, 1, row_of_a(m));
+    for (uint32_t n = 0; n < job.b.rows; ++n) {
+      DecodeRow(job.b.Row(n), coding, 1, b);
+      for (uint32_t m = first; m < end; ++m) {
+        const double sum =
+            std::transform_reduce(b.begin(), b.end(), row_of_a(m).begin(), 0.0, std::plus(),
+                                  [](double x, double y) { return x * y; });
+        const float factor = job.alpha.At(0) * job.a.RowScale(m) * job.b.RowScale(n);
+        StoreValue(job.out.rows.At({0, m, 0}) + n * job.out.value_stride, job.out.dtype,
+                   ScaleSum(static_cast<float>(sum), factor, job.out.dtype));
+      }
     }
   }
 }

@@ -143,7 +143,7 @@ struct FaultSink {
   }
 
  private:
-  KVCACHE_HD static void Add(int64_t* counter, int64_t amount) {  // NOLINT(*-non-const-parameter)
+  KVCACHE_HD static void Add(int64_t* counter, int64_t amount) {
 #if defined(__CUDA_ARCH__)
     atomicAdd(reinterpret_cast<unsigned long long*>(counter), amount);
 #else

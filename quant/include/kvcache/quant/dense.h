@@ -43,7 +43,7 @@ class KVCACHE_API QuantizedTensor {
                                                Device device = {});
 
   const Quantized& view() const { return view_; }
-  operator const Quantized&() const { return view_; }  // NOLINT(*-explicit-*)
+  operator const Quantized&() const { return view_; }
   const Planes& planes() const { return view_.planes; }
 
  private:

@@ -46,7 +46,7 @@ class KVCACHE_API Tensor {
                                        Stream stream = nullptr);
 
   const TensorView& view() const { return view_; }
-  operator const TensorView&() const { return view_; }  // NOLINT(*-explicit-*)
+  operator const TensorView&() const { return view_; }
 
   template <class T>
   T* data() const {
