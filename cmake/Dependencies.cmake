@@ -27,7 +27,7 @@ endif()
 kvcache_require(absl "" absl::statusor abseil/abseil-cpp 20240722.0)
 
 set(SPDLOG_SYSTEM_INCLUDES ON)
-kvcache_require(spdlog "" spdlog::spdlog_header_only gabime/spdlog v1.14.1)
+kvcache_require(spdlog "" spdlog::spdlog_header_only gabime/spdlog v1.13.0)
 
 if(KVCACHE_BUILD_TOOLS OR KVCACHE_BUILD_TESTS)
   set(JSON_SystemInclude ON)

@@ -3,6 +3,7 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_array_equal
 
 import kvcache
@@ -111,3 +112,13 @@ def test_faults_are_raised_or_recorded(lib):
 
     with pytest.raises(ValueError if lib.device == "cpu" else kvcache.FaultError, match="64"):
         store_past_the_end()
+
+
+def test_pytorch_before_its_exchange_table(monkeypatch, device):
+    monkeypatch.delattr(torch.Tensor, "__dlpack_c_exchange_api__", raising=False)
+    layout = kvcache.PageLayout("bf16", 16)
+    with torch.device(device):
+        pages = torch.zeros(1, layout.page_bytes, dtype=torch.uint8)
+        rows, slots = torch.randn(2, 16, dtype=torch.bfloat16, requires_grad=True), torch.arange(2)
+    kvcache.store(layout, pages, slots, rows)
+    assert torch.equal(kvcache.dequantize(layout, pages, slots, dtype=rows.dtype), rows)

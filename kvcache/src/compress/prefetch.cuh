@@ -63,8 +63,8 @@ class SharedTables {
   uint32_t dim_;
 };
 
-// Pulls a guessed entry's rows into L2. Prefetch instructions are dropped on pages this cold, so
-// these are real copies, which nothing reads.
+// Pulls a guessed entry's rows into L2. The copies are only a way to load without waiting, and
+// nothing reads them.
 __device__ __forceinline__ void PrefetchEntry(const CompressJob& job, uint32_t entry,
                                               const Item* items) {
   __shared__ uint4 unread[kSegmentItems][kMaxGuessedDim * sizeof(float) / 16];
