@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import numbers
 import sys
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 Array: TypeAlias = Any
 """A PyTorch, CuPy or NumPy array. Any other that speaks DLPack works as an argument too."""
@@ -15,6 +16,7 @@ LIBRARIES = ("torch", "cupy", "numpy")
 # ml_dtypes' types, which NumPy and CuPy export only as integers of the same size.
 _STAND_INS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e8m0fnu": "uint8"}
 _NO_SYNC = -1
+_T = TypeVar("_T")
 
 
 def library_of(array: Array) -> str | None:
@@ -29,6 +31,21 @@ def shape_of(name: str, array: Array) -> tuple[int, ...]:
     if not hasattr(array, "shape"):
         raise TypeError(f"{name}: got {type(array).__name__}, needs an array")
     return tuple(array.shape)
+
+
+def expect(name: str, value: _T, kinds: tuple[type, ...], needed: str) -> _T:
+    """For arguments that Python code would otherwise compare or iterate, whatever they are."""
+    if not isinstance(value, kinds):
+        raise TypeError(f"{name}: got {type(value).__name__}, needs {needed}")
+    return value
+
+
+def integer(name: str, value: int) -> int:
+    return expect(name, value, (int, numbers.Integral), "an int")
+
+
+def planes_of(name: str, planes: Mapping[str, Array]) -> dict[str, Array]:
+    return dict(expect(name, planes, (dict, Mapping), "a dict of arrays"))
 
 
 def dtype_name(dtype: Any) -> str:

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -79,6 +79,7 @@ class Cache:
             raise TypeError(
                 "values, layers and num_pages go with a PageLayout, or in each CacheGroup"
             )
+        _arrays.expect("layout", layout, (list, tuple), "a PageLayout or a list of CacheGroup")
         if device is None:
             device = "cpu" if memory is None else _core.device_of(memory)
         self.device, self.library = _arrays.place(device, library or _arrays.library_of(memory))
@@ -107,11 +108,12 @@ class Cache:
         """A handle to an empty sequence. It is never valid again after `release`."""
         return self._native.add_sequence()
 
-    def reserve(self, batch: Mapping[int, int] | Iterable[tuple[int, int]]) -> Batch:
+    def reserve(self, batch: Mapping[int, int] | Sequence[tuple[int, int]]) -> Batch:
         """Lengthens each sequence by its tokens, or raises OutOfPagesError and changes nothing.
 
         New pages are cleared on the current stream. Call it outside graph capture.
         """
+        _arrays.expect("batch", batch, (Mapping, list, tuple), "a dict or a list of pairs")
         growths = list(batch.items() if isinstance(batch, Mapping) else batch)
         tokens = self._native.reserve(growths, _arrays.current_stream(self.library, self.device))
         count = len(growths)

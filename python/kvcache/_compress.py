@@ -39,7 +39,10 @@ def compress(
     shape = _arrays.shape_of("kv", kv)
     if len(shape) != 2:
         raise ValueError(f"kv: got shape {list(shape)}, needs [tokens, width]")
-    count, dim = shape[0] // max(ratio, 1), shape[1] // (2 if overlap else 1)
+    count, dim = (
+        shape[0] // max(_arrays.integer("ratio", ratio), 1),
+        shape[1] // (2 if overlap else 1),
+    )
     if format is None:
         result = _arrays.output(out, kv, (count, dim), dtype)
         plain = _PLAIN_FORMATS[_arrays.float_name(getattr(result, "dtype", type(result)))]

@@ -34,7 +34,7 @@ class Quantized:
         if self.format not in FORMAT_ROWS:
             raise ValueError(f"format: got {self.format!r}, needs one of {', '.join(FORMAT_ROWS)}")
         bits, tail = FORMAT_ROWS[self.format]
-        *leading, width = shape_of("codes", self.planes.get("codes"))
+        *leading, width = shape_of("codes", _arrays.planes_of("planes", self.planes).get("codes"))
         return (*leading, (2 * width if bits == 4 else width) + tail)
 
     def dequantize(
@@ -91,7 +91,8 @@ def tile_scales(scales: Array) -> Array:
 
 def untile_scales(tiled: Array, rows: int, columns: int) -> Array:
     """The uint8 [rows, columns] that `tile_scales` was given."""
-    scales = _arrays.empty(tiled, (rows, columns), "uint8")
+    shape = _arrays.integer("rows", rows), _arrays.integer("columns", columns)
+    scales = _arrays.empty(tiled, shape, "uint8")
     launch("untile_scales", tiled, scales)
     return scales
 

@@ -55,7 +55,7 @@ def store_quantized(
     **options: Unpack[LaunchOptions],
 ) -> None:
     """Copies rows that are already quantized, such as those of `gather`, into pages."""
-    launch("store_quantized", layout, pages, slots, dict(planes), options)
+    launch("store_quantized", layout, pages, slots, _arrays.planes_of("planes", planes), options)
 
 
 def gather(
@@ -73,7 +73,7 @@ def gather(
     selection, tokens = _selection.unpack(slots)
     if out is None:
         out = empty_planes(pages, (*tokens, *head_axes(layout)), layout.format, layout.dim)
-    planes = dict(out)
+    planes = _arrays.planes_of("out", out)
     launch("gather", layout, pages, selection, planes, options)
     return planes
 

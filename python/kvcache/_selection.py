@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from kvcache._arrays import Array, shape_of
+from kvcache._arrays import Array, integer, shape_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +41,15 @@ Selection: TypeAlias = "Array | PaddedSequences | PackedSequences | Positions"
 def unpack(slots: Selection) -> tuple[Any, tuple[int, ...]]:
     """What the extension takes, and the token axes of the result."""
     if isinstance(slots, PaddedSequences):
-        shape = (*shape_of("page_table", slots.page_table)[:1], slots.max_length)
+        shape = (
+            *shape_of("page_table", slots.page_table)[:1],
+            integer("max_length", slots.max_length),
+        )
         return ("padded", slots.page_table, slots.lengths, slots.max_length), shape
     if isinstance(slots, PackedSequences):
-        return ("packed", slots.page_table, slots.offsets, slots.total), (slots.total,)
+        return ("packed", slots.page_table, slots.offsets, slots.total), (
+            integer("total", slots.total),
+        )
     if isinstance(slots, Positions):
         shape = shape_of("positions", slots.positions)
         return ("positions", slots.page_table, slots.positions, slots.lengths), shape
