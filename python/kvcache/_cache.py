@@ -75,7 +75,11 @@ class Cache:
     ) -> None:
         if isinstance(layout, PageLayout):
             layout = [CacheGroup(layout, values, layers, num_pages)]
-        elif (values, layers, num_pages) != (None, 1, 0):
+        elif (
+            values is not None
+            or _arrays.integer("layers", layers) != 1
+            or _arrays.integer("num_pages", num_pages) != 0
+        ):
             raise TypeError(
                 "values, layers and num_pages go with a PageLayout, or in each CacheGroup"
             )

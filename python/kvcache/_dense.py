@@ -31,7 +31,7 @@ class Quantized:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the tensor that it stands for."""
-        if self.format not in FORMAT_ROWS:
+        if _arrays.expect("format", self.format, (str,), "a str") not in FORMAT_ROWS:
             raise ValueError(f"format: got {self.format!r}, needs one of {', '.join(FORMAT_ROWS)}")
         bits, tail = FORMAT_ROWS[self.format]
         *leading, width = shape_of("codes", _arrays.planes_of("planes", self.planes).get("codes"))
