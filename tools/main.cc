@@ -30,7 +30,7 @@ absl::StatusOr<LayoutSpec> LayoutOf(const Arguments& arguments) {
   return spec;
 }
 
-absl::StatusOr<Report> Run(const std::string& command, Arguments arguments) {
+absl::StatusOr<Report> Run(const std::string& command, const Arguments& arguments) {
   KVCACHE_ASSIGN_OR_RETURN(const LayoutSpec spec, LayoutOf(arguments));
   if (command == "layout") return ShowLayout(spec);
   KVCACHE_ASSIGN_OR_RETURN(const Device device, arguments.device == "auto"
