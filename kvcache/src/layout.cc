@@ -5,17 +5,15 @@
 #include "absl/strings/str_format.h"
 #include "errors.h"
 #include "paged/pages.h"
+#include "rounding.h"
 #include "rows/check.h"
 
 namespace kvcache {
 namespace {
 
 using internal::Invalid;
+using internal::RoundUp;
 using internal::Text;
-
-int64_t RoundUp(int64_t size, int64_t multiple) {
-  return (size + multiple - 1) / multiple * multiple;
-}
 
 // Planes in one run are interleaved row by row. Runs follow one another.
 std::vector<std::vector<PlaneKind>> RunsOf(const Record& record) {

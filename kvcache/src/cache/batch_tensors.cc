@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "errors.h"
+#include "rounding.h"
 
 namespace kvcache::internal {
 namespace {
@@ -10,8 +11,6 @@ namespace {
 constexpr int64_t kMaxBatchSequences = 65536;
 constexpr int64_t kMaxBatchTokens = int64_t{1} << 26;
 constexpr int64_t kMaxTableEntries = int64_t{1} << 28;
-
-int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 absl::Status CheckLimit(const char* name, int64_t value, int64_t most) {
   if (value >= 1 && value <= most) return absl::OkStatus();

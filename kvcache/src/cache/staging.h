@@ -5,6 +5,7 @@
 
 #include "cuda/runtime.h"
 #include "kvcache/quant/memory.h"
+#include "rounding.h"
 
 namespace kvcache::internal {
 
@@ -22,7 +23,7 @@ class Staging {
   template <class T>
   std::span<T> Take(int64_t count) {
     char* start = turns_[turn_].buffer.data<char>() + used_;
-    used_ += (count * static_cast<int64_t>(sizeof(T)) + kAlignment - 1) / kAlignment * kAlignment;
+    used_ += RoundUp(count * static_cast<int64_t>(sizeof(T)), kAlignment);
     return {reinterpret_cast<T*>(start), static_cast<size_t>(count)};
   }
 

@@ -3,6 +3,7 @@
 #include "cuda/runtime.h"
 #include "dense/planes.h"
 #include "errors.h"
+#include "rounding.h"
 
 namespace kvcache {
 namespace {
@@ -38,8 +39,8 @@ absl::Status Retile(const TensorView& linear, const TensorView& tiled, bool to_t
 }  // namespace
 
 std::array<int64_t, 2> TiledScaleShape(int64_t rows, int64_t columns) {
-  const auto round_up = [](int64_t size, int64_t tile) { return (size + tile - 1) / tile * tile; };
-  return {round_up(rows, internal::kTileRows), round_up(columns, internal::kTileColumns)};
+  return {internal::RoundUp(rows, internal::kTileRows),
+          internal::RoundUp(columns, internal::kTileColumns)};
 }
 
 absl::Status TileScales(const TensorView& linear, const TensorView& tiled, const Launch& launch) {
