@@ -29,10 +29,23 @@ kvcache_require(absl "" absl::statusor abseil/abseil-cpp 20240722.0)
 set(SPDLOG_SYSTEM_INCLUDES ON)
 kvcache_require(spdlog "" spdlog::spdlog_header_only gabime/spdlog v1.13.0)
 
+set(JSON_SystemInclude ON)
+kvcache_require(nlohmann_json 3.9 nlohmann_json::nlohmann_json nlohmann/json v3.11.3)
+
+# Only SHA-256 is taken from OpenSSL. From the static library it is hidden, and so never meets the
+# host's own OpenSSL.
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+cmake_path(REPLACE_FILENAME OPENSSL_CRYPTO_LIBRARY libcrypto.a OUTPUT_VARIABLE static_crypto)
+add_library(kvcache_sha256 INTERFACE)
+if(EXISTS ${static_crypto})
+  target_include_directories(kvcache_sha256 SYSTEM INTERFACE ${OPENSSL_INCLUDE_DIR})
+  target_link_libraries(kvcache_sha256 INTERFACE ${static_crypto})
+else()
+  target_link_libraries(kvcache_sha256 INTERFACE OpenSSL::Crypto)
+endif()
+
 if(KVCACHE_BUILD_TOOLS OR KVCACHE_BUILD_TESTS)
-  set(JSON_SystemInclude ON)
   kvcache_require(CLI11 "" CLI11::CLI11 CLIUtils/CLI11 v2.4.2)
-  kvcache_require(nlohmann_json 3.9 nlohmann_json::nlohmann_json nlohmann/json v3.11.3)
 endif()
 
 if(KVCACHE_BUILD_TESTS)

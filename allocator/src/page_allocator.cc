@@ -1,171 +1,119 @@
-#include "kvcache/allocator/page_allocator.h"
+// Making an allocator, and looking into it.
 
-#include <bit>
-#include <new>
+#include <numeric>
 
-#include "absl/strings/str_cat.h"
+#include "state.h"
 
 namespace kvcache {
 namespace {
 
-template <class... Pieces>
-absl::Status Invalid(const Pieces&... pieces) {
-  return absl::InvalidArgumentError(absl::StrCat(pieces...));
+using internal::BadArgument;
+using internal::CheckRange;
+
+constexpr int64_t kMaxPages = int64_t{1} << 28;
+constexpr int64_t kMaxBlockTokens = int64_t{1} << 24;
+constexpr int64_t kMaxEvents = int64_t{1} << 24;
+
+absl::Status CheckSpec(const PoolSpec& spec, bool has_host) {
+  ALLOCATOR_TRY(CheckRange("num_pages", spec.num_pages, 1, kMaxPages));
+  ALLOCATOR_TRY(CheckRange("host_pages", spec.host_pages, 0, kMaxPages));
+  if ((spec.host_pages > 0) != has_host) {
+    return BadArgument("host_pages: got some in only a part of the groups, needs all or none");
+  }
+  ALLOCATOR_TRY(CheckRange("rows_per_page", spec.rows_per_page, 1, kMaxBlockTokens));
+  ALLOCATOR_TRY(CheckRange("ratio", spec.ratio, 1, kMaxBlockTokens / spec.rows_per_page));
+  if (!spec.window.has_value()) return absl::OkStatus();
+  if (spec.ratio != 1) return BadArgument("ratio: got ", spec.ratio, ", needs 1 with a window");
+  ALLOCATOR_TRY(CheckRange("window", spec.window->tokens, 0, kMaxBlockTokens));
+  return CheckRange("window stride", spec.window->stride, 1, kMaxBlockTokens);
 }
 
-absl::Status OutOfHostMemory() { return absl::UnavailableError("out of host memory"); }
-
-// An id is the sequence's generation above its index.
-uint32_t IndexPart(SequenceId id) { return static_cast<uint32_t>(id); }
-uint32_t GenerationPart(SequenceId id) {
-  return static_cast<uint32_t>(static_cast<uint64_t>(id) >> 32);
+absl::StatusOr<int64_t> BlockTokensOf(std::span<const PoolSpec> groups) {
+  if (groups.empty()) return BadArgument("groups: got none, needs at least one");
+  ALLOCATOR_TRY(CheckRange("groups", std::ssize(groups), 1, PageAllocator::kMaxGroups));
+  int64_t block = 1;
+  for (const PoolSpec& spec : groups) {
+    ALLOCATOR_TRY(CheckSpec(spec, groups[0].host_pages > 0));
+    for (const int64_t size :
+         {spec.rows_per_page * spec.ratio, spec.window.value_or(Window{}).stride}) {
+      block = std::lcm(block, size);
+      if (block > kMaxBlockTokens) {
+        return BadArgument("groups: got pages that line up only every ", block,
+                           " tokens, needs at most ", kMaxBlockTokens);
+      }
+    }
+  }
+  for (const PoolSpec& spec : groups) {
+    const int64_t span = spec.window.has_value() ? spec.window->tokens : block;
+    // The index keeps this many page ids for each entry that it has room for.
+    if (span / (spec.rows_per_page * spec.ratio) >
+        kMaxPages / std::max(spec.num_pages, spec.host_pages)) {
+      return BadArgument("rows_per_page: got ", spec.rows_per_page, ", which is too few for ", span,
+                         " tokens in a pool of this size");
+    }
+  }
+  return block;
 }
 
 }  // namespace
 
-absl::StatusOr<PageAllocator> PageAllocator::Create(std::span<const PoolSpec> groups) try {
-  if (groups.empty()) return Invalid("groups: got none, needs at least one");
-  PageAllocator allocator;
-  for (const PoolSpec& spec : groups) {
-    if (spec.num_pages < 1 || spec.num_pages > kMaxLength) {
-      return Invalid("num_pages: got ", spec.num_pages, ", needs 1 to ", kMaxLength);
-    }
-    if (spec.tokens_per_page < 1 || spec.tokens_per_page > kMaxLength) {
-      return Invalid("tokens_per_page: got ", spec.tokens_per_page, ", needs 1 to ", kMaxLength);
-    }
-    allocator.groups_.push_back(
-        {PagePool(static_cast<int32_t>(spec.num_pages)), spec.tokens_per_page});
-  }
-  return allocator;
-} catch (const std::bad_alloc&) {
-  return OutOfHostMemory();
+absl::StatusOr<EvictionFactory> ParseEviction(std::string_view name) {
+  if (name == "adaptive") return EvictionFactory(MakeAdaptive);
+  if (name == "lru") return EvictionFactory(MakeLru);
+  return BadArgument("eviction: got \"", std::string(name), "\", needs adaptive or lru");
 }
 
-absl::StatusOr<SequenceId> PageAllocator::AddSequence() try {
-  if (released_.empty()) {
-    // Room for every index now, so that Release never allocates.
-    released_.reserve(std::bit_ceil(sequences_.size() + 1));
-    sequences_.push_back({.tables = std::vector<std::vector<PageId>>(groups_.size())});
-    released_.push_back(static_cast<uint32_t>(sequences_.size() - 1));
-  }
-  const uint32_t index = released_.back();
-  released_.pop_back();
-  return SequenceId{(uint64_t{++sequences_[index].generation} << 32) | index};
-} catch (const std::bad_alloc&) {
-  return OutOfHostMemory();
-}
-
-absl::Status PageAllocator::Reserve(std::span<const Growth> batch) try {
-  if (absl::Status status = CheckBatch(batch); !status.ok()) return status;
-  for (size_t group = 0; group < groups_.size(); ++group) {
-    const int32_t free_pages = groups_[group].pool.free_pages();
-    int64_t needed = 0;
-    for (const Growth& growth : batch) {
-      Sequence& sequence = sequences_[IndexPart(growth.sequence)];
-      std::vector<PageId>& table = sequence.tables[group];
-      const size_t pages = groups_[group].PagesFor(sequence.length + growth.tokens);
-      needed += static_cast<int64_t>(pages - table.size());
-      // Tables get their room first, so that the loop below cannot fail halfway.
-      if (needed <= free_pages) table.reserve(std::bit_ceil(pages));
+absl::StatusOr<PageAllocator> PageAllocator::Create(std::span<const PoolSpec> groups,
+                                                    const AllocatorOptions& options) {
+  return internal::CatchNoMemory([&]() -> absl::StatusOr<PageAllocator> {
+    const absl::StatusOr<int64_t> block = BlockTokensOf(groups);
+    ALLOCATOR_TRY(block.status());
+    ALLOCATOR_TRY(CheckRange("checkpoint_tokens", options.checkpoint_tokens, 1, kMaxLength));
+    ALLOCATOR_TRY(CheckRange("max_events", options.max_events, 0, kMaxEvents));
+    if (options.eviction) {
+      auto state = std::make_unique<internal::AllocatorState>(groups, *block, options);
+      if (state->cache.index(EntryKind::kBlock).has_policy())
+        return PageAllocator(std::move(state));
     }
-    if (needed > free_pages) {
-      return absl::ResourceExhaustedError(absl::StrCat("out of pages: the batch needs ", needed,
-                                                       " in group ", group, ", and ", free_pages,
-                                                       " are free"));
-    }
-  }
-  for (const Growth& growth : batch) {
-    Sequence& sequence = sequences_[IndexPart(growth.sequence)];
-    Resize(sequence, sequence.length + growth.tokens);
-  }
-  return absl::OkStatus();
-} catch (const std::bad_alloc&) {
-  return OutOfHostMemory();
+    return BadArgument("eviction: got no policy, needs one");
+  });
 }
 
-absl::Status PageAllocator::Truncate(SequenceId sequence, int64_t length) {
-  const absl::StatusOr<uint32_t> index = IndexOf(sequence);
-  if (!index.ok()) return index.status();
-  Sequence& found = sequences_[*index];
-  if (length < 0 || length > found.length) {
-    return Invalid("length: got ", length, ", needs 0 to the sequence's ", found.length);
-  }
-  Resize(found, length);
-  return absl::OkStatus();
-}
+PageAllocator::PageAllocator(std::unique_ptr<internal::AllocatorState> state)
+    : state_(std::move(state)) {}
+PageAllocator::PageAllocator(PageAllocator&&) noexcept = default;
+PageAllocator& PageAllocator::operator=(PageAllocator&&) noexcept = default;
+PageAllocator::~PageAllocator() = default;
 
-absl::Status PageAllocator::Release(SequenceId sequence) {
-  if (absl::Status status = Truncate(sequence, 0); !status.ok()) return status;
-  Sequence& found = sequences_[IndexPart(sequence)];
-  for (std::vector<PageId>& table : found.tables) table = std::vector<PageId>();
-  // An index whose generations have run out is retired, or an old id would come back to life.
-  if (++found.generation != 0) released_.push_back(IndexPart(sequence));
-  return absl::OkStatus();
-}
+int64_t PageAllocator::block_tokens() const { return state_->block_tokens.value(); }
+const Counters& PageAllocator::counters() const { return state_->cache.counters; }
+const Transfers& PageAllocator::transfers() const { return state_->cache.transfers; }
 
 absl::StatusOr<int64_t> PageAllocator::Length(SequenceId sequence) const {
-  const absl::StatusOr<uint32_t> index = IndexOf(sequence);
-  if (!index.ok()) return index.status();
-  return sequences_[*index].length;
+  ALLOCATOR_TRY(state_->Check(sequence));
+  return (*state_)[sequence].committed;
+}
+
+absl::StatusOr<int64_t> PageAllocator::ReservedLength(SequenceId sequence) const {
+  ALLOCATOR_TRY(state_->Check(sequence));
+  return (*state_)[sequence].reserved;
 }
 
 absl::StatusOr<std::span<const PageId>> PageAllocator::PageTable(SequenceId sequence,
                                                                  int group) const {
-  const absl::StatusOr<uint32_t> index = IndexOf(sequence);
-  if (!index.ok()) return index.status();
-  if (absl::Status status = CheckGroup(group); !status.ok()) return status;
-  return std::span<const PageId>(sequences_[*index].tables[group]);
+  ALLOCATOR_TRY(state_->CheckOnDevice(sequence));
+  ALLOCATOR_TRY(state_->CheckGroup(group));
+  return std::span<const PageId>((*state_)[sequence].tables[group].pages);
 }
 
 absl::StatusOr<int64_t> PageAllocator::FreePages(int group) const {
-  if (absl::Status status = CheckGroup(group); !status.ok()) return status;
-  return groups_[group].pool.free_pages();
+  ALLOCATOR_TRY(state_->CheckGroup(group));
+  return state_->cache.groups[group].device.available();
 }
 
-absl::StatusOr<uint32_t> PageAllocator::IndexOf(SequenceId sequence) const {
-  const uint32_t index = IndexPart(sequence);
-  const uint32_t generation = GenerationPart(sequence);
-  if (index < sequences_.size() && generation % 2 == 1 &&
-      sequences_[index].generation == generation) {
-    return index;
-  }
-  return Invalid("sequence: got ", static_cast<uint64_t>(sequence),
-                 ", which was released or never added; needs a live one");
-}
-
-absl::Status PageAllocator::CheckGroup(int group) const {
-  if (static_cast<size_t>(group) < groups_.size()) return absl::OkStatus();
-  return Invalid("group: got ", group, ", needs one under ", groups_.size());
-}
-
-absl::Status PageAllocator::CheckBatch(std::span<const Growth> batch) {
-  ++batches_;
-  for (const Growth& growth : batch) {
-    const absl::StatusOr<uint32_t> index = IndexOf(growth.sequence);
-    if (!index.ok()) return index.status();
-    Sequence& sequence = sequences_[*index];
-    if (sequence.last_batch == batches_) {
-      return Invalid("batch: got sequence ", static_cast<uint64_t>(growth.sequence),
-                     " twice, needs each once");
-    }
-    sequence.last_batch = batches_;
-    if (growth.tokens < 0 || growth.tokens > kMaxLength - sequence.length) {
-      return Invalid("tokens: got ", growth.tokens, ", needs 0 to ", kMaxLength - sequence.length);
-    }
-  }
-  return absl::OkStatus();
-}
-
-// Pages go back last first, so that undoing a reservation restores the order of the pool.
-void PageAllocator::Resize(Sequence& sequence, int64_t length) {
-  for (size_t group = 0; group < groups_.size(); ++group) {
-    std::vector<PageId>& table = sequence.tables[group];
-    PagePool& pool = groups_[group].pool;
-    const size_t pages = groups_[group].PagesFor(length);
-    while (table.size() < pages) table.push_back(pool.Allocate());
-    for (; table.size() > pages; table.pop_back()) pool.Free(table.back());
-  }
-  sequence.length = length;
+absl::StatusOr<int64_t> PageAllocator::PagesInEntry(int group) const {
+  ALLOCATOR_TRY(state_->CheckGroup(group));
+  return state_->cache.groups[group].entry_pages;
 }
 
 }  // namespace kvcache

@@ -1,89 +1,158 @@
 #pragma once
 
-#include <cstdint>
+#include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kvcache/allocator/page_pool.h"
+#include "kvcache/allocator/eviction.h"
+#include "kvcache/allocator/metrics.h"
+#include "kvcache/allocator/prefix.h"
+#include "kvcache/allocator/step.h"
 
 namespace kvcache {
 
-// Names a sequence of the allocator that made it. It is never valid again after Release, and the
-// zero value never is.
-enum class SequenceId : uint64_t {};
+// A sequence of length n needs only its rows from n / stride * stride - tokens.
+struct Window {
+  int64_t tokens = 0;
+  int64_t stride = 1;
+  // A step writes only the rows that are needed after it, as the compressor does with its state.
+  bool tail_only = false;
 
+  friend bool operator==(const Window&, const Window&) = default;
+};
+
+// One group's pages.
 struct PoolSpec {
   int64_t num_pages = 0;
-  int64_t tokens_per_page = 64;
+  int64_t rows_per_page = 64;
+  int64_t ratio = 1;               // Tokens to a row. The row exists once its last token does.
+  std::optional<Window> window{};  // Needs a ratio of 1.
+  int64_t host_pages = 0;          // For the host tier: in every group, or in none.
 };
 
-struct Growth {
-  SequenceId sequence{};
-  int64_t tokens = 0;
+struct AllocatorOptions {
+  EvictionFactory eviction = MakeAdaptive;  // For blocks on the device. All else is LRU.
+  // As it grows, a sequence leaves one checkpoint behind in each run of this many tokens, and also
+  // those at the end of its prompt and where it branched off a cached one.
+  int64_t checkpoint_tokens = 8192;
+  int64_t max_events = 0;  // How many may wait for TakeEvents. With 0 there are none.
 };
 
-// Gives each sequence a page table in each of its groups, which have a pool each. It knows page
-// ids and never bytes. One thread at a time may change it, and a failed call changes nothing.
-class __attribute__((visibility("default"))) PageAllocator {
+namespace internal {
+struct AllocatorState;
+}
+
+// Gives each sequence a page table in each group, and shares pages between equal prefixes. It knows
+// page ids and never bytes, and the same calls give the same ids.
+//
+// One thread at a time may use it. A failed call changes nothing, and kResourceExhausted means out
+// of pages. References and spans that it returns are valid until the next non-const call.
+class KVCACHE_ALLOCATOR_API PageAllocator {
  public:
   // Lengths reach kernels as int32.
   static constexpr int64_t kMaxLength = (int64_t{1} << 31) - 1;
+  static constexpr int kMaxGroups = 16;
+  static constexpr int kMaxOpenSteps = 8;
 
-  static absl::StatusOr<PageAllocator> Create(std::span<const PoolSpec> groups);
+  static absl::StatusOr<PageAllocator> Create(std::span<const PoolSpec> groups,
+                                              const AllocatorOptions& options = {});
 
-  PageAllocator(PageAllocator&&) = default;
-  PageAllocator& operator=(PageAllocator&&) = default;
-  PageAllocator(const PageAllocator&) = delete;
-  PageAllocator& operator=(const PageAllocator&) = delete;
-  ~PageAllocator() = default;
+  PageAllocator(PageAllocator&&) noexcept;
+  PageAllocator& operator=(PageAllocator&&) noexcept;
+  ~PageAllocator();
 
-  // An empty sequence, with no pages.
-  absl::StatusOr<SequenceId> AddSequence();
+  // Sequences
 
-  // Lengthens every sequence of the batch, or none: kResourceExhausted means out of pages.
-  absl::Status Reserve(std::span<const Growth> batch);
+  // Starts with the longest cached prefix, which Length then gives. If the part in the host tier
+  // does not fit, it is left out.
+  absl::StatusOr<SequenceId> AddSequence(const Prompt& prompt = {});
 
-  // Shortens a sequence, and frees the pages that it no longer reaches.
+  // Gives the ids of later tokens, before or after their step. Without ids, pages are not shared.
+  // `position` must be the count of ids so far.
+  absl::Status AppendTokens(SequenceId sequence, int64_t position, std::span<const Token> tokens,
+                            std::span<const Media> media = {});
+
+  // These two need a sequence that is in no open step, and a length that every window still
+  // covers, or give kOutOfRange. Ids past that length are forgotten.
+  absl::StatusOr<SequenceId> Fork(SequenceId sequence, std::optional<int64_t> length = {});
   absl::Status Truncate(SequenceId sequence, int64_t length);
 
+  // The pages of a sequence in an open step stay out of use until that step ends.
   absl::Status Release(SequenceId sequence);
 
+  // Steps
+
+  // Lengthens every sequence of the batch in every group, or none. A sequence may be in several
+  // open steps, but none may follow one in which it has drafts.
+  absl::StatusOr<const StepPlan*> Reserve(std::span<const Growth> batch);
+
+  // Ends the oldest open step, whose rows have been written, and publishes its whole blocks.
+  // `accepted` has a count of tokens for each of the batch; with none, all are. If drafts are
+  // rejected, the ids past the new length are forgotten.
+  absl::Status Commit(StepId step, std::span<const int64_t> accepted = {});
+
+  // Undoes the newest open step, which must not be running. What it evicted stays evicted.
+  absl::Status Abort(StepId step);
+
+  // The prefix cache
+
+  absl::StatusOr<Match> Lookup(const Prompt& prompt) const;
+
+  // Keeps the cached part of a prompt, its last token included, on the device until the result is
+  // released. Length says how much that is.
+  absl::StatusOr<SequenceId> Pin(const Prompt& prompt);
+
+  // Forgets every entry that nothing uses, in both tiers.
+  void DropCached();
+
+  absl::StatusOr<std::vector<PrefixEvent>> TakeEvents();
+
+  // Tokens from one place where a hit can end to the next: a whole number of pages in every group.
+  int64_t block_tokens() const;
+  // One for each whole block.
+  absl::StatusOr<std::vector<PrefixKey>> KeysOf(const Prompt& prompt) const;
+  absl::StatusOr<std::span<const PrefixKey>> PublishedKeys(SequenceId sequence) const;
+  std::optional<Tier> Find(const Entry& entry) const;
+
+  // Beyond the device
+
+  // Moves a sequence that is in no open step to the host pool, and back. In between it can only be
+  // released or given ids.
+  absl::Status Suspend(SequenceId sequence);
+  absl::Status Resume(SequenceId sequence);
+
+  // Plans copying entries out, or gives kNotFound unless all are on the device.
+  absl::Status Export(std::span<const Entry> entries);
+  // Adds the entries that the device lacks, or none, and plans filling them. Prefixes go first.
+  absl::Status Import(std::span<const Entry> entries);
+  // How many of a group's pages are in a block, or in a checkpoint if it has a window.
+  absl::StatusOr<int64_t> PagesInEntry(int group) const;
+
+  // What the latest successful AddSequence, Pin, Reserve, Suspend, Resume, Export or Import needs.
+  const Transfers& transfers() const;
+
+  // Looking in
+
+  // In committed tokens, and with those of open steps too.
   absl::StatusOr<int64_t> Length(SequenceId sequence) const;
-
-  // Valid until the allocator next changes.
+  absl::StatusOr<int64_t> ReservedLength(SequenceId sequence) const;
   absl::StatusOr<std::span<const PageId>> PageTable(SequenceId sequence, int group = 0) const;
-
+  // What a step can have: it counts pages that only hold cached prefixes.
   absl::StatusOr<int64_t> FreePages(int group = 0) const;
 
+  const Counters& counters() const;
+  // The counters, and gauges of pages, entries, sequences and steps.
+  std::vector<Metric> Metrics() const;
+
+  // Recounts everything, and gives kInternal if any invariant is broken.
+  absl::Status Audit() const;
+
  private:
-  struct Group {
-    PagePool pool;
-    int64_t tokens_per_page;
+  explicit PageAllocator(std::unique_ptr<internal::AllocatorState> state);
 
-    size_t PagesFor(int64_t length) const {
-      return (length + tokens_per_page - 1) / tokens_per_page;
-    }
-  };
-
-  struct Sequence {
-    uint32_t generation = 0;  // Odd while it is live.
-    uint64_t last_batch = 0;  // Finds a sequence that one batch names twice.
-    int64_t length = 0;
-    std::vector<std::vector<PageId>> tables{};
-  };
-
-  PageAllocator() = default;
-
-  absl::StatusOr<uint32_t> IndexOf(SequenceId sequence) const;
-  absl::Status CheckGroup(int group) const;
-  absl::Status CheckBatch(std::span<const Growth> batch);
-  void Resize(Sequence& sequence, int64_t length);
-
-  std::vector<Group> groups_;
-  std::vector<Sequence> sequences_;
-  std::vector<uint32_t> released_;
-  uint64_t batches_ = 0;
+  std::unique_ptr<internal::AllocatorState> state_;
 };
 
 }  // namespace kvcache

@@ -1,0 +1,86 @@
+#pragma once
+
+// What a scheduler asks of the allocator for a step, and the work that comes back.
+
+#include <cstdint>
+#include <vector>
+
+namespace kvcache {
+
+// A plain integer, because page tables go to kernels as they are. -1 is no page.
+using PageId = int32_t;
+
+// Names a sequence of the allocator that made it. It is never valid again after Release, and the
+// zero value never is.
+enum class SequenceId : uint64_t {};
+
+enum class StepId : uint64_t {};
+
+struct Growth {
+  SequenceId sequence{};
+  int64_t tokens = 0;  // 0 only puts the sequence in the page tables.
+  int64_t drafts = 0;  // How many of the last of them may be rejected.
+};
+
+// Numbers the Transfers of one allocator, from 1. 0 is none.
+using Ticket = uint64_t;
+
+// A reserved step. Its vectors follow the order of the batch.
+struct StepPlan {
+  struct Sequence {
+    SequenceId id{};
+    int32_t index = 0;  // Small, and no other live sequence's: for arrays of your own.
+    int32_t start = 0;  // The position of the first new token.
+    int32_t length = 0;
+    // For CompressBatch::drafts: the drafts, or the tokens since the last block boundary if that
+    // is to be a checkpoint.
+    int32_t unsettled = 0;
+  };
+
+  struct Table {
+    const PageId* pages = nullptr;  // Position p is on pages[p / (rows_per_page * ratio)].
+    int32_t first = 0;              // Entries before it are -1: the window has left them.
+    int32_t end = 0;
+    int32_t changed = 0;  // Entries from `first` to here are as in the sequence's last plan.
+    int32_t rows = 0;
+    int32_t written_from = 0;  // The first position that may be written.
+  };
+
+  struct Group {
+    std::vector<Table> tables;
+    // To do first, in every layer. No page is in two of the lists.
+    std::vector<PageId> clears;
+    std::vector<PageId> copy_from;
+    std::vector<PageId> copy_to;
+  };
+
+  StepId id{};
+  std::vector<Sequence> sequences;
+  std::vector<Group> groups;
+  int64_t tokens = 0;
+  Ticket after = 0;  // These transfers must end before the step starts,
+  Ticket loads = 0;  // and these must have filled a layer before the step uses it.
+};
+
+// Page copies that one call needs. Run them in the order of their tickets, after the steps that
+// have ended, and within one in the order of the lists below.
+struct Transfers {
+  struct Move {
+    PageId device = -1;
+    // A page of the host pool. For exports and imports, a place among the entries' pages of this
+    // group: the entry's index times PagesInEntry, plus the page's.
+    int32_t far = 0;
+  };
+
+  struct Group {
+    std::vector<Move> offloads;
+    std::vector<Move> exports;
+    std::vector<Move> onloads;
+    std::vector<Move> imports;
+  };
+
+  Ticket ticket = 0;  // 0 if there is nothing to do.
+  std::vector<Group> groups;
+};
+
+}  // namespace kvcache

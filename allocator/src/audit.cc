@@ -1,0 +1,153 @@
+// Recounts every reference from the sequences, steps and entries, and compares with the pools.
+
+#include <map>
+
+#include "state.h"
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define ALLOCATOR_EXPECT(condition, ...) \
+  if (!(condition)) return Refusal(absl::StatusCode::kInternal, "audit: ", __VA_ARGS__)
+
+namespace kvcache {
+namespace internal {
+namespace {
+
+class Auditor {
+ public:
+  explicit Auditor(AllocatorState& state) : state_(state), cache_(state.cache) {
+    for (const Group& group : cache_.groups) {
+      for (const PagePool* pool : {&group.device, &group.host}) counts_[pool].resize(pool->size());
+    }
+    for (const PrefixIndex& index : cache_.indices()) holds_[&index].resize(index.capacity());
+  }
+
+  absl::Status Run() {
+    std::vector<int> open(state_.sequences.size());
+    for (uint64_t number = state_.oldest_step; number < state_.next_step; ++number) {
+      const OpenStep& step = state_.StepAt(number);
+      for (const OpenStep::Member& member : step.members) ++open[member.sequence];
+      for (const OpenStep::Replaced& old : step.replaced) {
+        if (old.page >= 0) ++counts_[&cache_.groups[old.group].device][old.page].live;
+      }
+    }
+    int64_t live = 0;
+    int64_t suspended = 0;
+    for (size_t index = 0; index < open.size(); ++index) {
+      const Sequence& sequence = state_.sequences[index];
+      const bool valid = sequence.generation % 2 == 1;
+      ALLOCATOR_EXPECT(sequence.open_steps == open[index], "sequence ", index,
+                       " miscounts its steps");
+      ALLOCATOR_EXPECT(sequence.tables.empty() == (!valid && open[index] == 0), "sequence ", index,
+                       " outlives its release");
+      live += valid ? 1 : 0;
+      suspended += sequence.suspended ? 1 : 0;
+      if (!sequence.tables.empty()) ALLOCATOR_TRY(CountSequence(index, sequence));
+    }
+    ALLOCATOR_EXPECT(live == state_.live_sequences && suspended == state_.suspended_sequences,
+                     "sequences are miscounted");
+    for (const PrefixIndex& index : cache_.indices()) ALLOCATOR_TRY(CountEntries(index));
+    for (size_t group = 0; group < cache_.groups.size(); ++group) {
+      ALLOCATOR_TRY(Compare(group, cache_.groups[group].device));
+      ALLOCATOR_TRY(Compare(group, cache_.groups[group].host));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status CountSequence(size_t number, const Sequence& sequence) {
+    ALLOCATOR_EXPECT(sequence.open_steps > 0 ? sequence.committed <= sequence.reserved
+                                             : sequence.committed == sequence.reserved,
+                     "sequence ", number, " has tokens that no step reserved");
+    ALLOCATOR_EXPECT(state_.Retains(sequence, sequence.committed), "sequence ", number,
+                     " lost its window");
+    for (size_t index = 0; index < cache_.groups.size(); ++index) {
+      Group& group = cache_.groups[index];
+      const Table& table = sequence.tables[index];
+      auto& counts = counts_[&group.pool(sequence.suspended ? Tier::kHost : Tier::kDevice)];
+      ALLOCATOR_EXPECT(std::ssize(table.pages) == group.PagesFor(sequence.reserved), "sequence ",
+                       number, " has a table of the wrong size");
+      const int64_t needed_from = group.page_tokens.Floor(table.valid_from);
+      const int64_t needed_to =
+          table.valid_from < sequence.committed ? group.PagesFor(sequence.committed) : 0;
+      for (int64_t entry = 0; entry < std::ssize(table.pages); ++entry) {
+        const PageId page = table.pages[entry];
+        ALLOCATOR_EXPECT(page >= 0 ? entry >= table.first && page < std::ssize(counts)
+                                   : entry < needed_from || entry >= needed_to,
+                         "sequence ", number, " has ", page, " at entry ", entry, " of group ",
+                         index);
+        if (page >= 0) ++counts[page].live;
+      }
+    }
+    const int64_t ready =
+        std::min(state_.block_tokens.Floor(sequence.committed), std::ssize(sequence.ids.keys()));
+    ALLOCATOR_EXPECT(std::ssize(sequence.blocks) == (sequence.suspended ? 0 : ready), "sequence ",
+                     number, " has published the wrong number of blocks");
+    const PrefixIndex& blocks = cache_.index(EntryKind::kBlock);
+    for (size_t block = 0; block < sequence.blocks.size(); ++block) {
+      const int32_t entry = sequence.blocks[block];
+      if (entry < 0) continue;
+      ALLOCATOR_EXPECT(blocks.KeyOf(entry) == sequence.ids.keys()[block], "sequence ", number,
+                       " holds another's block");
+      ++holds_[&blocks][entry];
+    }
+    if (sequence.checkpoint >= 0)
+      ++holds_[&cache_.index(EntryKind::kCheckpoint)][sequence.checkpoint];
+    return absl::OkStatus();
+  }
+
+  absl::Status CountEntries(const PrefixIndex& index) {
+    int32_t size = 0;
+    int32_t idle = 0;
+    for (int32_t entry = 0; entry < index.capacity(); ++entry) {
+      const int32_t holds = holds_[&index][entry];
+      ALLOCATOR_EXPECT(index.HoldsOf(entry) == holds && (holds == 0 || index.Exists(entry)),
+                       "entry ", entry, " miscounts its holds");
+      if (!index.Exists(entry)) continue;
+      ++size;
+      idle += holds == 0 ? 1 : 0;
+      ALLOCATOR_EXPECT(index.Find(index.KeyOf(entry)) == entry &&
+                           cache_.Find({index.kind(), index.KeyOf(entry)}) == index.tier(),
+                       "entry ", entry, " cannot be found, or is there twice");
+      for (size_t place = 0; place < index.slots().size(); ++place) {
+        const PageId page = index.PagesOf(entry)[place];
+        if (page < 0) continue;
+        PagePool::Page& count = counts_[index.slots()[place].pool][page];
+        ++count.cached;
+        count.live += holds > 0 ? 1 : 0;
+      }
+    }
+    ALLOCATOR_EXPECT(size == index.size() && idle == index.idle(), "entries are miscounted");
+    return absl::OkStatus();
+  }
+
+  absl::Status Compare(size_t group, const PagePool& pool) {
+    std::vector<int> listed(pool.size());
+    for (int32_t place = 0; place < pool.free(); ++place) ++listed[pool.FreeAt(place)];
+    const std::vector<PagePool::Page>& counts = counts_[&pool];
+    int32_t idle = 0;
+    for (PageId page = 0; page < pool.size(); ++page) {
+      const PagePool::Page& count = counts[page];
+      ALLOCATOR_EXPECT(pool[page].live == count.live && pool[page].cached == count.cached, "page ",
+                       page, " of group ", group, " miscounts its references");
+      ALLOCATOR_EXPECT(listed[page] == (count.live + count.cached == 0 ? 1 : 0), "page ", page,
+                       " of group ", group, " is lost, or free while in use");
+      idle += count.live == 0 && count.cached > 0 ? 1 : 0;
+    }
+    ALLOCATOR_EXPECT(idle == pool.idle(), "group ", group, " miscounts its cached pages");
+    return absl::OkStatus();
+  }
+
+  AllocatorState& state_;
+  PrefixCache& cache_;
+  std::map<const PagePool*, std::vector<PagePool::Page>> counts_;
+  std::map<const PrefixIndex*, std::vector<int32_t>> holds_;
+};
+
+}  // namespace
+}  // namespace internal
+
+absl::Status PageAllocator::Audit() const {
+  return internal::CatchNoMemory([&] { return internal::Auditor(*state_).Run(); });
+}
+
+}  // namespace kvcache

@@ -1,0 +1,173 @@
+// Entries are sorted into kinds, each with a queue in LRU order, and a ReuseModel says which
+// queue's oldest is worth least. Time is the count of entries that have gone idle.
+
+#include <algorithm>
+#include <vector>
+
+#include "eviction/queues.h"
+#include "eviction/reuse_model.h"
+#include "kvcache/allocator/eviction.h"
+
+namespace kvcache {
+namespace {
+
+using internal::ReuseModel;
+
+// The oldest entry goes unless another is worth less than this share of it. So with no clear
+// evidence the policy is LRU.
+constexpr double kClearlyLess = 0.6;
+constexpr uint32_t kMostTurns = 63;
+constexpr uint32_t kMostUses = 3;
+// A request that adds more entries than this brings a document, and not a remark.
+constexpr int64_t kLongAddition = 32;
+
+// What is known of an entry, and remembered for a while after it has left.
+struct Past {
+  uint32_t idle_since = 0;
+  uint32_t tag : 23 = 0;  // Of its hash.
+  uint32_t uses : 2 = 0;  // 0 for no entry.
+  // Its uses, plus the earlier turns of the conversation that it joined. All of a conversation
+  // comes back together, so it shares one count.
+  uint32_t turns : 6 = 0;
+  uint32_t long_addition : 1 = 0;
+
+  int kind() const {
+    if (turns == kMostTurns) return 7;
+    const int level = turns <= 4 ? turns - 1 : 4 + (turns > 6 ? 1 : 0) + (turns > 10 ? 1 : 0);
+    return 8 * long_addition + level;
+  }
+};
+
+class Adaptive final : public EvictionPolicy {
+ public:
+  explicit Adaptive(int32_t capacity)
+      : idle_(capacity, ReuseModel::kKinds),
+        entries_(capacity),
+        history_(kWays * std::clamp<size_t>(1 << 17, capacity, size_t{8} * capacity)),
+        fit_period_(std::max(capacity / 8, 4096)) {}
+
+  void Add(int32_t entry, uint64_t hash, int32_t parent) override {
+    Resident& added = entries_[entry];
+    added.set = static_cast<uint32_t>(((hash & UINT32_MAX) * (history_.size() / kWays)) >> 32);
+    added.past = {.tag = static_cast<uint32_t>(hash >> 41), .uses = 1, .turns = 1};
+    for (Past& past : SetOf(added)) {
+      if (past.uses == 0 || past.tag != added.past.tag) continue;
+      added.past = past;
+      past.uses = 0;
+      return CountReuse(added.past);
+    }
+    // A parent on its second use is the end of the turn before. One used more is a shared prompt.
+    if (parent >= 0 && entries_[parent].past.uses < kMostUses) {
+      added.past.turns = entries_[parent].past.turns;
+    }
+  }
+
+  void Idle(std::span<const int32_t> run) override {
+    const bool long_addition = std::ranges::count_if(run, [&](int32_t entry) {
+                                 return entries_[entry].past.uses == 1;
+                               }) > kLongAddition;
+    uint32_t turns = 1;
+    for (const int32_t entry : run) {
+      Past& past = entries_[entry].past;
+      // The history may have lost a parent, whose children are useless without it.
+      past.turns = turns = std::max<uint32_t>(turns, past.turns);
+      past.long_addition = long_addition ? 1 : 0;
+      past.idle_since = ++now_;
+      entries_[entry].idle = true;
+      idle_.Push(past.kind(), entry);
+      SampleWaits();
+    }
+    if (now_ - last_fit_ >= fit_period_) {
+      model_.Fit();
+      last_fit_ = now_;
+    }
+  }
+
+  void Reuse(int32_t entry) override {
+    Remove(entry);
+    CountReuse(entries_[entry].past);
+  }
+
+  void Remove(int32_t entry) override {
+    idle_.Remove(entry);
+    entries_[entry].idle = false;
+  }
+
+  int32_t Evict() override {
+    const int32_t victim = Choose();
+    const Resident& leaving = entries_[victim];
+    *std::ranges::max_element(SetOf(leaving), {}, [&](const Past& past) {
+      return past.uses == 0 ? UINT32_MAX : AgeOf(past);
+    }) = leaving.past;
+    Remove(victim);
+    return victim;
+  }
+
+ private:
+  static constexpr size_t kWays = 4;
+
+  struct Resident {
+    Past past;
+    uint32_t set : 31 = 0;  // Its place in the history.
+    uint32_t idle : 1 = 0;
+  };
+
+  uint32_t AgeOf(const Past& past) const { return now_ - past.idle_since; }
+  std::span<Past> SetOf(const Resident& entry) { return {&history_[kWays * entry.set], kWays}; }
+
+  void CountReuse(Past& past) {
+    model_.AddReuse(past.kind(), AgeOf(past));
+    past.uses = std::min<uint32_t>(past.uses + 1, kMostUses);
+    past.turns = std::min<uint32_t>(past.turns + 1, kMostTurns);
+  }
+
+  // Each tick, one entry and one memory stand for all the others.
+  void SampleWaits() {
+    const auto add = [&](const Past& past, size_t of) {
+      model_.AddWait(past.kind(), AgeOf(past), static_cast<double>(of));
+    };
+    random_ = random_ * 6364136223846793005 + 1442695040888963407;
+    const Resident& resident = entries_[((random_ >> 32) * entries_.size()) >> 32];
+    if (resident.idle != 0) add(resident.past, entries_.size());
+    if (++next_sample_ == history_.size()) next_sample_ = 0;
+    if (history_[next_sample_].uses != 0) add(history_[next_sample_], history_.size());
+  }
+
+  int32_t Choose() const {
+    struct Candidate {
+      int32_t entry = -1;
+      uint32_t age = 0;
+      double worth = 0;
+    };
+    Candidate oldest;
+    Candidate least;
+    for (int kind = 0; kind < ReuseModel::kKinds; ++kind) {
+      const int32_t entry = idle_.Oldest(kind);
+      if (entry < 0) continue;
+      const uint32_t age = AgeOf(entries_[entry].past);
+      const Candidate candidate{entry, age, model_.Worth(kind, age)};
+      if (oldest.entry < 0 || age > oldest.age) oldest = candidate;
+      if (least.entry < 0 || candidate.worth < least.worth) least = candidate;
+    }
+    return least.worth < kClearlyLess * oldest.worth ? least.entry : oldest.entry;
+  }
+
+  internal::Queues idle_;
+  std::vector<Resident> entries_;
+  // Of evicted entries, by hash: 4 for each entry of a large cache, and up to 32 for a small one.
+  std::vector<Past> history_;
+  ReuseModel model_;
+  uint32_t fit_period_;
+  uint32_t now_ = 0;
+  uint32_t last_fit_ = 0;
+  size_t next_sample_ = 0;
+  uint64_t random_ = 1;
+};
+
+}  // namespace
+
+std::unique_ptr<EvictionPolicy> MakeAdaptive(int32_t capacity) {
+  return std::make_unique<Adaptive>(capacity);
+}
+
+}  // namespace kvcache

@@ -1,0 +1,173 @@
+#include "prefix_cache.h"
+
+#include "failures.h"
+
+namespace kvcache::internal {
+namespace {
+
+// With a host tier this share of each pool is kept free, so that a step gets pages whose copies
+// ended long ago.
+constexpr int32_t kHeadroomDivisor = 32;
+
+}  // namespace
+
+PrefixCache::PrefixCache(std::span<const PoolSpec> specs, int64_t block_tokens,
+                         const AllocatorOptions& options)
+    : events(options.max_events) {
+  groups.reserve(specs.size());
+  for (const PoolSpec& spec : specs) {
+    groups.emplace_back(spec, block_tokens);
+    Transfers::Group& moves = transfers.groups.emplace_back();
+    moves.offloads.reserve(spec.host_pages);
+    moves.onloads.reserve(std::min(spec.host_pages, spec.num_pages));
+  }
+  indices_.reserve(4);
+  indices_.emplace_back(groups, EntryKind::kBlock, Tier::kDevice, options.eviction);
+  indices_.emplace_back(groups, EntryKind::kCheckpoint, Tier::kDevice, MakeLru);
+  indices_.emplace_back(groups, EntryKind::kBlock, Tier::kHost, MakeLru);
+  indices_.emplace_back(groups, EntryKind::kCheckpoint, Tier::kHost, MakeLru);
+}
+
+std::optional<Tier> PrefixCache::Find(const Entry& entry) const {
+  for (const Tier tier : {Tier::kDevice, Tier::kHost}) {
+    if (index(entry.kind, tier).Find(entry.key) >= 0) return tier;
+  }
+  return std::nullopt;
+}
+
+absl::Status PrefixCache::CheckRoom(const Demand& demand, Tier tier) {
+  for (size_t group = 0; group < groups.size(); ++group) {
+    const int32_t available = groups[group].pool(tier).available();
+    if (demand[group] <= available) continue;
+    absl::Status refusal =
+        Refusal(absl::StatusCode::kResourceExhausted,
+                tier == Tier::kHost ? "out of host pages" : "out of pages", ": it needs ",
+                demand[group], " in group ", group, ", and ", available, " are free");
+    ++counters.out_of_pages;
+    return refusal;
+  }
+  return absl::OkStatus();
+}
+
+bool PrefixCache::HasRoom(const Demand& demand, Tier tier) {
+  for (size_t group = 0; group < groups.size(); ++group) {
+    if (demand[group] > groups[group].pool(tier).available()) return false;
+  }
+  return true;
+}
+
+void PrefixCache::AddDemand(const PrefixIndex& index, Demand& demand) {
+  for (const PrefixIndex::Slot& slot : index.slots()) ++demand[slot.group];
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): once, from the device to the host.
+void PrefixCache::MakeRoom(const Demand& demand, Tier tier) {
+  const bool offloads = tier == Tier::kDevice && has_host();
+  for (size_t group = 0; group < groups.size(); ++group) {
+    if (demand[group] == 0) continue;
+    const PagePool& pool = groups[group].pool(tier);
+    PrefixIndex& entries = index(groups[group].entry_kind(), tier);
+    const int64_t wanted = std::min<int64_t>(
+        demand[group] + (offloads ? pool.size() / kHeadroomDivisor : 0), pool.available());
+    while (pool.free() < wanted) {
+      const int32_t victim = entries.ChooseVictim();
+      if (offloads) CopyToHost(entries, victim);
+      Erase(entries, victim);
+      ++counters.evicted_entries;
+    }
+  }
+}
+
+// NOLINTNEXTLINE(misc-no-recursion)
+void PrefixCache::CopyToHost(const PrefixIndex& device, int32_t entry) {
+  Demand demand{};
+  AddDemand(device, demand);
+  if (!HasRoom(demand, Tier::kHost)) return;
+  MakeRoom(demand, Tier::kHost);
+  PrefixIndex& host = index(device.kind(), Tier::kHost);
+  host.Unhold(host.Insert(device.KeyOf(entry), -1, [&](size_t slot) {
+    const PageId from = device.PagesOf(entry)[slot];
+    if (from < 0) return -1;
+    const PageId to = host.slots()[slot].pool->Allocate();
+    Offload(host.slots()[slot].group, from, to);
+    return to;
+  }));
+  Log(true, Tier::kHost, {device.kind(), device.KeyOf(entry)});
+}
+
+int32_t PrefixCache::Load(EntryKind kind, int32_t host_entry, int32_t parent,
+                          const PrefixKey* parent_key) {
+  PrefixIndex& host = index(kind, Tier::kHost);
+  const Entry entry{kind, host.KeyOf(host_entry)};
+  const int32_t loaded = Insert(entry, parent, parent_key, [&](size_t slot) {
+    const PageId from = host.PagesOf(host_entry)[slot];
+    if (from < 0) return -1;
+    const int group = host.slots()[slot].group;
+    const PageId to = groups[group].device.Allocate();
+    Onload(group, to, from);
+    return to;
+  });
+  host.Unhold(host_entry);
+  Forget(entry, Tier::kHost);
+  return loaded;
+}
+
+void PrefixCache::Forget(const Entry& entry, Tier tier) {
+  PrefixIndex& entries = index(entry.kind, tier);
+  const int32_t found = entries.Find(entry.key);
+  if (found < 0 || entries.HoldsOf(found) > 0) return;
+  entries.Withdraw(found);
+  Erase(entries, found);
+}
+
+void PrefixCache::DropIdle() {
+  for (PrefixIndex& entries : indices_) {
+    while (entries.idle() > 0) Erase(entries, entries.ChooseVictim());
+  }
+}
+
+void PrefixCache::Erase(PrefixIndex& index, int32_t entry) {
+  Log(false, index.tier(), {index.kind(), index.KeyOf(entry)});
+  index.Erase(entry);
+}
+
+void PrefixCache::Log(bool stored, Tier tier, const Entry& entry, const PrefixKey* parent) {
+  if (!events.Add(stored, tier, entry, parent)) ++counters.dropped_events;
+}
+
+void PrefixCache::BeginTransfers() {
+  if (transfers.ticket == 0) return;
+  transfers.ticket = 0;
+  for (Transfers::Group& moves : transfers.groups) {
+    for (auto* list : {&moves.offloads, &moves.exports, &moves.onloads, &moves.imports}) {
+      list->clear();
+    }
+  }
+}
+
+void PrefixCache::AddMove(std::vector<Transfers::Move> Transfers::Group::* list, int group,
+                          Transfers::Move move) {
+  if (transfers.ticket == 0) transfers.ticket = ++last_ticket_;
+  groups[group].device.Stamp(move.device, transfers.ticket);
+  (transfers.groups[group].*list).push_back(move);
+}
+
+void PrefixCache::Offload(int group, PageId device, PageId host) {
+  // A call can evict what it has just offloaded. Two copies to one page would race.
+  std::vector<Transfers::Move>& offloads = transfers.groups[group].offloads;
+  int32_t& place = groups[group].offload_places[host];
+  if (place < std::ssize(offloads) && offloads[place].far == host) {
+    offloads[place].device = device;
+    return groups[group].device.Stamp(device, transfers.ticket);
+  }
+  place = static_cast<int32_t>(offloads.size());
+  AddMove(&Transfers::Group::offloads, group, {device, host});
+  ++counters.offloaded_pages;
+}
+
+void PrefixCache::Onload(int group, PageId device, PageId host) {
+  AddMove(&Transfers::Group::onloads, group, {device, host});
+  ++counters.onloaded_pages;
+}
+
+}  // namespace kvcache::internal

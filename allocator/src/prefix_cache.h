@@ -1,0 +1,83 @@
+#pragma once
+
+#include <array>
+
+#include "event_log.h"
+#include "prefix_index.h"
+
+namespace kvcache::internal {
+
+// A count of pages for each group.
+using Demand = std::array<int64_t, PageAllocator::kMaxGroups>;
+
+// The pools of all groups and the entries in them, in both tiers: what stays, what moves and what
+// goes. It knows no sequences. A key is in at most one tier, and only errors allocate.
+class PrefixCache {
+ public:
+  PrefixCache(std::span<const PoolSpec> specs, int64_t block_tokens,
+              const AllocatorOptions& options);
+  PrefixCache(const PrefixCache&) = delete;
+  PrefixCache& operator=(const PrefixCache&) = delete;
+  ~PrefixCache() = default;
+
+  PrefixIndex& index(EntryKind kind, Tier tier = Tier::kDevice) { return indices_[At(kind, tier)]; }
+  const PrefixIndex& index(EntryKind kind, Tier tier = Tier::kDevice) const {
+    return indices_[At(kind, tier)];
+  }
+  std::span<const PrefixIndex> indices() const { return indices_; }
+  bool Has(EntryKind kind) const { return !index(kind).slots().empty(); }
+  bool has_host() const { return groups[0].host.size() > 0; }
+  std::optional<Tier> Find(const Entry& entry) const;
+
+  // kResourceExhausted unless that many pages are free or idle.
+  absl::Status CheckRoom(const Demand& demand, Tier tier);
+  bool HasRoom(const Demand& demand, Tier tier);
+  static void AddDemand(const PrefixIndex& index, Demand& demand);  // Of one entry.
+  // Evicts until that many are free, which needs room. Device entries move to the host if it has
+  // any.
+  void MakeRoom(const Demand& demand, Tier tier);
+
+  // PrefixIndex::Insert on the device. Any copy in the host tier goes.
+  template <class PageOf>
+  int32_t Insert(const Entry& entry, int32_t parent, const PrefixKey* parent_key,
+                 const PageOf& page_of) {
+    Forget(entry, Tier::kHost);
+    ++counters.stored_entries;
+    Log(true, Tier::kDevice, entry, parent_key);
+    return index(entry.kind).Insert(entry.key, parent, page_of);
+  }
+
+  // Moves a host entry with one hold to the device, where it has that hold. Needs free pages.
+  int32_t Load(EntryKind kind, int32_t host_entry, int32_t parent, const PrefixKey* parent_key);
+
+  // Erases an entry if it is there and idle.
+  void Forget(const Entry& entry, Tier tier);
+  void DropIdle();
+
+  // Each call that may transfer begins with this. Within it, all offloads come before any onload.
+  void BeginTransfers();
+  void Offload(int group, PageId device, PageId host);
+  void Onload(int group, PageId device, PageId host);
+  // Stamps the page with the call's ticket.
+  void AddMove(std::vector<Transfers::Move> Transfers::Group::* list, int group,
+               Transfers::Move move);
+
+  std::vector<Group> groups;
+  Transfers transfers;
+  Counters counters;
+  EventLog events;
+
+ private:
+  static size_t At(EntryKind kind, Tier tier) {
+    return 2 * static_cast<size_t>(tier) + static_cast<size_t>(kind);
+  }
+
+  void Log(bool stored, Tier tier, const Entry& entry, const PrefixKey* parent = nullptr);
+  void Erase(PrefixIndex& index, int32_t entry);
+  void CopyToHost(const PrefixIndex& device, int32_t entry);
+
+  std::vector<PrefixIndex> indices_;
+  Ticket last_ticket_ = 0;
+};
+
+}  // namespace kvcache::internal

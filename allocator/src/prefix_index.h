@@ -1,0 +1,110 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "group.h"
+
+namespace kvcache::internal {
+
+// The entries of one kind in one tier: for each key, some pages of each group of that kind. It
+// keeps the pools' references to them, and allocates only when it is made.
+//
+// An entry is in use while it has holds, and else idle, when the policy may choose it.
+class PrefixIndex {
+ public:
+  // One page of an entry: `back` pages before the entry's end, in a group.
+  struct Slot {
+    int group;
+    int64_t back;
+    PagePool* pool;
+  };
+
+  // The groups must stay where they are.
+  PrefixIndex(std::span<Group> groups, EntryKind kind, Tier tier, const EvictionFactory& eviction);
+
+  // -1 if there is none.
+  int32_t Find(const PrefixKey& key) const;
+
+  // Needs a new key. `page_of(slot's index)` gives -1, or a page with a live reference that the
+  // entry takes over. It starts with one hold. There is always room, as long as no entry's last
+  // page in a group is that of another.
+  template <class PageOf>
+  int32_t Insert(const PrefixKey& key, int32_t parent, const PageOf& page_of) {
+    const int32_t entry = Link(key, parent);
+    Attach(entry, page_of);
+    return entry;
+  }
+
+  // Gives an entry that has one hold other pages, with the same contents.
+  template <class PageOf>
+  void Replace(int32_t entry, const PageOf& page_of) {
+    for (size_t slot = 0; slot < slots_.size(); ++slot) {
+      slots_[slot].pool->Uncache(PagesOf(entry)[slot]);
+      slots_[slot].pool->Unuse(PagesOf(entry)[slot]);
+    }
+    Attach(entry, page_of);
+  }
+
+  void Hold(int32_t entry);
+  // Of one prefix, head first. It skips -1, and overwrites `entries`.
+  void Unhold(std::span<int32_t> entries);
+  void Unhold(int32_t entry) { Unhold({&entry, 1}); }
+
+  // An idle entry leaves in two calls: one of these, and then Erase.
+  int32_t ChooseVictim() { return policy_->Evict(); }
+  void Withdraw(int32_t entry) { policy_->Remove(entry); }
+  void Erase(int32_t entry);
+
+  const PrefixKey& KeyOf(int32_t entry) const { return keys_[entry]; }
+  int32_t HoldsOf(int32_t entry) const { return states_[entry].holds; }
+  bool Exists(int32_t entry) const { return states_[entry].exists != 0; }
+  bool WasReused(int32_t entry) const { return states_[entry].reused != 0; }
+  std::span<const PageId> PagesOf(int32_t entry) const {
+    return std::span(pages_).subspan(entry * slots_.size(), slots_.size());
+  }
+
+  EntryKind kind() const { return kind_; }
+  Tier tier() const { return tier_; }
+  // None if the model has no entries of this kind.
+  std::span<const Slot> slots() const { return slots_; }
+  bool has_policy() const { return policy_ != nullptr; }
+  int32_t capacity() const { return static_cast<int32_t>(keys_.size()); }
+  int32_t size() const { return capacity() - static_cast<int32_t>(unused_.size()); }
+  int32_t idle() const { return idle_; }
+
+ private:
+  struct State {
+    int32_t holds : 30 = 0;
+    uint32_t exists : 1 = 0;
+    uint32_t reused : 1 = 0;
+  };
+
+  template <class PageOf>
+  void Attach(int32_t entry, const PageOf& page_of) {
+    for (size_t slot = 0; slot < slots_.size(); ++slot) {
+      const PageId page = pages_[entry * slots_.size() + slot] = page_of(slot);
+      slots_[slot].pool->Cache(page);
+    }
+  }
+
+  int32_t Link(const PrefixKey& key, int32_t parent);
+  size_t HomeOf(const PrefixKey& key) const;
+  size_t After(size_t bucket) const { return bucket + 1 == buckets_.size() ? 0 : bucket + 1; }
+
+  EntryKind kind_;
+  Tier tier_;
+  std::vector<Slot> slots_;
+  std::vector<PrefixKey> keys_;
+  std::vector<State> states_;
+  std::vector<PageId> pages_;
+  std::vector<int32_t> unused_;
+  // Entries by key, with linear probing, at most half full. Abseil's tables allocate to purge
+  // their tombstones, and Commit and Release must not.
+  std::vector<int32_t> buckets_;
+  std::unique_ptr<EvictionPolicy> policy_;
+  int32_t idle_ = 0;
+};
+
+}  // namespace kvcache::internal

@@ -1,0 +1,286 @@
+// Between sequences and the prefix cache: finding a prompt's prefix, and publishing blocks.
+
+#include "state.h"
+
+namespace kvcache {
+namespace internal {
+namespace {
+
+using enum EntryKind;
+
+// In blocks.
+struct Reach {
+  int64_t hit = 0;
+  int64_t shared = 0;
+};
+
+template <class KeyAt>
+Reach ReachOf(const PrefixCache& cache, int64_t blocks, Tier deepest, const KeyAt& key_at) {
+  const auto found = [&](EntryKind kind, int64_t block) {
+    const std::optional<Tier> tier = cache.Find({kind, key_at(block)});
+    return tier.has_value() && *tier <= deepest;
+  };
+  if (!cache.Has(kBlock) && !cache.Has(kCheckpoint)) return {};
+  Reach reach{0, cache.Has(kBlock) ? 0 : blocks};
+  while (reach.shared < blocks && found(kBlock, reach.shared)) ++reach.shared;
+  reach.hit = reach.shared;
+  while (cache.Has(kCheckpoint) && reach.hit > 0 && !found(kCheckpoint, reach.hit - 1)) --reach.hit;
+  if (!cache.Has(kBlock)) reach.shared = reach.hit;
+  return reach;
+}
+
+template <class KeyAt>
+Match MatchOf(const AllocatorState& state, const Prompt& prompt, bool with_last,
+              const KeyAt& key_at) {
+  const int64_t tokens = std::ssize(prompt.tokens);
+  const int64_t most = prompt.max_hit.value_or(with_last ? tokens : tokens - 1);
+  const int64_t blocks = state.block_tokens.Floor(std::clamp<int64_t>(most, 0, tokens));
+  const Reach reach = ReachOf(state.cache, blocks, Tier::kHost, key_at);
+  const int64_t on_device = state.cache.has_host()
+                                ? ReachOf(state.cache, reach.hit, Tier::kDevice, key_at).hit
+                                : reach.hit;
+  const int64_t size = state.block_tokens.value();
+  return {reach.hit * size, (reach.hit - on_device) * size, reach.shared * size};
+}
+
+// An entry of a hit, and its number in the tier that has it.
+struct Held {
+  EntryKind kind;
+  Tier tier;
+  int32_t entry;
+};
+
+// Holds the entries of a hit of that many blocks, and returns the pages that loading them takes.
+Demand HoldHit(PrefixCache& cache, std::span<const PrefixKey> keys, std::vector<Held>& held) {
+  Demand demand{};
+  const auto hold = [&](EntryKind kind, const PrefixKey& key) {
+    if (!cache.Has(kind)) return;
+    const Tier tier = cache.Find({kind, key}).value_or(Tier::kDevice);
+    PrefixIndex& index = cache.index(kind, tier);
+    held.push_back({kind, tier, index.Find(key)});
+    index.Hold(held.back().entry);
+    if (tier == Tier::kHost) cache.AddDemand(index, demand);
+  };
+  for (const PrefixKey& key : keys) hold(kBlock, key);
+  if (!keys.empty()) hold(kCheckpoint, keys.back());
+  return demand;
+}
+
+// The sequence's pages for an entry that ends at `end`, each with a new reference.
+auto PagesBefore(const AllocatorState& state, const Sequence& sequence, const PrefixIndex& index,
+                 int64_t end) {
+  return [&state, &sequence, &index, end](size_t place) {
+    const PrefixIndex::Slot& slot = index.slots()[place];
+    const int64_t entry = state.cache.groups[slot.group].page_tokens.Floor(end) - slot.back;
+    const PageId page = entry < 0 ? -1 : sequence.tables[slot.group].pages[entry];
+    slot.pool->Use(page);
+    return page;
+  };
+}
+
+// As when two forks give their shared rows different ids. The index has no room for such twins.
+bool EndsOnCachedPage(const AllocatorState& state, const Sequence& sequence,
+                      const PrefixIndex& index, int64_t end) {
+  return std::ranges::any_of(index.slots(), [&](const PrefixIndex::Slot& slot) {
+    if (slot.back > 1) return false;
+    const int64_t last = state.cache.groups[slot.group].page_tokens.Floor(end) - 1;
+    return (*slot.pool)[sequence.tables[slot.group].pages[last]].cached > 0;
+  });
+}
+
+// Returns the entry for the sequence's first `blocks` blocks, with a new hold, or -1.
+int32_t Offer(AllocatorState& state, const Sequence& sequence, EntryKind kind, int64_t blocks) {
+  PrefixIndex& index = state.cache.index(kind);
+  const std::span<const PrefixKey> keys = sequence.ids.keys();
+  const int64_t end = blocks * state.block_tokens.value();
+  const bool twin = EndsOnCachedPage(state, sequence, index, end);
+  const auto pages = PagesBefore(state, sequence, index, end);
+  if (const int32_t entry = index.Find(keys[blocks - 1]); entry >= 0) {
+    index.Hold(entry);
+    // The sequence keeps its own pages, so the idle copy is the one to give up.
+    if (index.HoldsOf(entry) == 1 && !twin) index.Replace(entry, pages);
+    return entry;
+  }
+  if (twin) return -1;
+  const bool chained = kind == kBlock && blocks > 1;
+  return state.cache.Insert({kind, keys[blocks - 1]}, chained ? sequence.blocks[blocks - 2] : -1,
+                            chained ? &keys[blocks - 2] : nullptr, pages);
+}
+
+void OfferCheckpoint(AllocatorState& state, Sequence& sequence, int64_t blocks, bool latest) {
+  const bool lasting = blocks == sequence.prompt_end || blocks == sequence.branch ||
+                       blocks % state.checkpoint_blocks == 0;
+  if (!(lasting || latest) || !state.Retains(sequence, blocks * state.block_tokens.value())) return;
+  PrefixIndex& index = state.cache.index(kCheckpoint);
+  index.Unhold(Offer(state, sequence, kCheckpoint, blocks));
+  // The one before gives way, unless it is the last of its run or someone else has wanted it.
+  if (const int64_t before = sequence.passing_checkpoint;
+      before > 0 &&
+      (before - 1) / state.checkpoint_blocks == (blocks - 1) / state.checkpoint_blocks) {
+    const PrefixKey& key = sequence.ids.keys()[before - 1];
+    if (const int32_t entry = index.Find(key); entry >= 0 && !index.WasReused(entry)) {
+      state.cache.Forget({kCheckpoint, key}, Tier::kDevice);
+    }
+  }
+  sequence.passing_checkpoint = lasting ? 0 : static_cast<int32_t>(blocks);
+}
+
+}  // namespace
+
+absl::StatusOr<SequenceId> AllocatorState::Start(const Prompt& prompt, bool pin) {
+  ALLOCATOR_TRY(CheckPrompt(prompt));
+  Sequence sequence{.tables = std::vector<Table>(cache.groups.size()),
+                    .ids = KeyChain(prompt, block_tokens.value())};
+  const std::span<const PrefixKey> keys = sequence.ids.keys();
+  const Match match = MatchOf(*this, prompt, pin, [&](int64_t i) { return keys[i]; });
+  std::vector<Held> held;
+  held.reserve(block_tokens.Floor(match.tokens) + 1);
+  sequence.blocks.reserve(keys.size());
+  for (size_t group = 0; group < cache.groups.size(); ++group) {
+    sequence.tables[group].pages.reserve(cache.groups[group].PagesFor(match.tokens));
+  }
+  PrepareToAdopt();
+
+  cache.BeginTransfers();
+  int64_t length = match.tokens;
+  Demand demand = HoldHit(cache, keys.first(block_tokens.Floor(length)), held);
+  if (!cache.HasRoom(demand, Tier::kDevice)) {
+    for (; !held.empty(); held.pop_back()) {
+      cache.index(held.back().kind, held.back().tier).Unhold(held.back().entry);
+    }
+    length -= match.host_tokens;
+    demand = HoldHit(cache, keys.first(block_tokens.Floor(length)), held);
+  }
+  cache.MakeRoom(demand, Tier::kDevice);
+
+  for (size_t index = 0; index < cache.groups.size(); ++index) {
+    const Group& group = cache.groups[index];
+    Table& table = sequence.tables[index];
+    table.pages.resize(group.PagesFor(length), -1);
+    table.valid_from = static_cast<int32_t>(group.FirstNeeded(length));
+    table.first = static_cast<int32_t>(group.page_tokens.Floor(table.valid_from));
+  }
+  for (auto [kind, tier, entry] : held) {
+    const int64_t block = std::ssize(sequence.blocks);
+    const bool chained = kind == kBlock && block > 0;
+    if (tier == Tier::kHost) {
+      entry = cache.Load(kind, entry, chained ? sequence.blocks.back() : -1,
+                         chained ? &keys[block - 1] : nullptr);
+    }
+    if (kind == kBlock) {
+      sequence.blocks.push_back(entry);
+    } else {
+      sequence.checkpoint = entry;
+    }
+    Attach(sequence, kind, entry, kind == kBlock ? (block + 1) * block_tokens.value() : length);
+  }
+  sequence.blocks.resize(block_tokens.Floor(length), -1);
+  sequence.committed = sequence.reserved = static_cast<int32_t>(length);
+  sequence.prompt_end = static_cast<int32_t>(keys.size());
+  sequence.branch = static_cast<int32_t>(block_tokens.Floor(match.shared_tokens));
+  if (!pin) {
+    cache.counters.prompt_tokens += std::ssize(prompt.tokens);
+    cache.counters.hit_tokens += length;
+    cache.counters.host_hit_tokens += length == match.tokens ? match.host_tokens : 0;
+  }
+  return Adopt(std::move(sequence));
+}
+
+void AllocatorState::Attach(Sequence& sequence, EntryKind kind, int32_t entry, int64_t end) {
+  const PrefixIndex& index = cache.index(kind);
+  for (size_t place = 0; place < index.slots().size(); ++place) {
+    const PrefixIndex::Slot& slot = index.slots()[place];
+    const int64_t at = cache.groups[slot.group].page_tokens.Floor(end) - slot.back;
+    if (at < 0) continue;
+    const PageId page = sequence.tables[slot.group].pages[at] = index.PagesOf(entry)[place];
+    slot.pool->Use(page);
+    sequence.loads = std::max(sequence.loads, (*slot.pool)[page].ticket);
+  }
+}
+
+void AllocatorState::Publish(Sequence& sequence) {
+  const int64_t ready =
+      std::min(block_tokens.Floor(sequence.committed), std::ssize(sequence.ids.keys()));
+  for (int64_t blocks = std::ssize(sequence.blocks) + 1; blocks <= ready; ++blocks) {
+    sequence.blocks.push_back(cache.Has(kBlock) ? Offer(*this, sequence, kBlock, blocks) : -1);
+    if (cache.Has(kCheckpoint)) OfferCheckpoint(*this, sequence, blocks, blocks == ready);
+  }
+}
+
+void AllocatorState::UnholdCheckpoint(Sequence& sequence) {
+  if (sequence.checkpoint >= 0)
+    cache.index(kCheckpoint).Unhold(std::exchange(sequence.checkpoint, -1));
+}
+
+}  // namespace internal
+
+using internal::CatchNoMemory;
+
+absl::StatusOr<SequenceId> PageAllocator::AddSequence(const Prompt& prompt) {
+  return CatchNoMemory([&] { return state_->Start(prompt, false); });
+}
+
+absl::StatusOr<SequenceId> PageAllocator::Pin(const Prompt& prompt) {
+  return CatchNoMemory([&] { return state_->Start(prompt, true); });
+}
+
+absl::Status PageAllocator::AppendTokens(SequenceId id, int64_t position,
+                                         std::span<const Token> tokens,
+                                         std::span<const Media> media) {
+  return CatchNoMemory([&]() -> absl::Status {
+    ALLOCATOR_TRY(state_->Check(id));
+    internal::Sequence& sequence = (*state_)[id];
+    if (position != sequence.ids.length()) {
+      return internal::BadArgument("position: got ", position, ", needs ", sequence.ids.length(),
+                                   ", where the sequence's ids end");
+    }
+    ALLOCATOR_TRY(internal::CheckTokens(position, tokens, media));
+    internal::MakeCapacity(sequence.blocks,
+                           state_->block_tokens.Floor(position + std::ssize(tokens)));
+    sequence.ids.Append(tokens, media);
+    if (!sequence.suspended) state_->Publish(sequence);
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<Match> PageAllocator::Lookup(const Prompt& prompt) const {
+  return CatchNoMemory([&]() -> absl::StatusOr<Match> {
+    ALLOCATOR_TRY(internal::CheckPrompt(prompt));
+    // Hashing stops at the first miss.
+    std::vector<PrefixKey> chain{internal::NamespaceKey(prompt)};
+    return internal::MatchOf(*state_, prompt, false, [&](int64_t block) {
+      while (std::ssize(chain) <= block + 1) {
+        chain.push_back(internal::BlockKey(chain.back(), prompt.tokens, prompt.media,
+                                           std::ssize(chain) - 1, block_tokens()));
+      }
+      return chain[block + 1];
+    });
+  });
+}
+
+absl::StatusOr<std::vector<PrefixKey>> PageAllocator::KeysOf(const Prompt& prompt) const {
+  return CatchNoMemory([&]() -> absl::StatusOr<std::vector<PrefixKey>> {
+    ALLOCATOR_TRY(internal::CheckPrompt(prompt));
+    const internal::KeyChain chain(prompt, block_tokens());
+    return std::vector<PrefixKey>(chain.keys().begin(), chain.keys().end());
+  });
+}
+
+absl::StatusOr<std::span<const PrefixKey>> PageAllocator::PublishedKeys(SequenceId id) const {
+  ALLOCATOR_TRY(state_->Check(id));
+  const internal::Sequence& sequence = (*state_)[id];
+  return sequence.ids.keys().first(sequence.blocks.size());
+}
+
+std::optional<Tier> PageAllocator::Find(const Entry& entry) const {
+  return entry.kind <= EntryKind::kCheckpoint ? state_->cache.Find(entry) : std::nullopt;
+}
+
+void PageAllocator::DropCached() { state_->cache.DropIdle(); }
+
+absl::StatusOr<std::vector<PrefixEvent>> PageAllocator::TakeEvents() {
+  return CatchNoMemory(
+      [&]() -> absl::StatusOr<std::vector<PrefixEvent>> { return state_->cache.events.Take(); });
+}
+
+}  // namespace kvcache

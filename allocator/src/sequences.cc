@@ -1,0 +1,170 @@
+// A sequence's life outside steps: its id, fork, truncate and release.
+
+#include "state.h"
+
+namespace kvcache {
+namespace internal {
+
+absl::Status AllocatorState::Check(SequenceId id) const {
+  if (IsValid(id)) return absl::OkStatus();
+  return BadArgument("sequence: got ", static_cast<uint64_t>(id),
+                     ", which was released or never added; needs a live one");
+}
+
+absl::Status AllocatorState::CheckOnDevice(SequenceId id) const {
+  ALLOCATOR_TRY(Check(id));
+  if (!sequences[IndexOf(id)].suspended) return absl::OkStatus();
+  return BadArgument("sequence: got ", static_cast<uint64_t>(id),
+                     ", which is suspended; needs resuming first");
+}
+
+absl::Status AllocatorState::CheckAtRest(SequenceId id) const {
+  ALLOCATOR_TRY(CheckOnDevice(id));
+  if (sequences[IndexOf(id)].open_steps == 0) return absl::OkStatus();
+  return BadArgument("sequence: got ", static_cast<uint64_t>(id),
+                     ", which is in an open step; needs that committed or aborted first");
+}
+
+absl::Status AllocatorState::CheckGroup(int group) const {
+  if (static_cast<size_t>(group) < cache.groups.size()) return absl::OkStatus();
+  return BadArgument("group: got ", group, ", needs one under ", cache.groups.size());
+}
+
+bool AllocatorState::Retains(const Sequence& sequence, int64_t length) const {
+  for (size_t group = 0; group < cache.groups.size(); ++group) {
+    const int64_t first = cache.groups[group].FirstNeeded(length);
+    if (first < length && first < sequence.tables[group].valid_from) return false;
+  }
+  return true;
+}
+
+void AllocatorState::PrepareToAdopt() {
+  if (!unused.empty()) return;
+  MakeCapacity(unused, sequences.size() + 1);
+  sequences.emplace_back();
+  unused.push_back(static_cast<uint32_t>(sequences.size() - 1));
+}
+
+SequenceId AllocatorState::Adopt(Sequence&& sequence) {
+  const uint32_t index = unused.back();
+  unused.pop_back();
+  const uint32_t generation = sequence.generation = sequences[index].generation + 1;
+  sequences[index] = std::move(sequence);
+  ++live_sequences;
+  return SequenceId{(uint64_t{generation} << 32) | index};
+}
+
+void AllocatorState::Shorten(Sequence& sequence, int64_t length) {
+  if (const size_t kept = block_tokens.Floor(length); kept < sequence.blocks.size()) {
+    cache.index(EntryKind::kBlock).Unhold(std::span(sequence.blocks).subspan(kept));
+    sequence.blocks.resize(kept);
+    sequence.passing_checkpoint = 0;
+  }
+  for (size_t index = 0; index < cache.groups.size(); ++index) {
+    Group& group = cache.groups[index];
+    Table& table = sequence.tables[index];
+    PagePool& pool = group.pool(sequence.suspended ? Tier::kHost : Tier::kDevice);
+    // Last first, so that undoing a reservation restores the order of the pool.
+    for (const size_t size = group.PagesFor(length); table.pages.size() > size;
+         table.pages.pop_back()) {
+      pool.Unuse(table.pages.back());
+    }
+    table.valid_from = static_cast<int32_t>(std::min<int64_t>(table.valid_from, length));
+    if (const auto current = static_cast<int32_t>(group.page_tokens.Floor(length));
+        current < table.first) {
+      table.first = current;
+      table.changed = std::min(table.changed, current);
+    }
+  }
+  sequence.reserved = static_cast<int32_t>(length);
+  sequence.committed = std::min(sequence.committed, sequence.reserved);
+}
+
+void AllocatorState::Destroy(uint32_t index) {
+  Sequence& sequence = sequences[index];
+  UnholdCheckpoint(sequence);
+  Shorten(sequence, 0);
+  sequence = {.generation = sequence.generation};
+  // An index whose generations have run out is retired, or an old id would come back to life.
+  if (sequence.generation != 0) unused.push_back(index);
+}
+
+namespace {
+
+absl::Status CheckRewind(const AllocatorState& state, SequenceId id, int64_t length) {
+  const Sequence& sequence = state.sequences[AllocatorState::IndexOf(id)];
+  if (length < 0 || length > sequence.committed) {
+    return BadArgument("length: got ", length, ", needs 0 to the sequence's ", sequence.committed);
+  }
+  if (state.Retains(sequence, length)) return absl::OkStatus();
+  int64_t least = 0;
+  for (size_t index = 0; index < sequence.tables.size(); ++index) {
+    const Group& group = state.cache.groups[index];
+    if (const int64_t from = sequence.tables[index].valid_from; from > 0) {
+      least = std::max(least, group.stride.Ceil(from + group.window) * group.stride.value());
+    }
+  }
+  return Refusal(absl::StatusCode::kOutOfRange, "length: got ", length,
+                 ", which the sequence's windows no longer retain; needs 0, or ",
+                 std::min<int64_t>(least, sequence.committed), " to ", sequence.committed);
+}
+
+void Rewind(AllocatorState& state, Sequence& sequence, int64_t length) {
+  if (length < sequence.committed) state.UnholdCheckpoint(sequence);
+  state.Shorten(sequence, length);
+  sequence.ids.Truncate(length);
+}
+
+}  // namespace
+}  // namespace internal
+
+using internal::CatchNoMemory;
+using internal::Sequence;
+
+absl::StatusOr<SequenceId> PageAllocator::Fork(SequenceId sequence, std::optional<int64_t> length) {
+  return CatchNoMemory([&]() -> absl::StatusOr<SequenceId> {
+    internal::AllocatorState& state = *state_;
+    ALLOCATOR_TRY(state.CheckAtRest(sequence));
+    const int64_t position = length.value_or(state[sequence].committed);
+    ALLOCATOR_TRY(internal::CheckRewind(state, sequence, position));
+    Sequence child = state[sequence];
+    child.blocks.reserve(child.ids.keys().size());
+    state.PrepareToAdopt();
+
+    child.checkpoint = -1;
+    child.passing_checkpoint = 0;
+    for (const int32_t block : child.blocks) {
+      if (block >= 0) state.cache.index(EntryKind::kBlock).Hold(block);
+    }
+    for (size_t group = 0; group < child.tables.size(); ++group) {
+      child.tables[group].changed = 0;
+      for (const PageId page : child.tables[group].pages)
+        state.cache.groups[group].device.Use(page);
+    }
+    internal::Rewind(state, child, position);
+    return state.Adopt(std::move(child));
+  });
+}
+
+absl::Status PageAllocator::Truncate(SequenceId sequence, int64_t length) {
+  return CatchNoMemory([&]() -> absl::Status {
+    ALLOCATOR_TRY(state_->CheckAtRest(sequence));
+    ALLOCATOR_TRY(internal::CheckRewind(*state_, sequence, length));
+    internal::Rewind(*state_, (*state_)[sequence], length);
+    return absl::OkStatus();
+  });
+}
+
+absl::Status PageAllocator::Release(SequenceId sequence) {
+  return CatchNoMemory([&]() -> absl::Status {
+    ALLOCATOR_TRY(state_->Check(sequence));
+    Sequence& released = (*state_)[sequence];
+    ++released.generation;
+    --state_->live_sequences;
+    if (released.suspended) --state_->suspended_sequences;
+    if (released.open_steps == 0) state_->Destroy(state_->IndexOf(sequence));
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace kvcache

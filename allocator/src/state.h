@@ -1,0 +1,124 @@
+#pragma once
+
+// All that a PageAllocator holds. Its methods are in sequences.cc, steps.cc, prefixes.cc,
+// transfers.cc and audit.cc.
+
+#include <array>
+#include <vector>
+
+#include "failures.h"
+#include "keys.h"
+#include "prefix_cache.h"
+
+namespace kvcache::internal {
+
+// A sequence's pages in one group, each with a live reference: in the host pool while it is
+// suspended. It always has PagesFor(reserved) entries.
+struct Table {
+  std::vector<PageId> pages;
+  int32_t first = 0;       // Entries before it are -1.
+  int32_t changed = 0;     // The least entry set since the last plan.
+  int32_t valid_from = 0;  // Committed rows from this position on can be read.
+};
+
+struct Sequence {
+  uint32_t generation = 0;  // Odd while its id is valid. Open steps may outlast that.
+  int32_t committed = 0;
+  int32_t reserved = 0;
+  uint8_t open_steps = 0;
+  bool open_drafts = false;
+  bool suspended = false;
+  uint64_t last_batch = 0;  // Finds a sequence that one batch names twice.
+  Ticket loads = 0;         // The last transfer that fills any of its pages.
+  std::vector<Table> tables{};
+
+  // The entry that it holds for each published block, or -1. Its capacity covers all the keys.
+  std::vector<int32_t> blocks{};
+  KeyChain ids{};
+  int32_t checkpoint = -1;  // The one that it hit, held until it moves on.
+  // In blocks: where its prompt ends, where it left the cached blocks, and the checkpoint of its
+  // own that the next may replace.
+  int32_t prompt_end = 0;
+  int32_t branch = 0;
+  int32_t passing_checkpoint = 0;
+};
+
+struct OpenStep {
+  struct Member {
+    uint32_t sequence;
+    int32_t start;
+    int32_t end;
+    int32_t sure;     // The end of the tokens that are not drafts.
+    int32_t settled;  // Tail-only groups get the rows that any length from here on needs.
+  };
+  // A table entry that the step replaced. The step keeps the old page's reference.
+  struct Replaced {
+    uint32_t sequence;
+    int group;
+    int32_t entry;
+    PageId page;
+  };
+
+  StepId id{};
+  std::vector<Member> members;
+  std::vector<Replaced> replaced;
+};
+
+struct AllocatorState {
+  AllocatorState(std::span<const PoolSpec> specs, int64_t block, const AllocatorOptions& options)
+      : block_tokens(block),
+        checkpoint_blocks(std::max<int64_t>(options.checkpoint_tokens / block, 1)),
+        cache(specs, block, options) {
+    plan.groups.resize(specs.size());
+  }
+
+  // sequences.cc
+
+  // An id is the sequence's generation above its index.
+  static uint32_t IndexOf(SequenceId id) { return static_cast<uint32_t>(id); }
+  bool IsValid(SequenceId id) const {
+    const auto generation = static_cast<uint32_t>(static_cast<uint64_t>(id) >> 32);
+    return IndexOf(id) < sequences.size() && generation % 2 == 1 &&
+           sequences[IndexOf(id)].generation == generation;
+  }
+  Sequence& operator[](SequenceId id) { return sequences[IndexOf(id)]; }
+  absl::Status Check(SequenceId id) const;
+  absl::Status CheckOnDevice(SequenceId id) const;
+  absl::Status CheckAtRest(SequenceId id) const;  // On the device, and in no open step.
+  absl::Status CheckGroup(int group) const;
+  bool Retains(const Sequence& sequence, int64_t length) const;
+  // The first allocates all that the second needs.
+  void PrepareToAdopt();
+  SequenceId Adopt(Sequence&& sequence);
+  // Cuts the tables and gives up the blocks past `length`.
+  void Shorten(Sequence& sequence, int64_t length);
+  void Destroy(uint32_t index);
+
+  // prefixes.cc
+
+  absl::StatusOr<SequenceId> Start(const Prompt& prompt, bool pin);
+  // Points a table's entries before position `end` at an entry's pages, in place of -1.
+  void Attach(Sequence& sequence, EntryKind kind, int32_t entry, int64_t end);
+  void Publish(Sequence& sequence);
+  void UnholdCheckpoint(Sequence& sequence);
+
+  OpenStep& StepAt(uint64_t number) { return steps[number % steps.size()]; }
+
+  Divisor block_tokens;
+  int64_t checkpoint_blocks;
+  PrefixCache cache;
+  std::vector<Sequence> sequences;
+  std::vector<uint32_t> unused;  // Its capacity covers all the sequences.
+  int64_t live_sequences = 0;
+  int64_t suspended_sequences = 0;
+
+  // A ring, open from `oldest_step` up to `next_step`.
+  std::array<OpenStep, PageAllocator::kMaxOpenSteps> steps;
+  uint64_t oldest_step = 0;
+  uint64_t next_step = 0;
+  uint64_t last_step_id = 0;
+  uint64_t batches = 0;
+  StepPlan plan;
+};
+
+}  // namespace kvcache::internal

@@ -1,0 +1,217 @@
+// The calls that move pages off the device and back at the caller's wish.
+
+#include "state.h"
+
+namespace kvcache {
+namespace {
+
+using internal::AllocatorState;
+using internal::CatchNoMemory;
+using internal::Demand;
+using internal::PrefixCache;
+using internal::PrefixIndex;
+using internal::Sequence;
+using MoveList = std::vector<Transfers::Move> Transfers::Group::*;
+
+constexpr int64_t kMaxEntries = int64_t{1} << 20;
+
+// Counts the idle pages that holding these entries will take out of a pool's available ones.
+void AddIdlePages(const PrefixIndex& index, int32_t entry, Demand& demand) {
+  for (size_t place = 0; place < index.slots().size(); ++place) {
+    const PrefixIndex::Slot& slot = index.slots()[place];
+    const PageId page = index.PagesOf(entry)[place];
+    if (page >= 0 && (*slot.pool)[page].live == 0) ++demand[slot.group];
+  }
+}
+
+// The pages of a sequence's tables, leaving out its first `blocks` blocks.
+Demand PagesOf(const AllocatorState& state, const Sequence& sequence, int64_t blocks) {
+  Demand demand{};
+  for (size_t index = 0; index < sequence.tables.size(); ++index) {
+    const internal::Group& group = state.cache.groups[index];
+    demand[index] =
+        std::ranges::count_if(sequence.tables[index].pages, [](PageId page) { return page >= 0; }) -
+        (group.slides() ? 0 : blocks * group.entry_pages);
+  }
+  return demand;
+}
+
+absl::Status PrepareMoves(PrefixCache& cache, std::span<const Entry> entries, MoveList list) {
+  ALLOCATOR_TRY(internal::CheckRange("entries", std::ssize(entries), 0, kMaxEntries));
+  for (const Entry& entry : entries) {
+    if (entry.kind > EntryKind::kCheckpoint || !cache.Has(entry.kind)) {
+      return internal::BadArgument("entries: got one of a kind that this model does not have");
+    }
+  }
+  for (size_t group = 0; group < cache.groups.size(); ++group) {
+    const int64_t pages = std::ssize(entries) * cache.groups[group].entry_pages;
+    ALLOCATOR_TRY(internal::CheckRange("the entries' pages", pages, 0, INT32_MAX));
+    internal::MakeCapacity(cache.transfers.groups[group].*list, pages);
+  }
+  return absl::OkStatus();
+}
+
+void AddMove(PrefixCache& cache, MoveList list, size_t entry, const PrefixIndex::Slot& slot,
+             PageId page) {
+  const int64_t pages = cache.groups[slot.group].entry_pages;
+  cache.AddMove(list, slot.group, {page, static_cast<int32_t>(entry * pages + pages - slot.back)});
+}
+
+}  // namespace
+
+absl::Status PageAllocator::Suspend(SequenceId id) {
+  return CatchNoMemory([&]() -> absl::Status {
+    PrefixCache& cache = state_->cache;
+    ALLOCATOR_TRY(state_->CheckAtRest(id));
+    if (!cache.has_host())
+      return internal::BadArgument("host_pages: got none, and Suspend needs some");
+    Sequence& sequence = (*state_)[id];
+    const Demand demand = PagesOf(*state_, sequence, 0);
+    ALLOCATOR_TRY(cache.CheckRoom(demand, Tier::kHost));
+
+    cache.BeginTransfers();
+    cache.MakeRoom(demand, Tier::kHost);
+    for (int index = 0; index < std::ssize(cache.groups); ++index) {
+      internal::Group& group = cache.groups[index];
+      for (PageId& page : sequence.tables[index].pages) {
+        if (page < 0) continue;
+        const PageId device = std::exchange(page, group.host.Allocate());
+        cache.Offload(index, device, page);
+        group.device.Unuse(device);
+      }
+    }
+    state_->UnholdCheckpoint(sequence);
+    cache.index(EntryKind::kBlock).Unhold(sequence.blocks);
+    sequence.blocks.clear();
+    sequence.passing_checkpoint = 0;
+    sequence.suspended = true;
+    ++state_->suspended_sequences;
+    return absl::OkStatus();
+  });
+}
+
+absl::Status PageAllocator::Resume(SequenceId id) {
+  return CatchNoMemory([&]() -> absl::Status {
+    PrefixCache& cache = state_->cache;
+    ALLOCATOR_TRY(state_->Check(id));
+    Sequence& sequence = (*state_)[id];
+    if (!sequence.suspended) {
+      return internal::BadArgument("sequence: got ", static_cast<uint64_t>(id),
+                                   ", needs a suspended one");
+    }
+    // The blocks that are still on the device need no copy.
+    PrefixIndex& blocks = cache.index(EntryKind::kBlock);
+    const std::span<const PrefixKey> keys = sequence.ids.keys();
+    const int64_t most = std::min(state_->block_tokens.Floor(sequence.committed), std::ssize(keys));
+    int64_t kept = 0;
+    while (kept < most && blocks.Find(keys[kept]) >= 0) ++kept;
+    const Demand demand = PagesOf(*state_, sequence, kept);
+    Demand with_holds = demand;
+    for (int64_t block = 0; block < kept; ++block)
+      AddIdlePages(blocks, blocks.Find(keys[block]), with_holds);
+    ALLOCATOR_TRY(cache.CheckRoom(with_holds, Tier::kDevice));
+
+    cache.BeginTransfers();
+    for (int64_t block = 0; block < kept; ++block) {
+      sequence.blocks.push_back(blocks.Find(keys[block]));
+      blocks.Hold(sequence.blocks.back());
+    }
+    cache.MakeRoom(demand, Tier::kDevice);
+    for (int index = 0; index < std::ssize(cache.groups); ++index) {
+      internal::Group& group = cache.groups[index];
+      std::vector<PageId>& pages = sequence.tables[index].pages;
+      const int64_t shared = group.slides() ? 0 : kept * group.entry_pages;
+      for (int64_t entry = 0; entry < std::ssize(pages); ++entry) {
+        if (pages[entry] < 0) continue;
+        const PageId host =
+            std::exchange(pages[entry], entry < shared ? -1 : group.device.Allocate());
+        if (entry >= shared) cache.Onload(index, pages[entry], host);
+        group.host.Unuse(host);
+      }
+      sequence.tables[index].changed = 0;
+    }
+    sequence.loads = cache.transfers.ticket;
+    for (int64_t block = 0; block < kept; ++block) {
+      state_->Attach(sequence, EntryKind::kBlock, sequence.blocks[block],
+                     (block + 1) * block_tokens());
+    }
+    sequence.suspended = false;
+    --state_->suspended_sequences;
+    state_->Publish(sequence);
+    return absl::OkStatus();
+  });
+}
+
+absl::Status PageAllocator::Export(std::span<const Entry> entries) {
+  return CatchNoMemory([&]() -> absl::Status {
+    PrefixCache& cache = state_->cache;
+    ALLOCATOR_TRY(PrepareMoves(cache, entries, &Transfers::Group::exports));
+    for (size_t i = 0; i < entries.size(); ++i) {
+      if (cache.Find(entries[i]) == Tier::kDevice) continue;
+      return internal::Refusal(absl::StatusCode::kNotFound, "entries: got one at index ", i,
+                               " that is not on the device");
+    }
+    cache.BeginTransfers();
+    for (size_t i = 0; i < entries.size(); ++i) {
+      const PrefixIndex& index = cache.index(entries[i].kind);
+      const std::span<const PageId> pages = index.PagesOf(index.Find(entries[i].key));
+      for (size_t place = 0; place < pages.size(); ++place) {
+        // A window may reach back past position 0. What stands there is never read, but it must not
+        // be whatever the buffer last held.
+        size_t present = place;
+        while (pages[present] < 0) ++present;
+        AddMove(cache, &Transfers::Group::exports, i, index.slots()[place], pages[present]);
+      }
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::Status PageAllocator::Import(std::span<const Entry> entries) {
+  return CatchNoMemory([&]() -> absl::Status {
+    PrefixCache& cache = state_->cache;
+    ALLOCATOR_TRY(PrepareMoves(cache, entries, &Transfers::Group::imports));
+    // Those already here are held meanwhile, so that their own continuation does not evict them.
+    std::array<std::vector<int32_t>, 2> held;
+    for (std::vector<int32_t>& list : held) list.reserve(entries.size());
+    Demand demand{};
+    Demand with_holds{};
+    for (const Entry& entry : entries) {
+      const PrefixIndex& index = cache.index(entry.kind);
+      if (const int32_t found = index.Find(entry.key); found >= 0) {
+        AddIdlePages(index, found, with_holds);
+      } else {
+        cache.AddDemand(index, demand);
+        cache.AddDemand(index, with_holds);
+      }
+    }
+    ALLOCATOR_TRY(cache.CheckRoom(with_holds, Tier::kDevice));
+
+    cache.BeginTransfers();
+    for (const Entry& entry : entries) {
+      PrefixIndex& index = cache.index(entry.kind);
+      const int32_t found = index.Find(entry.key);
+      if (found >= 0) index.Hold(found);
+      held[static_cast<size_t>(entry.kind)].push_back(found);
+    }
+    cache.MakeRoom(demand, Tier::kDevice);
+    std::array<size_t, 2> next{};
+    for (size_t i = 0; i < entries.size(); ++i) {
+      const auto kind = static_cast<size_t>(entries[i].kind);
+      const size_t at = next[kind]++;
+      const PrefixIndex& index = cache.index(entries[i].kind);
+      if (index.Find(entries[i].key) >= 0) continue;
+      held[kind][at] =
+          cache.Insert(entries[i], at > 0 ? held[kind][at - 1] : -1, nullptr, [&](size_t place) {
+            const PageId page = index.slots()[place].pool->Allocate();
+            AddMove(cache, &Transfers::Group::imports, i, index.slots()[place], page);
+            return page;
+          });
+    }
+    for (size_t kind = 0; kind < held.size(); ++kind)
+      cache.index(static_cast<EntryKind>(kind)).Unhold(held[kind]);
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace kvcache
