@@ -30,19 +30,22 @@ int main(void) {
   kvcache_cache* cache = NULL;
   check(kvcache_cache_create(&config, &cache));
 
-  uint64_t sequence = 0;
-  const int64_t tokens = kTokens;
+  kvcache_allocator* allocator = kvcache_cache_allocator(cache);
+  kvcache_growth growth = {.tokens = kTokens};
+  uint64_t step = 0;
   kvcache_tensor slots = {.size = sizeof slots};
   kvcache_tensor pages = {.size = sizeof pages};
-  check(kvcache_cache_add_sequence(cache, &sequence));
-  check(kvcache_cache_reserve(cache, 1, &sequence, &tokens, NULL));
-  check(kvcache_cache_batch(cache, 0, 1, tokens, &slots, NULL, NULL));
+  const kvcache_batch batch = {.size = sizeof batch, .slots = &slots};
+  check(kvcache_add_sequence(allocator, NULL, &growth.sequence));
+  check(kvcache_cache_reserve(cache, &growth, 1, NULL, KVCACHE_LOADS_BEFORE_STEP, &step));
+  check(kvcache_cache_batch(cache, 0, 1, kTokens, &batch));
   check(kvcache_cache_layer(cache, 0, 0, KVCACHE_KEYS, NULL, &pages));
 
   const kvcache_selection selection = {.size = sizeof selection, .slots = &slots};
   kvcache_error_metrics error = {.size = sizeof error};
   check(kvcache_store(layout, &pages, &slots, &rows, NULL, NULL));
   check(kvcache_dequantize(layout, &pages, &selection, &out, NULL, NULL));
+  check(kvcache_commit(allocator, step, NULL, 0));
   check(kvcache_measure_error(&rows, &out, NULL, &error));
   printf("%lld bytes a page, cosine %.3f\n", (long long)kvcache_layout_page_bytes(layout),
          error.cosine);

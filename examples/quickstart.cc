@@ -15,5 +15,6 @@ int main() {
   const Batch batch = *cache.Reserve({{*cache.AddSequence(), 100}});  // Slots and page tables.
   absl::Status status = cache.Store({.layer = 0}, batch.slots(), keys);
   status.Update(cache.Dequantize({.layer = 0}, batch.slots(), out));
+  status.Update(cache.Commit(batch.step));
   std::cout << status << ", cosine " << MeasureError(keys, out)->cosine << '\n';
 }

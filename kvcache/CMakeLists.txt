@@ -1,20 +1,29 @@
 kvcache_add_module(kvcache_paged
   SOURCES
+    src/c_api/allocators.cc
+    src/c_api/caches.cc
     src/c_api/convert.cc
     src/c_api/handles.cc
+    src/c_api/models.cc
     src/c_api/operations.cc
     src/cache/batch_tensors.cc
     src/cache/cache.cc
+    src/cache/event.cc
+    src/cache/memory_map.cc
+    src/cache/mover.cc
     src/cache/staging.cc
     src/compress/compress.cc
     src/compress/cpu.cc
     src/layout.cc
     src/logger.cc
+    src/model/config.cc
+    src/model/model.cc
     src/paged/pages.cc
     src/paged/rows.cc
     src/paged/select.cc
     src/paged/whole_pages.cc
   CUDA_SOURCES
+    src/cache/batch_job.cu
     src/compress/compress.cu
     src/paged/dequantize.cu
     src/paged/duplicates.cu
@@ -23,7 +32,10 @@ kvcache_add_module(kvcache_paged
     src/paged/whole_pages.cu)
 # The paged kernels are quant's row kernels with another locator.
 target_include_directories(kvcache_paged PRIVATE ../quant/src)
-target_link_libraries(kvcache_paged PUBLIC kvcache_quant kvcache_allocator)
+target_link_libraries(kvcache_paged PUBLIC kvcache_quant kvcache_allocator PRIVATE nlohmann_json::nlohmann_json)
+if(KVCACHE_HAS_CUDA)  # For NVTX, which is only headers.
+  target_include_directories(kvcache_paged SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+endif()
 
 set_property(SOURCE src/c_api/handles.cc PROPERTY COMPILE_DEFINITIONS KVCACHE_VERSION="${PROJECT_VERSION}")
 

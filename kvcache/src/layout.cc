@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "errors.h"
+#include "fingerprint.h"
 #include "paged/pages.h"
 #include "rounding.h"
 #include "rows/check.h"
@@ -150,13 +151,10 @@ std::string PageLayout::ToJson() const {
       page_bytes_, bytes_per_token(), Fingerprint(), absl::StrJoin(planes, ", "));
 }
 
-// 64-bit FNV-1a. Stored data depends on this text and this hash: never change either.
 uint64_t PageLayout::Fingerprint() const {
-  const std::string text = absl::StrCat(Text(spec_.format), "/", spec_.dim, "/", spec_.heads, "/",
-                                        spec_.rows_per_page, "/", Text(spec_.head_order));
-  uint64_t hash = 0xCBF29CE484222325;
-  for (const char letter : text) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001B3;
-  return hash;
+  return internal::FingerprintOf(absl::StrCat(Text(spec_.format), "/", spec_.dim, "/", spec_.heads,
+                                              "/", spec_.rows_per_page, "/",
+                                              Text(spec_.head_order)));
 }
 
 }  // namespace kvcache

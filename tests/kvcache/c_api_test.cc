@@ -218,13 +218,15 @@ TEST_CASE("A C cache reports pages, faults and logs", "[c]") {
   kvcache_cache* cache = nullptr;
   Ok(kvcache_cache_create(&config, &cache));
   CHECK(logged.starts_with("cache on cpu"));
-  uint64_t sequence = 0;
-  const int64_t tokens = 40;
-  Ok(kvcache_cache_add_sequence(cache, &sequence));
-  Ok(kvcache_cache_reserve(cache, 1, &sequence, &tokens, nullptr));
-  Fails(kvcache_cache_reserve(cache, 1, &sequence, &tokens, nullptr), KVCACHE_OUT_OF_PAGES,
+  kvcache_allocator* allocator = kvcache_cache_allocator(cache);
+  kvcache_growth growth{.tokens = 40};
+  uint64_t step = 0;
+  Ok(kvcache_add_sequence(allocator, nullptr, &growth.sequence));
+  Ok(kvcache_cache_reserve(cache, &growth, 1, nullptr, 0, &step));
+  Fails(kvcache_cache_reserve(cache, &growth, 1, nullptr, 0, &step), KVCACHE_OUT_OF_PAGES,
         "out of pages");
-  Ok(kvcache_cache_length(cache, sequence, &number));
+  Ok(kvcache_commit(allocator, step, nullptr, 0));
+  Ok(kvcache_length(allocator, growth.sequence, &number, nullptr));
   CHECK(number == 40);
 
   const kvcache_layout* layout = nullptr;
@@ -242,11 +244,11 @@ TEST_CASE("A C cache reports pages, faults and logs", "[c]") {
   Ok(kvcache_faults_reset(launch.faults, nullptr));
   Ok(kvcache_faults_check(launch.faults, nullptr));
 
-  Ok(kvcache_cache_release(cache, sequence));
-  Ok(kvcache_cache_free_pages(cache, 0, &number));
+  Ok(kvcache_release(allocator, growth.sequence));
+  Ok(kvcache_free_pages(allocator, 0, &number));
   CHECK(number == 1);
-  // std::vector throws at this size, and the exception stops here.
-  CHECK(kvcache_cache_reserve(cache, SIZE_MAX, &sequence, &tokens, nullptr) == KVCACHE_INTERNAL);
+  Fails(kvcache_cache_reserve(cache, &growth, SIZE_MAX, nullptr, 0, &step),
+        KVCACHE_INVALID_ARGUMENT, "batch: got");
   kvcache_cache_destroy(cache);
 }
 

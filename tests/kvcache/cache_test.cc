@@ -65,6 +65,7 @@ BACKEND_TEST("Random programs read back what each sequence stored", "[cache]") {
                             out));
       REQUIRE(Difference(DownloadFloats(out), Encode(format, padded, kDim).decoded) == "");
     }
+    Must(cache.Commit(batch->step));
   }
   CHECK(refusals > 0);
   Must(cache.faults().Check());
@@ -81,7 +82,7 @@ BACKEND_TEST("A batch keeps its addresses, and leaves nothing of the last one", 
 
   CHECK(absl::IsResourceExhausted(cache.Reserve({{b, 1}, {a, 4}}).status()));
   CHECK(Download<int32_t>(first.lengths) == std::vector<int32_t>{3, 1});
-  CHECK(Must(cache.allocator().Length(b)) == 1);
+  CHECK(Must(cache.allocator().ReservedLength(b)) == 1);
 
   CHECK(Must(cache.Reserve({{b, 1}})).slots().data == first.slots().data);
   CHECK(Download<int64_t>(first.slots()) == Shape{5, -1, -1, -1});

@@ -50,7 +50,7 @@ BACKEND_TEST("Recycled pages: a new owner sees zeros", "[faults]") {
   Cache cache = Must(
       Cache::Create({.groups = {{spec, spec, 2, 1}}, .device = device, .max_batch_tokens = 64}));
   const SequenceId first = Must(cache.AddSequence());
-  Must(cache.Reserve({{first, 64}}));
+  Must(cache.Commit(Must(cache.Reserve({{first, 64}})).step));
   const Site site{1, Part::kValues};
   const TensorView pages = Must(cache.LayerAt(site)).pages;
   Must(Copy(pages, Poisoned(DType::kUint8, {pages.elements()}, device)));

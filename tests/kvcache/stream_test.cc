@@ -100,10 +100,12 @@ TEST_CASE("One captured graph serves every decode step, with the host running ah
   Floats expected(kSteps * 2 * 64);
   for (int64_t step = 0; step < kSteps; ++step) {
     const bool both = step >= kSteps / 2;
-    Must(both ? cache.Reserve({{a, 1}, {b, 1}}, side.stream)
-              : cache.Reserve({{a, 1}}, side.stream));
+    const StepId id = Must(both ? cache.Reserve({{a, 1}, {b, 1}}, side.stream)
+                                : cache.Reserve({{a, 1}}, side.stream))
+                          .step;
     Must(Copy(rows, all.view().Select(0, step), side.stream));
     side.Replay();
+    Must(cache.Commit(id));
     std::copy_n(&values[step * 128], 64, &expected[step * 64]);
     if (both) std::copy_n(&values[step * 128 + 64], 64, &expected[(kSteps / 2 + step) * 64]);
   }

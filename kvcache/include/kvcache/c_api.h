@@ -4,9 +4,10 @@
 /* The C11 API, which is the stable binary boundary. Each function does what its namesake in the C++
  * headers says.
  *
- * Every struct starts with `size`: set it to the struct's sizeof, and zero the fields that you do
- * not use. Later releases only add fields at the end. A null pointer means "none" or "the defaults"
- * wherever that makes sense, and a call keeps no pointer to a struct. */
+ * Every struct but the elements of arrays starts with `size`: set it to the struct's sizeof, and
+ * zero the fields that you do not use. Later releases only add fields at the end. A null pointer
+ * means "none" or "the defaults" wherever that makes sense, and a call keeps no pointer to a
+ * struct. */
 
 /* NOLINTBEGIN(modernize-*, performance-enum-size) */
 #include <stddef.h>
@@ -20,12 +21,13 @@ extern "C" {
 typedef enum {
   KVCACHE_OK = 0,
   KVCACHE_INVALID_ARGUMENT = 1,
-  KVCACHE_OUT_OF_RANGE = 2, /* The CPU found an index past the end. */
+  KVCACHE_OUT_OF_RANGE = 2, /* An index past the end, or a length no longer retained. */
   KVCACHE_OUT_OF_PAGES = 3,
   KVCACHE_OUT_OF_MEMORY = 4,
   KVCACHE_FAULT = 5,       /* From kvcache_faults_check. */
   KVCACHE_UNSUPPORTED = 6, /* No such device, or a stream that is capturing. */
-  KVCACHE_INTERNAL = 7     /* CUDA errors among them. */
+  KVCACHE_INTERNAL = 7,    /* CUDA errors among them. */
+  KVCACHE_NOT_FOUND = 8
 } kvcache_status;
 
 /* The message of this thread's latest failed call, valid until its next one. */
@@ -274,6 +276,186 @@ kvcache_status kvcache_state_layout_create(const kvcache_compressor* compressor,
 kvcache_status kvcache_first_state_position(const kvcache_compressor* compressor, int64_t length,
                                             int64_t* position);
 
+/* Allocators */
+
+/* One of its own, or that of a cache. On a cache's, calls also do what the cache does. */
+typedef struct kvcache_allocator kvcache_allocator;
+
+typedef struct {
+  size_t size;
+  int64_t tokens;
+  int64_t stride; /* 0 for 1. */
+  int64_t tail_only;
+} kvcache_window;
+
+typedef struct {
+  size_t size;
+  int64_t num_pages;
+  int64_t rows_per_page; /* 0 for 64. */
+  int64_t ratio;         /* 0 for 1. */
+  const kvcache_window* window;
+  int64_t host_pages;
+} kvcache_pool;
+
+typedef struct {
+  size_t size;
+  const char* eviction;      /* "adaptive" by default, or "lru". */
+  int64_t checkpoint_tokens; /* 0 for the default. */
+  int64_t max_events;
+} kvcache_allocator_options;
+
+typedef struct {
+  int64_t position;
+  const void* digest;
+  size_t digest_size;
+} kvcache_media;
+
+typedef struct {
+  size_t size;
+  const int32_t* tokens;
+  size_t token_count;
+  const char* model;
+  const char* adapter;
+  const char* salt;
+  const kvcache_media* media;
+  size_t media_count;
+  const int64_t* max_hit;
+} kvcache_prompt;
+
+typedef struct {
+  size_t size;
+  int64_t tokens;
+  int64_t host_tokens;
+  int64_t shared_tokens;
+} kvcache_match;
+
+enum { KVCACHE_BLOCK, KVCACHE_CHECKPOINT };
+enum { KVCACHE_NO_TIER = -1, KVCACHE_DEVICE_TIER, KVCACHE_HOST_TIER };
+
+typedef struct {
+  uint8_t bytes[32];
+} kvcache_key;
+
+typedef struct {
+  int32_t kind;
+  kvcache_key key;
+} kvcache_entry;
+
+typedef struct {
+  uint64_t number;
+  int32_t stored;
+  int32_t tier;
+  int32_t has_parent;
+  kvcache_entry entry;
+  kvcache_key parent;
+} kvcache_event;
+
+typedef struct {
+  uint64_t sequence;
+  int64_t tokens;
+  int64_t drafts;
+} kvcache_growth;
+
+typedef struct {
+  uint64_t id;
+  int32_t index, start, length, unsettled;
+} kvcache_planned_sequence;
+
+typedef struct {
+  const int32_t* pages;
+  int32_t first, end, changed, rows, written_from;
+} kvcache_planned_table;
+
+/* A StepPlan, with one of its groups. */
+typedef struct {
+  size_t size;
+  uint64_t step;
+  uint64_t after;
+  uint64_t loads;
+  size_t count;
+  const kvcache_planned_sequence* sequences;
+  const kvcache_planned_table* tables;
+  size_t clear_count;
+  const int32_t* clears;
+  size_t copy_count;
+  const int32_t* copy_from;
+  const int32_t* copy_to;
+} kvcache_step_plan;
+
+typedef struct {
+  int32_t device, far;
+} kvcache_move;
+
+/* Transfers, with one of its groups. */
+typedef struct {
+  size_t size;
+  uint64_t ticket;
+  size_t offload_count;
+  const kvcache_move* offloads;
+  size_t onload_count;
+  const kvcache_move* onloads;
+} kvcache_transfers;
+
+kvcache_status kvcache_allocator_create(const kvcache_pool* const* groups, size_t group_count,
+                                        const kvcache_allocator_options* options,
+                                        kvcache_allocator** allocator);
+/* Does nothing to a cache's. */
+void kvcache_allocator_destroy(kvcache_allocator* allocator);
+
+kvcache_status kvcache_add_sequence(kvcache_allocator* allocator, const kvcache_prompt* prompt,
+                                    uint64_t* sequence);
+kvcache_status kvcache_append_tokens(kvcache_allocator* allocator, uint64_t sequence,
+                                     int64_t position, const int32_t* tokens, size_t token_count,
+                                     const kvcache_media* media, size_t media_count);
+/* A length of -1 is all of it. */
+kvcache_status kvcache_fork(kvcache_allocator* allocator, uint64_t sequence, int64_t length,
+                            uint64_t* child);
+kvcache_status kvcache_truncate(kvcache_allocator* allocator, uint64_t sequence, int64_t length);
+kvcache_status kvcache_release(kvcache_allocator* allocator, uint64_t sequence);
+kvcache_status kvcache_suspend(kvcache_allocator* allocator, uint64_t sequence);
+kvcache_status kvcache_resume(kvcache_allocator* allocator, uint64_t sequence);
+
+/* For an allocator of its own: a cache has kvcache_cache_reserve. `plans` has one for each group,
+ * and what they point to is valid until the allocator next changes. */
+kvcache_status kvcache_reserve(kvcache_allocator* allocator, const kvcache_growth* batch,
+                               size_t count, kvcache_step_plan* const* plans);
+kvcache_status kvcache_commit(kvcache_allocator* allocator, uint64_t step, const int64_t* accepted,
+                              size_t count);
+kvcache_status kvcache_abort(kvcache_allocator* allocator, uint64_t step);
+kvcache_status kvcache_latest_transfers(const kvcache_allocator* allocator, int32_t group,
+                                        kvcache_transfers* transfers);
+
+kvcache_status kvcache_lookup(const kvcache_allocator* allocator, const kvcache_prompt* prompt,
+                              kvcache_match* match);
+kvcache_status kvcache_pin(kvcache_allocator* allocator, const kvcache_prompt* prompt,
+                           uint64_t* sequence);
+kvcache_status kvcache_drop_cached(kvcache_allocator* allocator);
+kvcache_status kvcache_find(const kvcache_allocator* allocator, const kvcache_entry* entry,
+                            int32_t* tier);
+/* 0 for a null allocator. */
+int64_t kvcache_block_tokens(const kvcache_allocator* allocator);
+
+/* What these four point to is valid until this allocator's next call of any of them, or change. */
+kvcache_status kvcache_take_events(kvcache_allocator* allocator, const kvcache_event** events,
+                                   size_t* count);
+kvcache_status kvcache_keys_of(kvcache_allocator* allocator, const kvcache_prompt* prompt,
+                               const kvcache_key** keys, size_t* count);
+kvcache_status kvcache_published_keys(kvcache_allocator* allocator, uint64_t sequence,
+                                      const kvcache_key** keys, size_t* count);
+kvcache_status kvcache_prometheus(kvcache_allocator* allocator, const char** text);
+
+/* Either output may be null. */
+kvcache_status kvcache_length(const kvcache_allocator* allocator, uint64_t sequence,
+                              int64_t* committed, int64_t* reserved);
+kvcache_status kvcache_page_table(const kvcache_allocator* allocator, uint64_t sequence,
+                                  int32_t group, const int32_t** pages, size_t* count);
+kvcache_status kvcache_free_pages(const kvcache_allocator* allocator, int32_t group,
+                                  int64_t* pages);
+/* Such as "hit_tokens_total". `group` is -1 for a metric that is not of one group. */
+kvcache_status kvcache_metric(const kvcache_allocator* allocator, const char* name, int32_t group,
+                              int64_t* value);
+kvcache_status kvcache_audit(const kvcache_allocator* allocator);
+
 /* Caches */
 
 typedef struct kvcache_cache kvcache_cache;
@@ -284,6 +466,9 @@ typedef struct {
   const kvcache_layout* values;
   int64_t layers; /* 0 for 1. */
   int64_t num_pages;
+  int64_t ratio; /* 0 for 1. */
+  const kvcache_window* window;
+  int64_t host_pages;
 } kvcache_cache_group;
 
 enum { KVCACHE_LOG_DEBUG, KVCACHE_LOG_INFO, KVCACHE_LOG_WARNING, KVCACHE_LOG_ERROR };
@@ -299,30 +484,99 @@ typedef struct {
   int64_t max_sequence_tokens;
   void (*log)(void* context, int32_t level, const char* message);
   void* log_context;
+  const kvcache_allocator_options* allocator;
 } kvcache_cache_config;
 
 enum { KVCACHE_KEYS, KVCACHE_VALUES };
+enum { KVCACHE_LOADS_BEFORE_STEP, KVCACHE_LOADS_BY_LAYER };
+
+/* Where to put the tensors of a Batch, and of one of its groups. Null ones are left out. */
+typedef struct {
+  size_t size;
+  kvcache_tensor* slots;
+  kvcache_tensor* page_table;
+  kvcache_tensor* rows;
+  kvcache_tensor* csr_offsets;
+  kvcache_tensor* csr_pages;
+  kvcache_tensor* last_page_rows;
+  kvcache_tensor* lengths;
+  kvcache_tensor* offsets;
+  kvcache_tensor* starts;
+  kvcache_tensor* unsettled;
+  kvcache_tensor* positions;
+} kvcache_batch;
 
 kvcache_status kvcache_cache_bytes_needed(const kvcache_cache_config* config, int64_t* bytes);
 kvcache_status kvcache_cache_create(const kvcache_cache_config* config, kvcache_cache** cache);
 void kvcache_cache_destroy(kvcache_cache* cache);
-kvcache_status kvcache_cache_add_sequence(kvcache_cache* cache, uint64_t* sequence);
-/* Lengthens sequences[i] by tokens[i]. kvcache_cache_batch then has the result. */
-kvcache_status kvcache_cache_reserve(kvcache_cache* cache, size_t count, const uint64_t* sequences,
-                                     const int64_t* tokens, void* stream);
-kvcache_status kvcache_cache_release(kvcache_cache* cache, uint64_t sequence);
-/* A group's batch tensors, at the latest batch's size or a larger, padded one. Outputs may be null.
- */
+/* For sequences, commits, lookups and metrics. It stays the cache's. */
+kvcache_allocator* kvcache_cache_allocator(kvcache_cache* cache);
+/* kvcache_cache_batch then has the result. */
+kvcache_status kvcache_cache_reserve(kvcache_cache* cache, const kvcache_growth* batch,
+                                     size_t count, void* stream, int32_t loads, uint64_t* step);
+/* At the latest batch's size, or a larger, padded one. */
 kvcache_status kvcache_cache_batch(const kvcache_cache* cache, int32_t group, int64_t sequences,
-                                   int64_t tokens, kvcache_tensor* slots,
-                                   kvcache_tensor* page_table, kvcache_tensor* lengths);
+                                   int64_t tokens, const kvcache_batch* batch);
+kvcache_status kvcache_cache_await_layer(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                         void* stream);
 /* For the kernels above. The layout, the pages and the fault record stay the cache's. */
 kvcache_status kvcache_cache_layer(const kvcache_cache* cache, int32_t group, int32_t layer,
                                    int32_t part, const kvcache_layout** layout,
                                    kvcache_tensor* pages);
 kvcache_faults* kvcache_cache_faults(const kvcache_cache* cache);
-kvcache_status kvcache_cache_length(const kvcache_cache* cache, uint64_t sequence, int64_t* length);
-kvcache_status kvcache_cache_free_pages(const kvcache_cache* cache, int32_t group, int64_t* pages);
+kvcache_status kvcache_cache_memory(const kvcache_cache* cache, int32_t tier,
+                                    kvcache_tensor* memory);
+/* These two give 0 for a null cache. */
+uint64_t kvcache_cache_fingerprint(const kvcache_cache* cache);
+int64_t kvcache_cache_payload_bytes(const kvcache_cache* cache, int32_t kind);
+kvcache_status kvcache_cache_export(kvcache_cache* cache, const kvcache_entry* entries,
+                                    size_t count, const kvcache_tensor* payloads, void* stream);
+kvcache_status kvcache_cache_import(kvcache_cache* cache, const kvcache_entry* entries,
+                                    size_t count, const kvcache_tensor* payloads, void* stream);
+
+/* Models */
+
+typedef struct kvcache_model kvcache_model;
+
+typedef struct {
+  size_t size;
+  const char* format;
+  const char* value_format;
+  const char* window_format;
+  const char* indexer_format;
+  int32_t state_dtype;     /* 0 for KVCACHE_FP32. */
+  int32_t tensor_parallel; /* 0 for 1. */
+} kvcache_model_options;
+
+typedef struct {
+  size_t size;
+  int64_t memory;
+  int64_t host_memory;
+  int64_t sequences; /* 0 for the default, as are the next two. */
+  int64_t batch_tokens;
+  int64_t checkpoint_tokens;
+} kvcache_budget;
+
+/* `groups` is for a kvcache_cache_config. It is valid until the model's next fit or its end. */
+typedef struct {
+  size_t size;
+  const kvcache_cache_group* const* groups;
+  int64_t group_count;
+  int64_t tokens;
+  int64_t host_tokens;
+  double bytes_per_token;
+  int64_t fixed_bytes;
+} kvcache_capacity;
+
+kvcache_status kvcache_model_preset(const char* name, const kvcache_model_options* options,
+                                    kvcache_model** model);
+kvcache_status kvcache_model_from_config(const char* json, const kvcache_model_options* options,
+                                         kvcache_model** model);
+void kvcache_model_destroy(kvcache_model* model);
+kvcache_status kvcache_model_site(const kvcache_model* model, int32_t layer, const char* name,
+                                  int32_t* group, int32_t* layer_in_group);
+kvcache_status kvcache_model_fit(kvcache_model* model, const kvcache_budget* budget,
+                                 kvcache_capacity* capacity);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kvcache/allocator/page_allocator.h"
+#include "kvcache/compress.h"
 #include "kvcache/log.h"
 #include "kvcache/paged.h"
 #include "kvcache/quant/fault_record.h"
@@ -18,6 +19,13 @@ struct CacheGroup {
   std::optional<LayoutSpec> values{};  // None for a layer with one row a token, as in MLA.
   int layers = 1;
   int64_t num_pages = 0;
+  // As in PoolSpec.
+  int64_t ratio = 1;
+  std::optional<Window> window{};
+  int64_t host_pages = 0;
+
+  // For a scheduler that runs the allocator apart from the pages.
+  PoolSpec pool() const { return {num_pages, keys.rows_per_page, ratio, window, host_pages}; }
 };
 
 struct CacheConfig {
@@ -31,6 +39,7 @@ struct CacheConfig {
   int64_t max_batch_tokens = 65536;
   int64_t max_sequence_tokens = 131072;
   LogCallback log{};
+  AllocatorOptions allocator{};
 };
 
 enum class Part : uint8_t { kKeys, kValues };
@@ -42,26 +51,47 @@ struct Site {
   int group = 0;
 };
 
-// What kernels need for a step, on the cache's device. The tensors belong to the cache. They keep
-// their addresses for its life, and the next Reserve overwrites them in stream order.
+// What kernels need for a step, on the cache's device, and int32 unless stated. The tensors belong
+// to the cache. They keep their addresses for its life, and the next Reserve overwrites them in
+// stream order.
 struct Batch {
   struct Group {
-    TensorView slots;       // int64 [tokens]: the new tokens, sequence by sequence.
-    TensorView page_table;  // int32 [sequences, pages], padded with -1.
+    // int64 [tokens]: the row that each new token completes, or -1 if it has none to write.
+    TensorView slots;
+    TensorView page_table;  // [sequences, pages], with -1 past the end and behind a window.
+    TensorView rows;        // [sequences]: the length over the group's ratio.
+    // The same table as FlashInfer takes it, from the first page that a window retains.
+    TensorView csr_offsets;     // [sequences + 1]
+    TensorView csr_pages;       // Defined up to the last offset.
+    TensorView last_page_rows;  // [sequences]
   };
 
-  TensorView lengths;  // int32 [sequences], new tokens included.
+  StepId step{};
+  TensorView lengths;    // [sequences], new tokens included.
+  TensorView offsets;    // [sequences + 1]: where each sequence's new tokens are in the batch.
+  TensorView starts;     // [sequences]: the position of the first of them.
+  TensorView unsettled;  // [sequences]: what CompressStore takes as `drafts`.
+  TensorView positions;  // int64 [tokens]
   std::vector<Group> groups;
 
   const TensorView& slots(int group = 0) const { return groups[group].slots; }
   const TensorView& page_table(int group = 0) const { return groups[group].page_table; }
+  CompressBatch compress() const { return {offsets, starts, unsettled}; }
 };
 
-// Owns many layers of pages, and the page tables of the sequences in them.
+// When a step waits for pages that are still on their way from the host.
+enum class Loads : uint8_t {
+  kBeforeStep,
+  kByLayer,  // The caller promises AwaitLayer before each use of a layer.
+};
+
+// Joins a PageAllocator to many layers of pages, and carries out its plans. Methods with no comment
+// do what the allocator's do.
 //
 // One thread at a time may call the non-const methods; the const ones that launch kernels may run
-// on any. Stream order is what keeps a recycled page from a kernel that still uses it: give Reserve
-// a stream that comes after all work on the sequences released so far, and on the last batch.
+// on any. All work on a step's pages and tensors goes on the stream given to Reserve, or is joined
+// into it, before the step ends. The cache orders everything else on the device, so a step may be
+// committed, and the next reserved, while it still runs.
 class KVCACHE_API Cache {
  public:
   static absl::StatusOr<Cache> Create(const CacheConfig& config);
@@ -73,18 +103,45 @@ class KVCACHE_API Cache {
   Cache& operator=(Cache&&) noexcept;
   ~Cache();
 
-  absl::StatusOr<SequenceId> AddSequence();
-
-  // Lengthens every sequence of the batch, or none: kResourceExhausted means out of pages. A growth
-  // of 0 only puts its sequence in the page table. It enqueues the batch's upload, and the clearing
-  // of the new pages. It plans on the host, so call it outside graph capture. It waits for the
-  // device only if that is several batches behind.
-  absl::StatusOr<Batch> Reserve(std::span<const Growth> batch, Stream stream = nullptr);
-  absl::StatusOr<Batch> Reserve(std::initializer_list<Growth> batch, Stream stream = nullptr) {
-    return Reserve(std::span(batch.begin(), batch.size()), stream);
-  }
-
+  absl::StatusOr<SequenceId> AddSequence(const Prompt& prompt = {});
+  absl::Status AppendTokens(SequenceId sequence, int64_t position, std::span<const Token> tokens,
+                            std::span<const Media> media = {});
+  absl::StatusOr<SequenceId> Fork(SequenceId sequence, std::optional<int64_t> length = {});
+  absl::Status Truncate(SequenceId sequence, int64_t length);
   absl::Status Release(SequenceId sequence);
+  absl::StatusOr<SequenceId> Pin(const Prompt& prompt);
+  void DropCached();
+  absl::StatusOr<std::vector<PrefixEvent>> TakeEvents();
+  absl::Status Suspend(SequenceId sequence);
+  absl::Status Resume(SequenceId sequence);
+
+  // Opens a step, and enqueues its tensors, the clearing of new pages and the copying of shared
+  // ones. It plans on the host, so call it, Commit and Abort outside graph capture. It waits for
+  // the device only if that is kMaxOpenSteps behind.
+  absl::StatusOr<Batch> Reserve(std::span<const Growth> batch, Stream stream = nullptr,
+                                Loads loads = Loads::kBeforeStep);
+  absl::StatusOr<Batch> Reserve(std::initializer_list<Growth> batch, Stream stream = nullptr,
+                                Loads loads = Loads::kBeforeStep) {
+    return Reserve(std::span(batch.begin(), batch.size()), stream, loads);
+  }
+  // Makes `stream` wait until a layer has what the latest step needs from the host.
+  absl::Status AwaitLayer(Site site, Stream stream) const;
+  absl::Status Commit(StepId step, std::span<const int64_t> accepted = {});
+  absl::Status Abort(StepId step);
+
+  // An entry's payload is its pages, as stored: by group, then keys before values, then page, then
+  // layer. 0 if the model has no entries of the kind.
+  int64_t PayloadBytes(EntryKind kind) const;
+  // Of every group's layouts, layers, ratio and window. Equal on every machine and in every
+  // release.
+  uint64_t Fingerprint() const;
+
+  // `payloads` is uint8 [entries, at least PayloadBytes], with a pointer and a row stride that are
+  // multiples of 16, on the cache's device or pinned for it. The copy takes its place in `stream`.
+  absl::Status Export(std::span<const Entry> entries, const TensorView& payloads,
+                      Stream stream = nullptr);
+  absl::Status Import(std::span<const Entry> entries, const TensorView& payloads,
+                      Stream stream = nullptr);
 
   // The batch tensors at a size of your choice, to capture in a graph. Whatever lies past the
   // latest batch is padding.
@@ -110,7 +167,10 @@ class KVCACHE_API Cache {
   };
   absl::StatusOr<Layer> LayerAt(Site site) const;
 
-  // Lengths, page tables on the host, and free pages.
+  // All of a tier's pages as one contiguous uint8 tensor, to register with a transport.
+  TensorView memory(Tier tier = Tier::kDevice) const;
+
+  // Lookups, lengths, page tables on the host, metrics and the audit.
   const PageAllocator& allocator() const;
   FaultRecord& faults() const;
   Device device() const;

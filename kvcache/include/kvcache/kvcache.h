@@ -5,6 +5,7 @@
 #include "kvcache/cache.h"
 #include "kvcache/compress.h"
 #include "kvcache/layout.h"
+#include "kvcache/model.h"
 #include "kvcache/paged.h"
 #include "kvcache/quant/dense.h"
 #include "kvcache/quant/fault_record.h"

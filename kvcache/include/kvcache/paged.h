@@ -47,6 +47,7 @@ KVCACHE_API absl::Status Dequantize(const PageLayout& layout, const TensorView& 
 
 // to[to_ids[i]] = from[from_ids[i]]. Pages may have a leading axis of layers. `to` and `from` may
 // be one tensor, if no page is both read and written. A pair with a negative id is skipped.
+// With the ids and one side on a GPU, the other may be pinned host memory.
 KVCACHE_API absl::Status CopyPages(const PageLayout& layout, const TensorView& to,
                                    const TensorView& to_ids, const TensorView& from,
                                    const TensorView& from_ids, const Launch& launch = {});

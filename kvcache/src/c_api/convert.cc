@@ -32,6 +32,8 @@ kvcache_status CodeOf(const absl::Status& status) {
       return KVCACHE_FAULT;
     case absl::StatusCode::kFailedPrecondition:
       return KVCACHE_UNSUPPORTED;
+    case absl::StatusCode::kNotFound:
+      return KVCACHE_NOT_FOUND;
     default:
       return KVCACHE_INTERNAL;
   }

@@ -67,7 +67,18 @@ void Write(const char* name, T* out, T value) {
   *out = value;
 }
 
-// Handles are the C++ objects themselves.
+inline void SetUnlessZero(int64_t& field, int64_t given) {
+  if (given != 0) field = given;
+}
+
+template <class T>
+std::span<const T> ArrayOf(const char* name, const T* first, size_t count) {
+  if (count > INT32_MAX)
+    throw Failure(internal::Invalid(name, ": got ", count, ", needs under 2^31"));
+  return count == 0 ? std::span<const T>() : std::span(&Required(name, first), count);
+}
+
+// These handles are the C++ objects themselves.
 inline const PageLayout& From(const kvcache_layout* layout) {
   return Required("layout", reinterpret_cast<const PageLayout*>(layout));
 }

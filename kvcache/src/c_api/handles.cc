@@ -1,4 +1,4 @@
-// Layouts, fault records and caches.
+// Layouts and fault records.
 
 #include "c_api/convert.h"
 
@@ -11,40 +11,6 @@ template <class Handle, class T>
 void Adopt(const char* name, Handle** handle, T object) {
   Handle*& out = Required(name, handle);
   out = reinterpret_cast<Handle*>(new T(std::move(object)));
-}
-
-Cache& CacheFrom(kvcache_cache* cache) {
-  return Required("cache", reinterpret_cast<Cache*>(cache));
-}
-const Cache& CacheFrom(const kvcache_cache* cache) {
-  return Required("cache", reinterpret_cast<const Cache*>(cache));
-}
-
-void SetUnlessZero(int64_t& field, int64_t given) {
-  if (given != 0) field = given;
-}
-
-CacheConfig ConfigFrom(const kvcache_cache_config* config) {
-  const kvcache_cache_config given = Read("config", config);
-  CacheConfig result{.device = DeviceFrom(given.device),
-                     .memory = Optional("memory", given.memory)};
-  for (int32_t i = 0; i < given.group_count; ++i) {
-    const kvcache_cache_group group = Read("groups", (&Required("groups", given.groups))[i]);
-    const auto layers = static_cast<int>(std::clamp<int64_t>(group.layers, INT32_MIN, INT32_MAX));
-    result.groups.push_back(
-        {From(group.keys).spec(), {}, layers != 0 ? layers : 1, group.num_pages});
-    if (group.values != nullptr) result.groups.back().values = From(group.values).spec();
-  }
-  SetUnlessZero(result.max_batch_sequences, given.max_batch_sequences);
-  SetUnlessZero(result.max_batch_tokens, given.max_batch_tokens);
-  SetUnlessZero(result.max_sequence_tokens, given.max_sequence_tokens);
-  if (given.log != nullptr) {
-    result.log = [log = given.log, context = given.log_context](LogLevel level,
-                                                                std::string_view message) {
-      log(context, static_cast<int32_t>(level), std::string(message).c_str());
-    };
-  }
-  return result;
 }
 
 }  // namespace
@@ -148,81 +114,4 @@ kvcache_status kvcache_layout_json(const kvcache_layout* layout, char* text, siz
     }
     std::memcpy(&Required("text", text), json.c_str(), json.size() + 1);
   });
-}
-
-kvcache_status kvcache_cache_bytes_needed(const kvcache_cache_config* config, int64_t* bytes) {
-  return Guard(
-      [&] { Required("bytes", bytes) = Check(Cache::BytesNeeded(ConfigFrom(config).groups)); });
-}
-
-kvcache_status kvcache_cache_create(const kvcache_cache_config* config, kvcache_cache** cache) {
-  return Guard([&] { Adopt("cache", cache, Check(Cache::Create(ConfigFrom(config)))); });
-}
-
-void kvcache_cache_destroy(kvcache_cache* cache) { delete reinterpret_cast<Cache*>(cache); }
-
-kvcache_status kvcache_cache_add_sequence(kvcache_cache* cache, uint64_t* sequence) {
-  return Guard([&] {
-    uint64_t& out = Required("sequence", sequence);
-    out = static_cast<uint64_t>(Check(CacheFrom(cache).AddSequence()));
-  });
-}
-
-kvcache_status kvcache_cache_reserve(kvcache_cache* cache, size_t count, const uint64_t* sequences,
-                                     const int64_t* tokens, void* stream) {
-  return Guard([&] {
-    std::vector<Growth> batch(count);
-    for (size_t i = 0; i < count; ++i) {
-      batch[i] = {SequenceId{(&Required("sequences", sequences))[i]},
-                  (&Required("tokens", tokens))[i]};
-    }
-    Check(CacheFrom(cache).Reserve(batch, static_cast<Stream>(stream)));
-  });
-}
-
-kvcache_status kvcache_cache_release(kvcache_cache* cache, uint64_t sequence) {
-  return Guard([&] { Check(CacheFrom(cache).Release(SequenceId{sequence})); });
-}
-
-kvcache_status kvcache_cache_batch(const kvcache_cache* cache, int32_t group, int64_t sequences,
-                                   int64_t tokens, kvcache_tensor* slots,
-                                   kvcache_tensor* page_table, kvcache_tensor* lengths) {
-  return Guard([&] {
-    Check(CacheFrom(cache).LayerAt({.group = group}));
-    const Batch batch = Check(CacheFrom(cache).PaddedBatch(sequences, tokens));
-    if (slots != nullptr) Write("slots", slots, batch.slots(group));
-    if (page_table != nullptr) Write("page_table", page_table, batch.page_table(group));
-    if (lengths != nullptr) Write("lengths", lengths, batch.lengths);
-  });
-}
-
-kvcache_status kvcache_cache_layer(const kvcache_cache* cache, int32_t group, int32_t layer,
-                                   int32_t part, const kvcache_layout** layout,
-                                   kvcache_tensor* pages) {
-  return Guard([&] {
-    if (part != KVCACHE_KEYS && part != KVCACHE_VALUES) {
-      throw Failure(
-          internal::Invalid("part: got ", part, ", needs KVCACHE_KEYS or KVCACHE_VALUES"));
-    }
-    const Cache::Layer found =
-        Check(CacheFrom(cache).LayerAt({layer, static_cast<Part>(part), group}));
-    if (pages != nullptr) Write("pages", pages, found.pages);
-    if (layout != nullptr) *layout = reinterpret_cast<const kvcache_layout*>(found.layout);
-  });
-}
-
-kvcache_faults* kvcache_cache_faults(const kvcache_cache* cache) {
-  return cache != nullptr ? reinterpret_cast<kvcache_faults*>(&CacheFrom(cache).faults()) : nullptr;
-}
-
-kvcache_status kvcache_cache_length(const kvcache_cache* cache, uint64_t sequence,
-                                    int64_t* length) {
-  return Guard([&] {
-    Required("length", length) = Check(CacheFrom(cache).allocator().Length(SequenceId{sequence}));
-  });
-}
-
-kvcache_status kvcache_cache_free_pages(const kvcache_cache* cache, int32_t group, int64_t* pages) {
-  return Guard(
-      [&] { Required("pages", pages) = Check(CacheFrom(cache).allocator().FreePages(group)); });
 }

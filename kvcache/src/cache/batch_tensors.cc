@@ -8,164 +8,226 @@
 namespace kvcache::internal {
 namespace {
 
+static_assert(kMaxBatchGroups == PageAllocator::kMaxGroups);
+
 constexpr int64_t kMaxBatchSequences = 65536;
 constexpr int64_t kMaxBatchTokens = int64_t{1} << 26;
-constexpr int64_t kMaxTableEntries = int64_t{1} << 28;
+constexpr int64_t kMaxTableEntries = int64_t{1} << 26;
+// So that two batches that take turns both keep their rows.
+constexpr int64_t kRowsPerPlace = 2;
+constexpr int64_t kFirstStagedWords = 1 << 16;
+constexpr int64_t kSequenceWords = sizeof(StagedSequence) / sizeof(int32_t);
+constexpr int64_t kTableWords = sizeof(StagedTable) / sizeof(int32_t);
 
 absl::Status CheckLimit(const char* name, int64_t value, int64_t most) {
   if (value >= 1 && value <= most) return absl::OkStatus();
   return Invalid(name, ": got ", value, ", needs 1 to ", most);
 }
 
-absl::StatusOr<Tensor> AllPadding(DType dtype, const std::vector<int64_t>& shape, Device device) {
-  KVCACHE_ASSIGN_OR_RETURN(const Tensor host, Tensor::Empty(dtype, shape));
-  std::fill_n(host.data<int8_t>(), host.view().elements() * SizeOf(dtype), -1);
-  return Tensor::CopyOf(host, device);
-}
-
-int64_t TokensOf(std::span<const Growth> batch) {
-  int64_t tokens = 0;
-  for (const Growth& growth : batch) tokens += growth.tokens;
-  return tokens;
+void RunOnCpu(const BatchJob& job) {
+  for (int32_t group = 0; group < job.group_count; ++group) {
+    for (int32_t i = 0; i < job.touched; ++i) {
+      const BatchPlace place(job, i, group, 0, 1);
+      place.Update();
+      place.Emit();
+    }
+  }
 }
 
 }  // namespace
 
+template <class T>
+absl::Status BatchTensors::Make(T*& data, const std::vector<int64_t>& shape, bool minus_one) {
+  KVCACHE_ASSIGN_OR_RETURN(const Tensor host,
+                           Tensor::Empty(sizeof(T) == 8 ? DType::kInt64 : DType::kInt32, shape));
+  std::fill_n(host.data<T>(), host.view().elements(), minus_one ? -1 : 0);
+  KVCACHE_ASSIGN_OR_RETURN(tensors_.emplace_back(), Tensor::CopyOf(host, device_));
+  data = tensors_.back().data<T>();
+  return absl::OkStatus();
+}
+
+absl::Status BatchTensors::AddGroup(const CacheGroup& spec, BatchGroupJob& group) {
+  const int64_t sequences = job_.max_sequences;
+  group.ratio = codec::Divider(spec.ratio);
+  group.rows_per_page = codec::Divider(spec.keys.rows_per_page);
+  group.columns = CeilDiv(max_length_, spec.ratio * spec.keys.rows_per_page);
+  if (!spec.window.has_value()) group.columns = std::min(group.columns, spec.num_pages);
+  if (sequences * group.columns > kMaxTableEntries) {
+    return Invalid("max_sequence_tokens: got a page table of ", sequences, " x ", group.columns,
+                   ", needs at most ", kMaxTableEntries, " entries");
+  }
+  KVCACHE_RETURN_IF_ERROR(Make(group.lasting, {kRowsPerPlace * sequences, group.columns}, true));
+  KVCACHE_RETURN_IF_ERROR(Make(group.extents, {sequences, 2}));
+  KVCACHE_RETURN_IF_ERROR(Make(group.slots, {max_tokens_}, true));
+  KVCACHE_RETURN_IF_ERROR(Make(group.page_table, {sequences, group.columns}, true));
+  KVCACHE_RETURN_IF_ERROR(Make(group.rows, {sequences}));
+  KVCACHE_RETURN_IF_ERROR(Make(group.csr_offsets, {sequences + 1}));
+  KVCACHE_RETURN_IF_ERROR(Make(group.csr_pages, {sequences * group.columns}));
+  return Make(group.last_page_rows, {sequences});
+}
+
 absl::StatusOr<BatchTensors> BatchTensors::Create(const CacheConfig& config) {
-  KVCACHE_RETURN_IF_ERROR(
-      CheckLimit("max_batch_sequences", config.max_batch_sequences, kMaxBatchSequences));
+  const int64_t sequences = config.max_batch_sequences;
+  KVCACHE_RETURN_IF_ERROR(CheckLimit("max_batch_sequences", sequences, kMaxBatchSequences));
   KVCACHE_RETURN_IF_ERROR(CheckLimit("max_batch_tokens", config.max_batch_tokens, kMaxBatchTokens));
   KVCACHE_RETURN_IF_ERROR(
       CheckLimit("max_sequence_tokens", config.max_sequence_tokens, PageAllocator::kMaxLength));
-  BatchTensors tensors;
-  const int64_t sequences = tensors.max_sequences_ = config.max_batch_sequences;
-  const int64_t tokens = tensors.max_tokens_ = config.max_batch_tokens;
-  tensors.max_length_ = config.max_sequence_tokens;
-  KVCACHE_ASSIGN_OR_RETURN(tensors.lengths_,
-                           Tensor::Zeros(DType::kInt32, {sequences}, config.device));
-
-  int64_t staged_bytes = 4 * sequences + Staging::kAlignment;
+  BatchTensors made;
+  made.device_ = config.device;
+  made.max_tokens_ = config.max_batch_tokens;
+  made.max_length_ = config.max_sequence_tokens;
+  BatchJob& job = made.job_;
+  job.max_sequences = static_cast<int32_t>(sequences);
   for (const CacheGroup& spec : config.groups) {
-    Group& group = tensors.groups_.emplace_back();
-    group.tokens_per_page = spec.keys.rows_per_page;
-    const int64_t columns =
-        std::min(CeilDiv(tensors.max_length_, group.tokens_per_page), spec.num_pages);
-    const int64_t new_pages = std::min(tokens / group.tokens_per_page + sequences, spec.num_pages);
-    if (sequences * columns > kMaxTableEntries) {
-      return Invalid("max_sequence_tokens: got a page table of ", sequences, " x ", columns,
-                     ", needs at most ", kMaxTableEntries, " entries");
-    }
-    KVCACHE_ASSIGN_OR_RETURN(group.slots, AllPadding(DType::kInt64, {tokens}, config.device));
-    KVCACHE_ASSIGN_OR_RETURN(group.page_table,
-                             AllPadding(DType::kInt32, {sequences, columns}, config.device));
-    KVCACHE_ASSIGN_OR_RETURN(group.new_pages,
-                             AllPadding(DType::kInt32, {new_pages}, config.device));
-    staged_bytes += 8 * tokens + 4 * (sequences * columns + new_pages) + 3 * Staging::kAlignment;
+    KVCACHE_RETURN_IF_ERROR(made.AddGroup(spec, job.groups[job.group_count++]));
   }
-  KVCACHE_ASSIGN_OR_RETURN(tensors.staging_, Staging::Create(config.device, staged_bytes));
-  return tensors;
+  for (int32_t** data : {&job.lengths, &job.starts, &job.unsettled}) {
+    KVCACHE_RETURN_IF_ERROR(made.Make(*data, {sequences}));
+  }
+  KVCACHE_RETURN_IF_ERROR(made.Make(job.offsets, {sequences + 1}));
+  KVCACHE_RETURN_IF_ERROR(made.Make(job.positions, {made.max_tokens_}));
+  made.rows_.resize(kRowsPerPlace * sequences);
+  made.seats_.reserve(sequences);
+  KVCACHE_ASSIGN_OR_RETURN(
+      made.staging_,
+      Staging::Create(config.device, PageAllocator::kMaxOpenSteps, kFirstStagedWords));
+  return made;
 }
 
-absl::Status BatchTensors::Prepare(std::span<const Growth> batch, const PageAllocator& allocator,
-                                   Stream stream) {
-  if (std::ssize(batch) > max_sequences_) {
+absl::Status BatchTensors::Check(std::span<const Growth> batch,
+                                 const PageAllocator& allocator) const {
+  if (std::ssize(batch) > job_.max_sequences) {
     return Invalid("batch: got ", batch.size(), " sequences, but max_batch_sequences is ",
-                   max_sequences_);
+                   job_.max_sequences);
   }
+  int64_t tokens = 0;
   for (const Growth& growth : batch) {
-    KVCACHE_ASSIGN_OR_RETURN(const int64_t length, allocator.Length(growth.sequence));
-    if (growth.tokens < 0) return Invalid("tokens: got ", growth.tokens, ", needs 0 or more");
+    KVCACHE_ASSIGN_OR_RETURN(const int64_t length, allocator.ReservedLength(growth.sequence));
     if (growth.tokens > max_length_ - length) {
       return Invalid("tokens: got ", growth.tokens, " more for a sequence of ", length,
                      ", but max_sequence_tokens is ", max_length_);
     }
+    tokens += std::max<int64_t>(growth.tokens, 0);
   }
-  if (const int64_t tokens = TokensOf(batch); tokens > max_tokens_) {
+  if (tokens > max_tokens_) {
     return Invalid("batch: got ", tokens, " tokens, but max_batch_tokens is ", max_tokens_);
   }
-  return staging_.Begin(stream);
-}
-
-absl::StatusOr<Batch> BatchTensors::Upload(std::span<const Growth> batch,
-                                           const PageAllocator& allocator) {
-  // The upload covers the last batch too, to turn what is left of it back into padding.
-  const int64_t tokens = TokensOf(batch);
-  used_sequences_ = std::max<int64_t>(used_sequences_, std::ssize(batch));
-  used_tokens_ = std::max(used_tokens_, tokens);
-  absl::Status status = UploadAll(batch, allocator);
-  status.Update(staging_.End());
-  KVCACHE_RETURN_IF_ERROR(status);
-  used_sequences_ = std::ssize(batch);
-  used_tokens_ = tokens;
-  return View(used_sequences_, used_tokens_);
-}
-
-absl::Status BatchTensors::UploadAll(std::span<const Growth> batch,
-                                     const PageAllocator& allocator) {
-  const std::span<int32_t> lengths = staging_.Take<int32_t>(used_sequences_);
-  std::ranges::fill(lengths, 0);
-  for (size_t i = 0; i < batch.size(); ++i) {
-    KVCACHE_ASSIGN_OR_RETURN(const int64_t length, allocator.Length(batch[i].sequence));
-    lengths[i] = static_cast<int32_t>(length);
-  }
-  for (int group = 0; group < std::ssize(groups_); ++group) {
-    KVCACHE_RETURN_IF_ERROR(UploadGroup(group, batch, lengths, allocator));
-  }
-  return staging_.Upload(lengths_.view().Slice(0, 0, used_sequences_), lengths.data());
-}
-
-absl::Status BatchTensors::UploadGroup(int index, std::span<const Growth> batch,
-                                       std::span<const int32_t> lengths,
-                                       const PageAllocator& allocator) {
-  Group& group = groups_[index];
-  const int64_t page_size = group.tokens_per_page;
-  const int64_t longest = CeilDiv(lengths.empty() ? 0 : std::ranges::max(lengths), page_size);
-  const int64_t columns = group.used_columns = std::max(group.used_columns, longest);
-  const std::span<int64_t> slots = staging_.Take<int64_t>(used_tokens_);
-  const std::span<PageId> table = staging_.Take<PageId>(used_sequences_ * columns);
-  const std::span<PageId> new_pages = staging_.Take<PageId>(group.new_pages.view().elements());
-  std::ranges::fill(table, -1);
-
-  auto slot = slots.begin();
-  group.new_page_count = 0;
-  for (size_t i = 0; i < batch.size(); ++i) {
-    KVCACHE_ASSIGN_OR_RETURN(const auto pages, allocator.PageTable(batch[i].sequence, index));
-    std::ranges::copy(pages, table.subspan(i * columns).begin());
-    for (int64_t position = lengths[i] - batch[i].tokens; position < lengths[i];) {
-      const PageId page = pages[position / page_size];
-      int64_t row = position % page_size;
-      if (row == 0) new_pages[group.new_page_count++] = page;
-      for (; row < page_size && position < lengths[i]; ++row, ++position) {
-        *slot++ = page * page_size + row;
-      }
-    }
-  }
-  std::fill(slot, slots.end(), -1);
-
-  KVCACHE_RETURN_IF_ERROR(
-      staging_.Upload(group.slots.view().Slice(0, 0, used_tokens_), slots.data()));
-  KVCACHE_RETURN_IF_ERROR(staging_.Upload(NewPages(index), new_pages.data()));
-  KVCACHE_RETURN_IF_ERROR(staging_.Upload(
-      group.page_table.view().Slice(0, 0, used_sequences_).Slice(1, 0, columns), table.data()));
-  group.used_columns = longest;
   return absl::OkStatus();
 }
 
-TensorView BatchTensors::NewPages(size_t group) const {
-  return groups_[group].new_pages.view().Slice(0, 0, groups_[group].new_page_count);
+void BatchTensors::AssignRows(const StepPlan& plan) {
+  seats_.resize(plan.sequences.size());
+  for (size_t i = 0; i < seats_.size(); ++i) {
+    const StepPlan::Sequence& sequence = plan.sequences[i];
+    if (sequence.index >= std::ssize(row_of_)) row_of_.resize(2 * (sequence.index + size_t{1}));
+    const int32_t row = row_of_[sequence.index];
+    seats_[i] = {row, rows_[row].owner != sequence.id};
+    if (!seats_[i].is_new) rows_[row].turn = turn_;
+  }
+  for (size_t i = 0; i < seats_.size(); ++i) {
+    if (!seats_[i].is_new) continue;
+    do {
+      next_row_ = (next_row_ + 1) % rows_.size();
+    } while (rows_[next_row_].turn == turn_);
+    rows_[next_row_] = {plan.sequences[i].id, turn_};
+    seats_[i].row = row_of_[plan.sequences[i].index] = static_cast<int32_t>(next_row_);
+  }
+}
+
+int64_t BatchTensors::WordsFor(const StepPlan& plan) const {
+  int64_t words = std::ssize(seats_) * (kSequenceWords + kTableWords * job_.group_count);
+  for (const StepPlan::Group& group : plan.groups) {
+    words += std::ssize(group.clears) + 2 * std::ssize(group.copy_to);
+    for (size_t i = 0; i < seats_.size(); ++i) {
+      const StepPlan::Table& table = group.tables[i];
+      words += table.end - (seats_[i].is_new ? table.first : table.changed);
+    }
+  }
+  return words;
+}
+
+void BatchTensors::Stage(const StepPlan& plan, int32_t* words) {
+  const auto count = static_cast<int32_t>(seats_.size());
+  auto* sequences = reinterpret_cast<StagedSequence*>(words);
+  auto* tables = reinterpret_cast<StagedTable*>(sequences + count);
+  auto* next = reinterpret_cast<int32_t*>(tables + count * job_.group_count);
+  job_.staged = words;
+  job_.sequences = sequences;
+  job_.tables = tables;
+
+  int32_t tokens = 0;
+  for (const StepPlan::Sequence& sequence : plan.sequences) {
+    *sequences++ = {sequence.start, sequence.length, sequence.unsettled, tokens};
+    tokens += sequence.length - sequence.start;
+  }
+  for (int32_t index = 0; index < job_.group_count; ++index) {
+    const StepPlan::Group& group = plan.groups[index];
+    int32_t pages = 0;
+    for (int32_t i = 0; i < count; ++i) {
+      const StepPlan::Table& table = group.tables[i];
+      const int32_t changed = seats_[i].is_new ? table.first : table.changed;
+      *tables++ = {
+          table.first, table.end,          changed,       static_cast<int32_t>(next - words),
+          pages,       table.written_from, seats_[i].row, table.rows};
+      if (changed < table.end)
+        next = std::copy(table.pages + changed, table.pages + table.end, next);
+      pages += table.end - table.first;
+    }
+    job_.groups[index].csr_total = pages;
+    lists_[index] = next;
+    for (const auto* list : {&group.clears, &group.copy_from, &group.copy_to}) {
+      next = std::ranges::copy(*list, next).out;
+    }
+  }
+  job_.touched = std::max({job_.count, count, 1});
+  job_.touched_tokens = std::max(job_.tokens, tokens);
+  job_.count = count;
+  job_.tokens = tokens;
+}
+
+absl::Status BatchTensors::Begin(const StepPlan& plan, Stream stream) {
+  ++turn_;
+  AssignRows(plan);
+  KVCACHE_ASSIGN_OR_RETURN(int32_t* words, staging_.Begin(turn_, WordsFor(plan)));
+  Stage(plan, words);
+  if (device_.is_cuda()) return cuda::Run(device_, [&] { return LaunchBatchJob(job_, stream); });
+  RunOnCpu(job_);
+  return absl::OkStatus();
+}
+
+BatchTensors::PageLists BatchTensors::lists(const StepPlan& plan, size_t group) const {
+  const int64_t clears = std::ssize(plan.groups[group].clears);
+  const int64_t copies = std::ssize(plan.groups[group].copy_to);
+  const TensorView all(lists_[group], DType::kInt32, {clears + 2 * copies}, device_);
+  return {all.Slice(0, 0, clears), all.Slice(0, clears, copies),
+          all.Slice(0, clears + copies, copies)};
 }
 
 absl::StatusOr<Batch> BatchTensors::View(int64_t sequences, int64_t tokens) const {
-  if (sequences < 0 || sequences > max_sequences_) {
-    return Invalid("sequences: got ", sequences, ", but max_batch_sequences is ", max_sequences_);
+  if (sequences < 0 || sequences > job_.max_sequences) {
+    return Invalid("sequences: got ", sequences, ", but max_batch_sequences is ",
+                   job_.max_sequences);
   }
   if (tokens < 0 || tokens > max_tokens_) {
     return Invalid("tokens: got ", tokens, ", but max_batch_tokens is ", max_tokens_);
   }
-  Batch batch{lengths_.view().Slice(0, 0, sequences), {}};
-  for (const Group& group : groups_) {
-    batch.groups.push_back(
-        {group.slots.view().Slice(0, 0, tokens), group.page_table.view().Slice(0, 0, sequences)});
+  const auto view = [&](const auto* data, std::initializer_list<int64_t> shape) {
+    return TensorView(data, sizeof(*data) == 8 ? DType::kInt64 : DType::kInt32, shape, device_);
+  };
+  Batch batch{{},
+              view(job_.lengths, {sequences}),
+              view(job_.offsets, {sequences + 1}),
+              view(job_.starts, {sequences}),
+              view(job_.unsettled, {sequences}),
+              view(job_.positions, {tokens}),
+              {}};
+  batch.groups.reserve(job_.group_count);
+  for (const BatchGroupJob& group : std::span(job_.groups, job_.group_count)) {
+    batch.groups.push_back({view(group.slots, {tokens}),
+                            view(group.page_table, {sequences, group.columns}),
+                            view(group.rows, {sequences}), view(group.csr_offsets, {sequences + 1}),
+                            view(group.csr_pages, {sequences * group.columns}),
+                            view(group.last_page_rows, {sequences})});
   }
   return batch;
 }

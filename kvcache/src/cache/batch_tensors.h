@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "cache/batch_job.h"
 #include "cache/staging.h"
 #include "kvcache/cache.h"
 
@@ -12,41 +13,54 @@ class BatchTensors {
  public:
   static absl::StatusOr<BatchTensors> Create(const CacheConfig& config);
 
-  // Refuses a batch past the limits, and gets ready to upload it. Comes before the reservation.
-  absl::Status Prepare(std::span<const Growth> batch, const PageAllocator& allocator,
-                       Stream stream);
+  // Refuses a batch past the limits. What else is wrong with it is for the allocator to say.
+  absl::Status Check(std::span<const Growth> batch, const PageAllocator& allocator) const;
 
-  // Enqueues the upload of a batch that has just been reserved.
-  absl::StatusOr<Batch> Upload(std::span<const Growth> batch, const PageAllocator& allocator);
+  // int32 page ids in staging memory, which kernels of the cache's device can read.
+  struct PageLists {
+    TensorView clears;
+    TensorView copy_from;
+    TensorView copy_to;
+  };
 
-  // int32 ids of the pages that the latest batch added to a group.
-  TensorView NewPages(size_t group) const;
+  // Enqueues the making of a plan's tensors. Then enqueue the work on lists(), and call End.
+  absl::Status Begin(const StepPlan& plan, Stream stream);
+  PageLists lists(const StepPlan& plan, size_t group) const;
+  absl::Status End(Stream stream) const { return staging_.EndOf(turn_).Record(stream); }
 
   absl::StatusOr<Batch> View(int64_t sequences, int64_t tokens) const;
 
  private:
-  struct Group {
-    int64_t tokens_per_page = 0;
-    Tensor slots;
-    Tensor page_table;
-    Tensor new_pages;
-    int64_t new_page_count = 0;
-    int64_t used_columns = 0;
+  // A lasting row of page ids on the device, in every group.
+  struct Row {
+    SequenceId owner{};
+    uint64_t turn = 0;  // The last in which its owner was in the batch.
+  };
+  struct Seat {
+    int32_t row;
+    bool is_new;
   };
 
-  absl::Status UploadAll(std::span<const Growth> batch, const PageAllocator& allocator);
-  absl::Status UploadGroup(int index, std::span<const Growth> batch,
-                           std::span<const int32_t> lengths, const PageAllocator& allocator);
+  template <class T>
+  absl::Status Make(T*& data, const std::vector<int64_t>& shape, bool minus_one = false);
+  absl::Status AddGroup(const CacheGroup& spec, BatchGroupJob& group);
+  void AssignRows(const StepPlan& plan);
+  int64_t WordsFor(const StepPlan& plan) const;
+  void Stage(const StepPlan& plan, int32_t* words);
 
-  int64_t max_sequences_ = 0;
+  Device device_;
   int64_t max_tokens_ = 0;
   int64_t max_length_ = 0;
-  Tensor lengths_;
-  std::vector<Group> groups_;
+  std::vector<Tensor> tensors_;
+  BatchJob job_{};  // Its pointers to outputs never change.
   Staging staging_;
-  // How far the tensors may hold anything but padding.
-  int64_t used_sequences_ = 0;
-  int64_t used_tokens_ = 0;
+  uint64_t turn_ = 0;
+  std::array<const PageId*, kMaxBatchGroups> lists_{};
+
+  std::vector<Row> rows_;
+  std::vector<int32_t> row_of_;  // By the sequence's index. A hint, until rows_ agrees.
+  std::vector<Seat> seats_;      // Of the latest batch.
+  size_t next_row_ = 0;
 };
 
 }  // namespace kvcache::internal

@@ -1,109 +1,148 @@
 #include "kvcache/cache.h"
 
 #include "cache/batch_tensors.h"
+#include "cache/mover.h"
+#include "cache/trace_range.h"
 #include "errors.h"
+#include "fingerprint.h"
 #include "logger.h"
-#include "paged/pages.h"
-#include "rows/check.h"
 
 namespace kvcache {
-namespace {
 
+using internal::Event;
 using internal::Invalid;
-
-constexpr int kMaxLayers = 4096;
-constexpr int64_t kMaxBytes = int64_t{1} << 50;
-
-// The keys or the values of a group.
-struct Region {
-  PageLayout layout;
-  int64_t offset;
-  TensorView pages;  // uint8 [layers, num_pages, page_bytes]
-};
-
-// Regions lie end to end, a group's keys before its values.
-struct MemoryMap {
-  std::vector<std::vector<Region>> groups;
-  int64_t bytes = 0;
-};
-
-absl::Status AddRegion(const CacheGroup& group, const LayoutSpec& spec, MemoryMap& map) {
-  KVCACHE_ASSIGN_OR_RETURN(PageLayout layout, PageLayout::Create(spec));
-  if (spec.rows_per_page != group.keys.rows_per_page) {
-    return Invalid("values: got ", spec.rows_per_page, " rows a page, needs the keys' ",
-                   group.keys.rows_per_page);
-  }
-  const int64_t most_pages = std::min(internal::kMaxRows / spec.rows_per_page,
-                                      (kMaxBytes - map.bytes) / layout.page_bytes() / group.layers);
-  if (group.num_pages < 1 || group.num_pages > most_pages) {
-    return Invalid("num_pages: got ", group.num_pages, ", needs 1 to ", most_pages);
-  }
-  const TensorView pages(nullptr, DType::kUint8,
-                         {group.layers, group.num_pages, layout.page_bytes()});
-  map.groups.back().push_back({std::move(layout), map.bytes, pages});
-  map.bytes += pages.elements();
-  return absl::OkStatus();
-}
-
-absl::StatusOr<MemoryMap> MapOf(std::span<const CacheGroup> groups) {
-  MemoryMap map;
-  for (const CacheGroup& group : groups) {
-    if (group.layers < 1 || group.layers > kMaxLayers) {
-      return Invalid("layers: got ", group.layers, ", needs 1 to ", kMaxLayers);
-    }
-    map.groups.emplace_back();
-    KVCACHE_RETURN_IF_ERROR(AddRegion(group, group.keys, map));
-    if (group.values.has_value()) KVCACHE_RETURN_IF_ERROR(AddRegion(group, *group.values, map));
-  }
-  return map;
-}
-
-absl::Status CheckMemory(const TensorView& memory, Device device, int64_t bytes) {
-  KVCACHE_RETURN_IF_ERROR(internal::CheckContiguous("memory", memory, device));
-  if (memory.dtype != DType::kUint8 || memory.elements() < bytes) {
-    return Invalid("memory: got ", memory, ", needs uint8 with at least ", bytes, " elements");
-  }
-  if (reinterpret_cast<uintptr_t>(memory.data) % internal::kPageAlignment != 0) {
-    return Invalid("memory: got a misaligned pointer, needs a multiple of ",
-                   internal::kPageAlignment);
-  }
-  return absl::OkStatus();
-}
-
-}  // namespace
+using internal::MemoryMap;
+using internal::Region;
+using internal::TraceRange;
 
 struct Cache::State {
+  struct OpenStep {
+    StepId id;
+    Stream stream;
+    Ticket by_layer;  // The loads that it has not waited for.
+  };
+
   Device device;
+  uint64_t fingerprint;
   MemoryMap map;
   Tensor own_memory;
   PageAllocator allocator;
   internal::BatchTensors batch;
   FaultRecord faults;
   internal::Logger logger;
+  std::unique_ptr<internal::Mover> mover{};
+
+  std::vector<OpenStep> open{};
+  // After the work of every step that has ended, on the stream of the last of them.
+  Event ended{};
+  Stream ended_on = nullptr;
+  Event handover{};
+  // Once the device has refused planned work, pages may not hold what the allocator believes.
+  absl::Status broken{};
 
   Launch WithFaults(Launch launch) {
     if (launch.faults == nullptr) launch.faults = &faults;
     return launch;
   }
 
-  absl::StatusOr<Batch> Publish(std::span<const Growth> growths, Stream stream) {
-    KVCACHE_ASSIGN_OR_RETURN(Batch uploaded, batch.Upload(growths, allocator));
-    for (size_t group = 0; group < map.groups.size(); ++group) {
-      for (const Region& region : map.groups[group]) {
-        KVCACHE_RETURN_IF_ERROR(
-            ClearPages(region.layout, region.pages, batch.NewPages(group), {stream, &faults}));
-      }
+  template <class Work>
+  absl::Status CarryOut(const Work& work) {
+    try {
+      broken = work();
+    } catch (const std::bad_alloc&) {
+      broken = absl::UnavailableError("out of host memory");
     }
-    return uploaded;
+    if (broken.ok()) return broken;
+    broken = internal::Error(absl::StatusCode::kInternal,
+                             "the cache can serve no more, after: ", std::string(broken.message()));
+    logger.Log(LogLevel::kError, std::string(broken.message()));
+    return broken;
   }
 
-  void Undo(std::span<const Growth> growths) {
-    for (size_t i = growths.size(); i-- > 0;) {
-      const int64_t length = allocator.Length(growths[i].sequence).value_or(0);
-      allocator.Truncate(growths[i].sequence, length - growths[i].tokens).IgnoreError();
+  // Makes an allocator call that may need transfers, and starts them.
+  template <class Call>
+  auto WithTransfers(const char* name, const Call& call,
+                     const internal::Mover::Payloads* payloads = nullptr) -> decltype(call()) {
+    const TraceRange range(name);
+    KVCACHE_RETURN_IF_ERROR(broken);
+    auto result = call();
+    if (!result.ok()) return result;
+    KVCACHE_RETURN_IF_ERROR(
+        CarryOut([&] { return mover->Run(allocator.transfers(), ended, payloads); }));
+    return result;
+  }
+
+  absl::Status Enqueue(const StepPlan& plan, Stream stream, Loads loads) {
+    // The batch tensors and recycled pages may still be in use on another stream.
+    if (ended_on != stream) KVCACHE_RETURN_IF_ERROR(ended.HoldBack(stream));
+    if (!open.empty() && open.back().stream != stream) {
+      KVCACHE_RETURN_IF_ERROR(handover.Record(open.back().stream));
+      KVCACHE_RETURN_IF_ERROR(handover.HoldBack(stream));
     }
+    const bool by_layer = loads == Loads::kByLayer && mover->CanWaitByLayer(plan.loads);
+    open.push_back({plan.id, stream, by_layer ? plan.loads : 0});
+    KVCACHE_RETURN_IF_ERROR(
+        mover->HoldBack(std::max(plan.after, by_layer ? 0 : plan.loads), stream));
+    KVCACHE_RETURN_IF_ERROR(batch.Begin(plan, stream));
+    for (size_t group = 0; group < map.groups.size(); ++group) {
+      if (plan.groups[group].clears.empty() && plan.groups[group].copy_to.empty()) continue;
+      const auto [clears, from, to] = batch.lists(plan, group);
+      for (const auto& [layout, pages] : map.groups[group]) {
+        if (clears.shape[0] > 0)
+          KVCACHE_RETURN_IF_ERROR(ClearPages(layout, pages, clears, {stream, &faults}));
+        if (to.shape[0] > 0)
+          KVCACHE_RETURN_IF_ERROR(CopyPages(layout, pages, to, pages, from, {stream, &faults}));
+      }
+    }
+    return batch.End(stream);
+  }
+
+  template <class Call>
+  absl::Status EndStep(const char* name, StepId id, const Call& call) {
+    const TraceRange range(name);
+    KVCACHE_RETURN_IF_ERROR(broken);
+    const auto place = std::ranges::find(open, id, &OpenStep::id);
+    if (place == open.end()) return call();  // Which says what is wrong.
+    const OpenStep step = *place;
+    KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(device, step.stream, name));
+    KVCACHE_RETURN_IF_ERROR(call());
+    open.erase(place);
+    return CarryOut([&] {
+      KVCACHE_RETURN_IF_ERROR(mover->HoldBack(step.by_layer, step.stream));
+      if (ended_on != step.stream) KVCACHE_RETURN_IF_ERROR(ended.HoldBack(step.stream));
+      ended_on = step.stream;
+      return ended.Record(step.stream);
+    });
+  }
+
+  template <class Call>
+  absl::Status MovePayloads(const char* name, std::span<const Entry> entries,
+                            const internal::Mover::Payloads& payloads, const Call& call) {
+    KVCACHE_RETURN_IF_ERROR(mover->CheckPayloads(entries, payloads.rows));
+    KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(device, payloads.stream, name));
+    KVCACHE_RETURN_IF_ERROR(mover->Start());
+    return WithTransfers(name, call, &payloads);
   }
 };
+
+namespace {
+
+uint64_t FingerprintOf(std::span<const CacheGroup> groups, const MemoryMap& map) {
+  std::string text = "kvcache groups 1";
+  for (size_t index = 0; index < groups.size(); ++index) {
+    const CacheGroup& group = groups[index];
+    absl::StrAppend(&text, ";", group.layers, " ", group.ratio);
+    for (const Region& region : map.groups[index])
+      absl::StrAppend(&text, " ", region.layout.Fingerprint());
+    if (const std::optional<Window>& window = group.window) {
+      absl::StrAppend(&text, " window ", window->tokens, " ", window->stride, " ",
+                      window->tail_only ? 1 : 0);
+    }
+  }
+  return internal::FingerprintOf(text);
+}
+
+}  // namespace
 
 Cache::Cache(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Cache::Cache(Cache&&) noexcept = default;
@@ -111,60 +150,128 @@ Cache& Cache::operator=(Cache&&) noexcept = default;
 Cache::~Cache() = default;
 
 absl::StatusOr<int64_t> Cache::BytesNeeded(std::span<const CacheGroup> groups) {
-  KVCACHE_ASSIGN_OR_RETURN(const MemoryMap map, MapOf(groups));
+  KVCACHE_ASSIGN_OR_RETURN(const MemoryMap map, MemoryMap::Of(groups, Tier::kDevice));
   return map.bytes;
 }
 
 absl::StatusOr<Cache> Cache::Create(const CacheConfig& config) {
-  KVCACHE_ASSIGN_OR_RETURN(MemoryMap map, MapOf(config.groups));
-  std::vector<PoolSpec> pools;
-  pools.reserve(config.groups.size());
-  for (const CacheGroup& group : config.groups) {
-    pools.push_back({group.num_pages, group.keys.rows_per_page});
-  }
-  KVCACHE_ASSIGN_OR_RETURN(PageAllocator allocator, PageAllocator::Create(pools));
-  KVCACHE_ASSIGN_OR_RETURN(internal::BatchTensors batch, internal::BatchTensors::Create(config));
-  KVCACHE_ASSIGN_OR_RETURN(FaultRecord faults, FaultRecord::Create(config.device));
-
+  KVCACHE_ASSIGN_OR_RETURN(MemoryMap map, MemoryMap::Of(config.groups, Tier::kDevice));
   Tensor own_memory;
   if (config.memory.has_value()) {
-    KVCACHE_RETURN_IF_ERROR(CheckMemory(*config.memory, config.device, map.bytes));
+    KVCACHE_RETURN_IF_ERROR(internal::CheckMemory(*config.memory, config.device, map.bytes));
   } else {
-    KVCACHE_ASSIGN_OR_RETURN(own_memory, Tensor::Zeros(DType::kUint8, {map.bytes}, config.device));
+    KVCACHE_ASSIGN_OR_RETURN(own_memory, Tensor::Empty(DType::kUint8, {map.bytes}, config.device));
   }
-  char* memory = static_cast<char*>(config.memory.value_or(own_memory.view()).data);
-  for (std::vector<Region>& group : map.groups) {
-    for (Region& region : group) {
-      region.pages.data = memory + region.offset;
-      region.pages.device = config.device;
-    }
+  map.PlaceIn(config.memory.value_or(own_memory.view()));
+  std::vector<PoolSpec> pools(config.groups.size());
+  std::ranges::transform(config.groups, pools.begin(), &CacheGroup::pool);
+  KVCACHE_ASSIGN_OR_RETURN(PageAllocator allocator, PageAllocator::Create(pools, config.allocator));
+  KVCACHE_ASSIGN_OR_RETURN(internal::BatchTensors batch, internal::BatchTensors::Create(config));
+  KVCACHE_ASSIGN_OR_RETURN(FaultRecord faults, FaultRecord::Create(config.device));
+  if (!config.memory.has_value()) {
+    KVCACHE_RETURN_IF_ERROR(FillZeros(own_memory));
+    KVCACHE_RETURN_IF_ERROR(Synchronize(config.device));
   }
 
-  internal::Logger logger(config.log);
-  logger.Log(LogLevel::kInfo, absl::StrCat("cache on ", Name(config.device), ": ", map.bytes,
-                                           " bytes of pages in ", pools.size(), " group(s)"));
-  return Cache(std::make_unique<State>(State{config.device, std::move(map), std::move(own_memory),
-                                             std::move(allocator), std::move(batch),
-                                             std::move(faults), std::move(logger)}));
+  const uint64_t fingerprint = FingerprintOf(config.groups, map);
+  auto state = std::make_unique<State>(
+      State{config.device, fingerprint, std::move(map), std::move(own_memory), std::move(allocator),
+            std::move(batch), std::move(faults), internal::Logger(config.log)});
+  KVCACHE_ASSIGN_OR_RETURN(state->mover,
+                           internal::Mover::Create(config, state->map, state->allocator));
+  KVCACHE_ASSIGN_OR_RETURN(state->ended, Event::Create(config.device));
+  KVCACHE_ASSIGN_OR_RETURN(state->handover, Event::Create(config.device));
+  state->open.reserve(PageAllocator::kMaxOpenSteps);
+  state->logger.Log(LogLevel::kInfo,
+                    absl::StrCat("cache on ", Name(config.device), ": ", state->map.bytes,
+                                 " bytes of pages in ", pools.size(), " group(s)"));
+  return Cache(std::move(state));
 }
 
-absl::StatusOr<SequenceId> Cache::AddSequence() { return state_->allocator.AddSequence(); }
+absl::StatusOr<SequenceId> Cache::AddSequence(const Prompt& prompt) {
+  return state_->WithTransfers("AddSequence",
+                               [&] { return state_->allocator.AddSequence(prompt); });
+}
 
-absl::StatusOr<Batch> Cache::Reserve(std::span<const Growth> batch, Stream stream) {
-  KVCACHE_RETURN_IF_ERROR(state_->batch.Prepare(batch, state_->allocator, stream));
-  if (absl::Status status = state_->allocator.Reserve(batch); !status.ok()) {
-    state_->logger.Log(LogLevel::kDebug, std::string(status.message()));
-    return status;
-  }
-  absl::StatusOr<Batch> published = state_->Publish(batch, stream);
-  if (!published.ok()) {
-    state_->Undo(batch);
-    state_->logger.Log(LogLevel::kError, std::string(published.status().message()));
-  }
-  return published;
+absl::StatusOr<SequenceId> Cache::Pin(const Prompt& prompt) {
+  return state_->WithTransfers("Pin", [&] { return state_->allocator.Pin(prompt); });
+}
+
+absl::Status Cache::Suspend(SequenceId sequence) {
+  return state_->WithTransfers("Suspend", [&] { return state_->allocator.Suspend(sequence); });
+}
+
+absl::Status Cache::Resume(SequenceId sequence) {
+  return state_->WithTransfers("Resume", [&] { return state_->allocator.Resume(sequence); });
+}
+
+absl::Status Cache::Export(std::span<const Entry> entries, const TensorView& payloads,
+                           Stream stream) {
+  return state_->MovePayloads("Export", entries, {payloads, stream},
+                              [&] { return state_->allocator.Export(entries); });
+}
+
+absl::Status Cache::Import(std::span<const Entry> entries, const TensorView& payloads,
+                           Stream stream) {
+  return state_->MovePayloads("Import", entries, {payloads, stream},
+                              [&] { return state_->allocator.Import(entries); });
+}
+
+absl::Status Cache::AppendTokens(SequenceId sequence, int64_t position,
+                                 std::span<const Token> tokens, std::span<const Media> media) {
+  return state_->allocator.AppendTokens(sequence, position, tokens, media);
+}
+
+absl::StatusOr<SequenceId> Cache::Fork(SequenceId sequence, std::optional<int64_t> length) {
+  return state_->allocator.Fork(sequence, length);
+}
+
+absl::Status Cache::Truncate(SequenceId sequence, int64_t length) {
+  return state_->allocator.Truncate(sequence, length);
 }
 
 absl::Status Cache::Release(SequenceId sequence) { return state_->allocator.Release(sequence); }
+void Cache::DropCached() { state_->allocator.DropCached(); }
+absl::StatusOr<std::vector<PrefixEvent>> Cache::TakeEvents() {
+  return state_->allocator.TakeEvents();
+}
+
+absl::StatusOr<Batch> Cache::Reserve(std::span<const Growth> batch, Stream stream, Loads loads) {
+  State& state = *state_;
+  const TraceRange range("Reserve");
+  KVCACHE_RETURN_IF_ERROR(state.broken);
+  KVCACHE_RETURN_IF_ERROR(state.batch.Check(batch, state.allocator));
+  KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(state.device, stream, "Reserve"));
+  const absl::StatusOr<const StepPlan*> plan = state.allocator.Reserve(batch);
+  if (!plan.ok()) {
+    state.logger.Log(LogLevel::kDebug, std::string(plan.status().message()));
+    return plan.status();
+  }
+  absl::StatusOr<Batch> tensors;
+  KVCACHE_RETURN_IF_ERROR(state.CarryOut([&] {
+    KVCACHE_RETURN_IF_ERROR(state.mover->Run(state.allocator.transfers(), state.ended));
+    KVCACHE_RETURN_IF_ERROR(state.Enqueue(**plan, stream, loads));
+    tensors = state.batch.View(std::ssize(batch), (*plan)->tokens);
+    return tensors.status();
+  }));
+  tensors->step = (*plan)->id;
+  return tensors;
+}
+
+absl::Status Cache::AwaitLayer(Site site, Stream stream) const {
+  KVCACHE_RETURN_IF_ERROR(LayerAt(site).status());
+  if (state_->open.empty() || state_->open.back().by_layer == 0) return absl::OkStatus();
+  KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(state_->device, stream, "AwaitLayer"));
+  return state_->mover->HoldBackForLayer(site, stream);
+}
+
+absl::Status Cache::Commit(StepId step, std::span<const int64_t> accepted) {
+  return state_->EndStep("Commit", step, [&] { return state_->allocator.Commit(step, accepted); });
+}
+
+absl::Status Cache::Abort(StepId step) {
+  return state_->EndStep("Abort", step, [&] { return state_->allocator.Abort(step); });
+}
 
 absl::StatusOr<Batch> Cache::PaddedBatch(int64_t sequences, int64_t tokens) const {
   return state_->batch.View(sequences, tokens);
@@ -217,6 +324,15 @@ absl::StatusOr<Cache::Layer> Cache::LayerAt(Site site) const {
   return Layer{&region.layout, region.pages.Select(0, site.layer)};
 }
 
+TensorView Cache::memory(Tier tier) const {
+  return tier == Tier::kDevice ? state_->map.memory : state_->mover->host().memory;
+}
+
+int64_t Cache::PayloadBytes(EntryKind kind) const {
+  return kind <= EntryKind::kCheckpoint ? state_->mover->PayloadBytes(kind) : 0;
+}
+
+uint64_t Cache::Fingerprint() const { return state_->fingerprint; }
 const PageAllocator& Cache::allocator() const { return state_->allocator; }
 FaultRecord& Cache::faults() const { return state_->faults; }
 Device Cache::device() const { return state_->device; }

@@ -1,58 +1,30 @@
 #include "cache/staging.h"
 
-#include <cstring>
+#include <bit>
 
 namespace kvcache::internal {
 
-absl::StatusOr<Staging> Staging::Create(Device device, int64_t bytes) {
+absl::StatusOr<Staging> Staging::Create(Device device, size_t turns, int64_t words) {
   Staging staging;
   staging.device_ = device;
+  staging.turns_.resize(device.is_cuda() ? turns : 1);  // The CPU is done with a buffer at once.
   for (Turn& turn : staging.turns_) {
-    KVCACHE_ASSIGN_OR_RETURN(turn.buffer, Tensor::Pinned(DType::kUint8, {bytes}, device));
-    if (!device.is_cuda()) break;  // The CPU is done with a buffer at once, and takes no turns.
-    KVCACHE_ASSIGN_OR_RETURN(cuda::Event event, cuda::OnDevice(device, cuda::CreateEvent));
-    turn.read.reset(event);
+    KVCACHE_ASSIGN_OR_RETURN(turn.buffer, Tensor::Pinned(DType::kInt32, {words}, device));
+    KVCACHE_ASSIGN_OR_RETURN(turn.end, Event::Create(device));
   }
   return staging;
 }
 
-absl::Status Staging::Begin(Stream stream) {
-  stream_ = stream;
-  used_ = 0;
-  if (!device_.is_cuda()) return absl::OkStatus();
-  return cuda::OnDevice(device_, [&]() -> absl::Status {
-    KVCACHE_ASSIGN_OR_RETURN(const bool capturing, cuda::IsCapturing(stream));
-    if (capturing) {
-      return absl::FailedPreconditionError(
-          "stream: got one that is capturing a graph, but Reserve plans on the host; call it "
-          "before capture and between replays");
-    }
-    turn_ = (turn_ + 1) % turns_.size();
-    return cuda::Wait(turns_[turn_].read.get());
-  });
-}
-
-absl::Status Staging::Upload(const TensorView& to, const void* from) const {
-  if (to.elements() == 0) return absl::OkStatus();
-  const size_t row_bytes = to.sizes().back() * SizeOf(to.dtype);
-  const size_t rows = to.rank == 2 ? to.shape[0] : 1;
-  const size_t pitch = to.rank == 2 ? to.strides[0] * SizeOf(to.dtype) : row_bytes;
-  if (device_.is_cuda()) {
-    return cuda::OnDevice(device_, [&] {
-      return rows == 1 ? cuda::Copy(to.data, from, row_bytes, stream_)
-                       : cuda::CopyRows(to.data, pitch, from, row_bytes, rows, stream_);
-    });
+absl::StatusOr<int32_t*> Staging::Begin(uint64_t turn, int64_t words) {
+  KVCACHE_RETURN_IF_ERROR(EndOf(turn).Wait());
+  Tensor& buffer = turns_[turn % turns_.size()].buffer;
+  if (words > buffer.view().shape[0]) {
+    const auto size = static_cast<int64_t>(std::bit_ceil<uint64_t>(words));
+    KVCACHE_ASSIGN_OR_RETURN(Tensor larger, Tensor::Pinned(DType::kInt32, {size}, device_));
+    outgrown_.push_back(std::move(buffer));
+    buffer = std::move(larger);
   }
-  for (size_t row = 0; row < rows; ++row) {
-    std::memcpy(static_cast<char*>(to.data) + row * pitch,
-                static_cast<const char*>(from) + row * row_bytes, row_bytes);
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Staging::End() {
-  if (!device_.is_cuda()) return absl::OkStatus();
-  return cuda::OnDevice(device_, [&] { return cuda::Record(turns_[turn_].read.get(), stream_); });
+  return buffer.data<int32_t>();
 }
 
 }  // namespace kvcache::internal

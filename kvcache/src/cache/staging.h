@@ -1,51 +1,34 @@
 #pragma once
 
-#include <array>
-#include <memory>
+#include <vector>
 
-#include "cuda/runtime.h"
+#include "cache/event.h"
 #include "kvcache/quant/memory.h"
-#include "rounding.h"
 
 namespace kvcache::internal {
 
-// Pinned buffers that take turns, so that the host writes the next step's uploads while the device
-// still reads this one's. For each step: Begin, then Take and Upload in any mix, then End.
+// Pinned buffers that take turns, so that the host writes the next one while the device still reads
+// those before it. Turn n uses buffer n % turns.
 class Staging {
  public:
-  // Each Take may waste up to kAlignment of `bytes`.
-  static constexpr int64_t kAlignment = 8;
-  static absl::StatusOr<Staging> Create(Device device, int64_t bytes);
+  static absl::StatusOr<Staging> Create(Device device, size_t turns, int64_t words);
 
-  // Waits until the device has read the oldest buffer.
-  absl::Status Begin(Stream stream);
+  // Waits until the device is done with the turn's buffer, and grows it if need be.
+  absl::StatusOr<int32_t*> Begin(uint64_t turn, int64_t words);
 
-  template <class T>
-  std::span<T> Take(int64_t count) {
-    char* start = turns_[turn_].buffer.data<char>() + used_;
-    used_ += RoundUp(count * static_cast<int64_t>(sizeof(T)), kAlignment);
-    return {reinterpret_cast<T*>(start), static_cast<size_t>(count)};
-  }
-
-  // `to` has one or two axes, the last contiguous. `from` is its values, packed, from Take.
-  absl::Status Upload(const TensorView& to, const void* from) const;
-
-  absl::Status End();
+  // Record it after the work that reads the turn's buffer.
+  const Event& EndOf(uint64_t turn) const { return turns_[turn % turns_.size()].end; }
+  size_t turns() const { return turns_.size(); }
 
  private:
-  struct DestroyEvent {
-    void operator()(cuda::Event event) const { cuda::DestroyEvent(event).IgnoreError(); }
-  };
   struct Turn {
     Tensor buffer;
-    std::unique_ptr<CUevent_st, DestroyEvent> read;
+    Event end;
   };
 
   Device device_;
-  Stream stream_ = nullptr;
-  std::array<Turn, 4> turns_;
-  size_t turn_ = 0;
-  int64_t used_ = 0;
+  std::vector<Turn> turns_;
+  std::vector<Tensor> outgrown_;  // Freeing pinned memory would wait for the device.
 };
 
 }  // namespace kvcache::internal

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/runtime.h"
 #include "errors.h"
 #include "rows/check.h"
 
@@ -37,6 +38,14 @@ absl::Status CheckPageBytes(std::string_view name, const TensorView& pages, int6
                    "num_pages, ", page_bytes, "]");
   }
   return CheckStrides(name, pages);
+}
+
+absl::Status CheckReachable(std::string_view name, const TensorView& pages, Device device) {
+  if (!device.is_cuda() || pages.device.is_cuda() || pages.elements() == 0) return absl::OkStatus();
+  KVCACHE_ASSIGN_OR_RETURN(const bool pinned,
+                           cuda::OnDevice(device, [&] { return cuda::IsPinned(pages.data); }));
+  if (pinned) return absl::OkStatus();
+  return Invalid(name, ": got pageable host memory, needs it pinned or on ", device);
 }
 
 absl::StatusOr<PlanePlace> PlaceOfCodes(const TensorView& pages, const Plane& codes,

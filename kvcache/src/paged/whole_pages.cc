@@ -20,12 +20,13 @@ absl::StatusOr<ChosenPages> Choose(const PageLayout& layout, std::string_view na
                                    const TensorView& pages, std::string_view ids_name,
                                    const TensorView& ids, Device device) {
   const int rank = pages.rank == 3 ? 3 : 2;
-  KVCACHE_RETURN_IF_ERROR(CheckTensor(name, pages, device));
+  KVCACHE_RETURN_IF_ERROR(CheckTensor(name, pages, pages.device.is_cuda() ? device : pages.device));
   KVCACHE_RETURN_IF_ERROR(CheckPageBytes(name, pages, layout.page_bytes(), rank));
   if (LayersOf(pages) > kMaxLayers || pages.shape[rank - 2] > kMaxRows) {
     return Invalid(name, ": got ", pages, ", needs at most ", kMaxLayers, " layers of ", kMaxRows,
                    " pages");
   }
+  KVCACHE_RETURN_IF_ERROR(CheckReachable(name, pages, device));
   KVCACHE_ASSIGN_OR_RETURN(const Indices indices, IndicesOf(ids_name, ids, device));
   if (ids.rank != 1 || ids.shape[0] > kMaxRows) {
     return Invalid(ids_name, ": got ", ids, ", needs one axis");
@@ -62,10 +63,10 @@ absl::Status Run(PageCopy copy, const PageLayout& layout, const TensorView& to,
   copy.count = static_cast<uint32_t>(ids.shape[0]);
   copy.layers = static_cast<uint32_t>(LayersOf(to));
   copy.page_bytes = static_cast<uint32_t>(layout.page_bytes());
-  KVCACHE_ASSIGN_OR_RETURN(copy.faults, FaultSinkOf(launch, to.device));
+  KVCACHE_ASSIGN_OR_RETURN(copy.faults, FaultSinkOf(launch, ids.device));
   if (copy.count == 0 || copy.layers == 0) return absl::OkStatus();
-  if (to.device.is_cuda()) {
-    return cuda::Run(to.device, [&] { return LaunchPageCopy(copy, launch.stream); });
+  if (ids.device.is_cuda()) {
+    return cuda::Run(ids.device, [&] { return LaunchPageCopy(copy, launch.stream); });
   }
   CopyOnCpu(copy);
   return absl::OkStatus();
@@ -77,10 +78,11 @@ absl::Status Run(PageCopy copy, const PageLayout& layout, const TensorView& to,
 absl::Status CopyPages(const PageLayout& layout, const TensorView& to, const TensorView& to_ids,
                        const TensorView& from, const TensorView& from_ids, const Launch& launch) {
   internal::PageCopy copy;
-  KVCACHE_ASSIGN_OR_RETURN(copy.to,
-                           internal::Choose(layout, "to", to, "to_ids", to_ids, to.device));
+  const Device device = to.device.is_cuda() ? to.device : from.device;
+  copy.with_host = to.device != from.device;
+  KVCACHE_ASSIGN_OR_RETURN(copy.to, internal::Choose(layout, "to", to, "to_ids", to_ids, device));
   KVCACHE_ASSIGN_OR_RETURN(copy.from,
-                           internal::Choose(layout, "from", from, "from_ids", from_ids, to.device));
+                           internal::Choose(layout, "from", from, "from_ids", from_ids, device));
   if (internal::LayersOf(to) != internal::LayersOf(from)) {
     return internal::Invalid("from: got ", from, ", needs as many layers as ", to);
   }

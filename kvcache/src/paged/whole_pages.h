@@ -23,6 +23,7 @@ struct PageCopy {
   ChosenPages to;
   ChosenPages from;
   bool clear = false;
+  bool with_host = false;  // One side is pinned host memory.
   uint32_t count = 0;
   uint32_t layers = 0;
   uint32_t page_bytes = 0;

@@ -17,7 +17,6 @@ absl::StatusOr<int> ExchangeDevice(int) { return NoCuda(); }
 absl::StatusOr<void*> Allocate(size_t, bool) { return NoCuda(); }
 absl::Status Free(void*, bool) { return NoCuda(); }
 absl::Status Copy(void*, const void*, size_t, Stream) { return NoCuda(); }
-absl::Status CopyRows(void*, size_t, const void*, size_t, size_t, Stream) { return NoCuda(); }
 absl::Status Fill(void*, int, size_t, Stream) { return NoCuda(); }
 absl::Status Synchronize(Stream) { return NoCuda(); }
 absl::StatusOr<bool> IsCapturing(Stream) { return NoCuda(); }
@@ -25,5 +24,10 @@ absl::StatusOr<Event> CreateEvent() { return NoCuda(); }
 absl::Status DestroyEvent(Event) { return NoCuda(); }
 absl::Status Record(Event, Stream) { return NoCuda(); }
 absl::Status Wait(Event) { return NoCuda(); }
+absl::Status Wait(Event, Stream) { return NoCuda(); }
+absl::StatusOr<bool> IsDone(Event) { return NoCuda(); }
+absl::StatusOr<Stream> CreateStream() { return NoCuda(); }
+absl::Status DestroyStream(Stream) { return NoCuda(); }
+absl::StatusOr<bool> IsPinned(const void*) { return NoCuda(); }
 
 }  // namespace kvcache::cuda

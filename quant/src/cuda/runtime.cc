@@ -53,12 +53,6 @@ absl::Status Copy(void* to, const void* from, size_t bytes, Stream stream) {
   return ToStatus(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
 }
 
-absl::Status CopyRows(void* to, size_t to_pitch, const void* from, size_t row_bytes, size_t rows,
-                      Stream stream) {
-  return ToStatus(
-      cudaMemcpy2DAsync(to, to_pitch, from, row_bytes, row_bytes, rows, cudaMemcpyDefault, stream));
-}
-
 absl::Status Fill(void* memory, int byte, size_t bytes, Stream stream) {
   return ToStatus(cudaMemsetAsync(memory, byte, bytes, stream));
 }
@@ -80,5 +74,28 @@ absl::StatusOr<Event> CreateEvent() {
 absl::Status DestroyEvent(Event event) { return ToStatus(cudaEventDestroy(event)); }
 absl::Status Record(Event event, Stream stream) { return ToStatus(cudaEventRecord(event, stream)); }
 absl::Status Wait(Event event) { return ToStatus(cudaEventSynchronize(event)); }
+absl::Status Wait(Event event, Stream stream) {
+  return ToStatus(cudaStreamWaitEvent(stream, event));
+}
+
+absl::StatusOr<bool> IsDone(Event event) {
+  const cudaError_t state = cudaEventQuery(event);
+  if (state != cudaErrorNotReady) KVCACHE_RETURN_IF_ERROR(ToStatus(state));
+  return state == cudaSuccess;
+}
+
+absl::StatusOr<Stream> CreateStream() {
+  Stream stream = nullptr;
+  KVCACHE_RETURN_IF_ERROR(ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking)));
+  return stream;
+}
+
+absl::Status DestroyStream(Stream stream) { return ToStatus(cudaStreamDestroy(stream)); }
+
+absl::StatusOr<bool> IsPinned(const void* memory) {
+  cudaPointerAttributes attributes{};
+  KVCACHE_RETURN_IF_ERROR(ToStatus(cudaPointerGetAttributes(&attributes, memory)));
+  return attributes.type == cudaMemoryTypeHost && attributes.devicePointer == memory;
+}
 
 }  // namespace kvcache::cuda

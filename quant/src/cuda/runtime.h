@@ -28,8 +28,6 @@ absl::StatusOr<int> ExchangeDevice(int index);
 absl::StatusOr<void*> Allocate(size_t bytes, bool pinned);
 absl::Status Free(void* memory, bool pinned);
 absl::Status Copy(void* to, const void* from, size_t bytes, Stream stream);
-absl::Status CopyRows(void* to, size_t to_pitch, const void* from, size_t row_bytes, size_t rows,
-                      Stream stream);
 absl::Status Fill(void* memory, int byte, size_t bytes, Stream stream);
 absl::Status Synchronize(Stream stream);
 absl::StatusOr<bool> IsCapturing(Stream stream);
@@ -37,6 +35,12 @@ absl::StatusOr<Event> CreateEvent();
 absl::Status DestroyEvent(Event event);
 absl::Status Record(Event event, Stream stream);
 absl::Status Wait(Event event);
+absl::Status Wait(Event event, Stream stream);  // The stream waits, and the host does not.
+absl::StatusOr<bool> IsDone(Event event);
+absl::StatusOr<Stream> CreateStream();  // Non-blocking.
+absl::Status DestroyStream(Stream stream);
+// Whether kernels can use this host memory at this address.
+absl::StatusOr<bool> IsPinned(const void* memory);
 
 // Runs `work` with `device` current, and then restores the caller's.
 template <class Work>

@@ -1,0 +1,157 @@
+// What only caches do.
+
+#include "c_api/caches.h"
+
+using namespace kvcache;
+using namespace kvcache::c_api;
+
+namespace {
+
+CacheConfig ConfigFrom(const kvcache_cache_config* config) {
+  const kvcache_cache_config given = Read("config", config);
+  CacheConfig result{.device = DeviceFrom(given.device),
+                     .memory = Optional("memory", given.memory),
+                     .allocator = From(given.allocator)};
+  for (const kvcache_cache_group* listed :
+       ArrayOf("groups", given.groups, std::max(given.group_count, 0))) {
+    const kvcache_cache_group group = Read("groups", listed);
+    const auto layers = static_cast<int>(std::clamp<int64_t>(group.layers, INT32_MIN, INT32_MAX));
+    result.groups.push_back({From(group.keys).spec(),
+                             {},
+                             layers != 0 ? layers : 1,
+                             group.num_pages,
+                             group.ratio != 0 ? group.ratio : 1,
+                             From(group.window),
+                             group.host_pages});
+    if (group.values != nullptr) result.groups.back().values = From(group.values).spec();
+  }
+  SetUnlessZero(result.max_batch_sequences, given.max_batch_sequences);
+  SetUnlessZero(result.max_batch_tokens, given.max_batch_tokens);
+  SetUnlessZero(result.max_sequence_tokens, given.max_sequence_tokens);
+  if (given.log != nullptr) {
+    result.log = [log = given.log, context = given.log_context](LogLevel level,
+                                                                std::string_view message) {
+      log(context, static_cast<int32_t>(level), std::string(message).c_str());
+    };
+  }
+  return result;
+}
+
+// For the enumerations that have two values.
+template <class Enum>
+Enum Either(const char* name, int32_t value, const char* choices) {
+  if (value == 0 || value == 1) return static_cast<Enum>(value);
+  throw Failure(internal::Invalid(name, ": got ", value, ", needs ", choices));
+}
+
+}  // namespace
+
+kvcache_status kvcache_cache_bytes_needed(const kvcache_cache_config* config, int64_t* bytes) {
+  return Guard(
+      [&] { Required("bytes", bytes) = Check(Cache::BytesNeeded(ConfigFrom(config).groups)); });
+}
+
+kvcache_status kvcache_cache_create(const kvcache_cache_config* config, kvcache_cache** cache) {
+  return Guard([&] {
+    kvcache_cache*& out = Required("cache", cache);
+    out = new kvcache_cache{Check(Cache::Create(ConfigFrom(config)))};
+  });
+}
+
+void kvcache_cache_destroy(kvcache_cache* cache) { delete cache; }
+
+kvcache_allocator* kvcache_cache_allocator(kvcache_cache* cache) {
+  return cache != nullptr ? &cache->allocator : nullptr;
+}
+
+kvcache_status kvcache_cache_reserve(kvcache_cache* cache, const kvcache_growth* batch,
+                                     size_t count, void* stream, int32_t loads, uint64_t* step) {
+  return Guard([&] {
+    uint64_t& out = Required("step", step);
+    const auto when =
+        Either<Loads>("loads", loads, "KVCACHE_LOADS_BEFORE_STEP or KVCACHE_LOADS_BY_LAYER");
+    out = static_cast<uint64_t>(
+        Check(From(cache).Reserve(From(batch, count), static_cast<Stream>(stream), when)).step);
+  });
+}
+
+kvcache_status kvcache_cache_batch(const kvcache_cache* cache, int32_t group, int64_t sequences,
+                                   int64_t tokens, const kvcache_batch* batch) {
+  return Guard([&] {
+    const kvcache_batch out = Read("batch", batch);
+    Check(From(cache).LayerAt({.group = group}));
+    const Batch all = Check(From(cache).PaddedBatch(sequences, tokens));
+    const Batch::Group& own = all.groups[group];
+    for (const auto& [to, view] :
+         std::initializer_list<std::pair<kvcache_tensor*, const TensorView&>>{
+             {out.slots, own.slots},
+             {out.page_table, own.page_table},
+             {out.rows, own.rows},
+             {out.csr_offsets, own.csr_offsets},
+             {out.csr_pages, own.csr_pages},
+             {out.last_page_rows, own.last_page_rows},
+             {out.lengths, all.lengths},
+             {out.offsets, all.offsets},
+             {out.starts, all.starts},
+             {out.unsettled, all.unsettled},
+             {out.positions, all.positions}}) {
+      if (to != nullptr) Write("batch", to, view);
+    }
+  });
+}
+
+kvcache_status kvcache_cache_await_layer(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                         void* stream) {
+  return Guard([&] {
+    Check(From(cache).AwaitLayer({.layer = layer, .group = group}, static_cast<Stream>(stream)));
+  });
+}
+
+kvcache_status kvcache_cache_layer(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                   int32_t part, const kvcache_layout** layout,
+                                   kvcache_tensor* pages) {
+  return Guard([&] {
+    const Cache::Layer found = Check(From(cache).LayerAt(
+        {layer, Either<Part>("part", part, "KVCACHE_KEYS or KVCACHE_VALUES"), group}));
+    if (pages != nullptr) Write("pages", pages, found.pages);
+    if (layout != nullptr) *layout = reinterpret_cast<const kvcache_layout*>(found.layout);
+  });
+}
+
+kvcache_faults* kvcache_cache_faults(const kvcache_cache* cache) {
+  return cache != nullptr ? reinterpret_cast<kvcache_faults*>(&cache->cache.faults()) : nullptr;
+}
+
+kvcache_status kvcache_cache_memory(const kvcache_cache* cache, int32_t tier,
+                                    kvcache_tensor* memory) {
+  return Guard([&] {
+    Write(
+        "memory", memory,
+        From(cache).memory(Either<Tier>("tier", tier, "KVCACHE_DEVICE_TIER or KVCACHE_HOST_TIER")));
+  });
+}
+
+uint64_t kvcache_cache_fingerprint(const kvcache_cache* cache) {
+  return cache != nullptr ? cache->cache.Fingerprint() : 0;
+}
+
+int64_t kvcache_cache_payload_bytes(const kvcache_cache* cache, int32_t kind) {
+  if (cache == nullptr || (kind != KVCACHE_BLOCK && kind != KVCACHE_CHECKPOINT)) return 0;
+  return cache->cache.PayloadBytes(static_cast<EntryKind>(kind));
+}
+
+kvcache_status kvcache_cache_export(kvcache_cache* cache, const kvcache_entry* entries,
+                                    size_t count, const kvcache_tensor* payloads, void* stream) {
+  return Guard([&] {
+    Check(From(cache).Export(From(entries, count), From("payloads", payloads),
+                             static_cast<Stream>(stream)));
+  });
+}
+
+kvcache_status kvcache_cache_import(kvcache_cache* cache, const kvcache_entry* entries,
+                                    size_t count, const kvcache_tensor* payloads, void* stream) {
+  return Guard([&] {
+    Check(From(cache).Import(From(entries, count), From("payloads", payloads),
+                             static_cast<Stream>(stream)));
+  });
+}

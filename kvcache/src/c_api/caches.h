@@ -1,0 +1,46 @@
+#pragma once
+
+// The handles of allocators and caches, and the arguments that they share.
+
+#include "c_api/convert.h"
+
+struct kvcache_allocator {
+  kvcache::Cache* cache = nullptr;
+  std::optional<kvcache::PageAllocator> own{};
+  // What the latest calls pointed their callers to.
+  std::vector<kvcache_event> events{};
+  std::vector<kvcache::PrefixKey> keys{};
+  std::string text{};
+};
+
+struct kvcache_cache {
+  kvcache::Cache cache;
+  kvcache_allocator allocator{&cache};
+};
+
+namespace kvcache::c_api {
+
+inline Cache& From(kvcache_cache* cache) { return Required("cache", cache).cache; }
+inline const Cache& From(const kvcache_cache* cache) { return Required("cache", cache).cache; }
+
+// A Prompt, and the copies of media that it views.
+class PromptFrom {
+ public:
+  explicit PromptFrom(const kvcache_prompt* prompt);
+  PromptFrom(const PromptFrom&) = delete;
+  PromptFrom& operator=(const PromptFrom&) = delete;
+  ~PromptFrom() = default;
+
+  operator const Prompt&() const { return prompt_; }
+
+ private:
+  std::vector<Media> media_;
+  Prompt prompt_;
+};
+
+std::optional<Window> From(const kvcache_window* window);
+AllocatorOptions From(const kvcache_allocator_options* options);
+std::vector<Entry> From(const kvcache_entry* entries, size_t count);
+std::span<const Growth> From(const kvcache_growth* batch, size_t count);
+
+}  // namespace kvcache::c_api

@@ -1,0 +1,100 @@
+#include <deque>
+
+#include "c_api/convert.h"
+
+using namespace kvcache;
+using namespace kvcache::c_api;
+
+struct kvcache_model {
+  // The latest fit, as C structs. Deques, because they point to each other.
+  struct Fitted {
+    std::deque<PageLayout> layouts;
+    std::deque<kvcache_window> windows;
+    std::deque<kvcache_cache_group> groups;
+    std::vector<const kvcache_cache_group*> listed;
+
+    const kvcache_layout* Add(const LayoutSpec& spec) {
+      return reinterpret_cast<const kvcache_layout*>(
+          &layouts.emplace_back(Check(PageLayout::Create(spec))));
+    }
+
+    void Add(const CacheGroup& group) {
+      kvcache_cache_group& added = groups.emplace_back();
+      added = {sizeof added,    Add(group.keys), nullptr, group.layers,
+               group.num_pages, group.ratio,     nullptr, group.host_pages};
+      if (group.values.has_value()) added.values = Add(*group.values);
+      if (const std::optional<Window>& window = group.window) {
+        windows.push_back(
+            {sizeof(kvcache_window), window->tokens, window->stride, window->tail_only ? 1 : 0});
+        added.window = &windows.back();
+      }
+      listed.push_back(&added);
+    }
+  };
+
+  Model model;
+  std::unique_ptr<Fitted> fitted{};
+};
+
+namespace {
+
+using Maker = absl::StatusOr<Model> (*)(std::string_view, const ModelOptions&);
+
+kvcache_status Make(Maker make, const char* name, const char* text,
+                    const kvcache_model_options* options, kvcache_model** model) {
+  return Guard([&] {
+    const kvcache_model_options given = ReadOrDefault("options", options);
+    const auto format = [](const char* named) -> std::optional<Format> {
+      if (named == nullptr) return std::nullopt;
+      return Check(ParseFormat(named));
+    };
+    kvcache_model*& out = Required("model", model);
+    out = new kvcache_model{
+        Check(make(&Required(name, text),
+                   {format(given.format), format(given.value_format), format(given.window_format),
+                    format(given.indexer_format),
+                    given.state_dtype != 0 ? DTypeFrom(given.state_dtype) : DType::kFp32,
+                    given.tensor_parallel != 0 ? given.tensor_parallel : 1}))};
+  });
+}
+
+}  // namespace
+
+kvcache_status kvcache_model_preset(const char* name, const kvcache_model_options* options,
+                                    kvcache_model** model) {
+  return Make(Model::Preset, "name", name, options, model);
+}
+
+kvcache_status kvcache_model_from_config(const char* json, const kvcache_model_options* options,
+                                         kvcache_model** model) {
+  return Make(Model::FromConfig, "json", json, options, model);
+}
+
+void kvcache_model_destroy(kvcache_model* model) { delete model; }
+
+kvcache_status kvcache_model_site(const kvcache_model* model, int32_t layer, const char* name,
+                                  int32_t* group, int32_t* layer_in_group) {
+  return Guard([&] {
+    const Site site = Check(Required("model", model).model.SiteOf(layer, &Required("name", name)));
+    Required("group", group) = site.group;
+    Required("layer_in_group", layer_in_group) = site.layer;
+  });
+}
+
+kvcache_status kvcache_model_fit(kvcache_model* model, const kvcache_budget* budget,
+                                 kvcache_capacity* capacity) {
+  return Guard([&] {
+    const kvcache_budget given = Read("budget", budget);
+    Budget wanted{given.memory, given.host_memory};
+    SetUnlessZero(wanted.sequences, given.sequences);
+    SetUnlessZero(wanted.batch_tokens, given.batch_tokens);
+    SetUnlessZero(wanted.checkpoint_tokens, given.checkpoint_tokens);
+    const Capacity found = Check(Required("model", model).model.Fit(wanted));
+    auto fitted = std::make_unique<kvcache_model::Fitted>();
+    for (const CacheGroup& group : found.groups) fitted->Add(group);
+    Write("capacity", capacity,
+          {0, fitted->listed.data(), std::ssize(fitted->listed), found.tokens, found.host_tokens,
+           found.bytes_per_token, found.fixed_bytes});
+    model->fitted = std::move(fitted);
+  });
+}

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+
+#include "cuda/runtime.h"
+
+namespace kvcache::internal {
+
+// A point in a stream. On the CPU, and before its first Record, it has already passed.
+class Event {
+ public:
+  Event() = default;
+  static absl::StatusOr<Event> Create(Device device);
+
+  absl::Status Record(Stream stream) const;
+  absl::Status Wait() const;
+  absl::Status HoldBack(Stream stream) const;  // The stream waits, and the host does not.
+  absl::StatusOr<bool> IsDone() const;
+
+ private:
+  struct Destroy {
+    void operator()(cuda::Event event) const { cuda::DestroyEvent(event).IgnoreError(); }
+  };
+
+  Device device_;
+  std::unique_ptr<CUevent_st, Destroy> event_;
+};
+
+// For calls that plan on the host, which a graph would not replay.
+absl::Status RefuseCapture(Device device, Stream stream, const char* call);
+
+}  // namespace kvcache::internal

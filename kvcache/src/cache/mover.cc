@@ -1,0 +1,211 @@
+#include "cache/mover.h"
+
+#include "errors.h"
+#include "paged/pages.h"
+#include "rounding.h"
+#include "rows/check.h"
+
+namespace kvcache::internal {
+namespace {
+
+// The host waits only if it gets this many calls ahead of the copies.
+constexpr size_t kTurns = 64;
+constexpr int64_t kFirstWords = 4096;
+constexpr int64_t kMostStages = 32;
+
+using Moves = std::vector<Transfers::Move>;
+
+std::array<const Moves*, 4> ListsOf(const Transfers::Group& group) {
+  return {&group.offloads, &group.exports, &group.onloads, &group.imports};
+}
+
+absl::Status CopyEitherWay(const Region& region, const TensorView& near, const TensorView& far,
+                           const TensorView& moves, bool inward, Stream stream) {
+  if (moves.shape[0] == 0 || near.shape[0] == 0) return absl::OkStatus();
+  const TensorView near_ids = moves.Select(1, 0);
+  const TensorView far_ids = moves.Select(1, 1);
+  return inward ? CopyPages(region.layout, near, near_ids, far, far_ids, {stream})
+                : CopyPages(region.layout, far, far_ids, near, near_ids, {stream});
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Mover>> Mover::Create(const CacheConfig& config,
+                                                     const MemoryMap& map,
+                                                     const PageAllocator& allocator) {
+  std::unique_ptr<Mover> mover(new Mover(map));
+  KVCACHE_ASSIGN_OR_RETURN(mover->host_, MemoryMap::Of(config.groups, Tier::kHost));
+  for (int index = 0; index < std::ssize(config.groups); ++index) {
+    const EntryKind kind = config.groups[index].window ? EntryKind::kCheckpoint : EntryKind::kBlock;
+    KVCACHE_ASSIGN_OR_RETURN(const int64_t pages, allocator.PagesInEntry(index));
+    int64_t& bytes = mover->payload_bytes_[static_cast<size_t>(kind)];
+    mover->groups_.push_back({kind, pages, bytes});
+    for (const Region& region : map.groups[index]) {
+      bytes += pages * region.pages.shape[0] * region.layout.page_bytes();
+    }
+  }
+  if (mover->host_.bytes > 0) {
+    KVCACHE_ASSIGN_OR_RETURN(mover->host_memory_,
+                             Tensor::Pinned(DType::kUint8, {mover->host_.bytes}, config.device));
+    KVCACHE_RETURN_IF_ERROR(mover->Start());
+  }
+  mover->host_.PlaceIn(mover->host_memory_);
+  return mover;
+}
+
+Mover::~Mover() {
+  if (stream_ == nullptr) return;
+  Synchronize(device_, stream_).IgnoreError();
+  cuda::DestroyStream(stream_).IgnoreError();
+}
+
+absl::Status Mover::Start() {
+  if (!stages_.empty()) return absl::OkStatus();
+  KVCACHE_ASSIGN_OR_RETURN(staging_, Staging::Create(device_, kTurns, kFirstWords));
+  KVCACHE_ASSIGN_OR_RETURN(caller_, Event::Create(device_));
+  if (device_.is_cuda() && stream_ == nullptr) {
+    KVCACHE_ASSIGN_OR_RETURN(stream_, cuda::OnDevice(device_, cuda::CreateStream));
+  }
+  int64_t layers = 1;
+  for (const std::vector<Region>& group : map_.groups)
+    layers = std::max(layers, group[0].pages.shape[0]);
+  std::vector<Event> stages(std::min(layers, kMostStages));
+  for (Event& stage : stages) {
+    KVCACHE_ASSIGN_OR_RETURN(stage, Event::Create(device_));
+  }
+  stages_ = std::move(stages);
+  return absl::OkStatus();
+}
+
+absl::Status Mover::CheckPayloads(std::span<const Entry> entries, const TensorView& rows) const {
+  int64_t bytes = 0;
+  for (const Entry& entry : entries) {
+    if (entry.kind <= EntryKind::kCheckpoint) bytes = std::max(bytes, PayloadBytes(entry.kind));
+  }
+  KVCACHE_RETURN_IF_ERROR(
+      CheckTensor("payloads", rows, rows.device.is_cuda() ? device_ : rows.device));
+  if (rows.rank != 2 || rows.shape[0] != std::ssize(entries) || rows.shape[1] < bytes) {
+    return Invalid("payloads: got ", rows, ", needs uint8[", entries.size(), ", at least ", bytes,
+                   "]");
+  }
+  KVCACHE_RETURN_IF_ERROR(CheckPageBytes("payloads", rows, rows.shape[1], 2));
+  return CheckReachable("payloads", rows, device_);
+}
+
+absl::StatusOr<TensorView> Mover::Upload(const Transfers& transfers) {
+  int64_t count = 0;
+  for (const Transfers::Group& group : transfers.groups) {
+    for (const Moves* list : ListsOf(group)) count += std::ssize(*list);
+  }
+  KVCACHE_ASSIGN_OR_RETURN(int32_t* const words, staging_.Begin(transfers.ticket, 2 * count));
+  if (transfers.ticket > staging_.turns())
+    ended_ = std::max(ended_, transfers.ticket - staging_.turns());
+  int32_t* next = words;
+  for (size_t index = 0; index < groups_.size(); ++index) {
+    const Transfers::Group& group = transfers.groups[index];
+    for (const Moves* list : ListsOf(group)) {
+      const bool payload = list == &group.exports || list == &group.imports;
+      for (const Transfers::Move& move : *list) {
+        *next++ = move.device;
+        *next++ = payload ? static_cast<int32_t>(move.far / groups_[index].entry_pages) : move.far;
+      }
+    }
+  }
+  if (!device_.is_cuda()) return TensorView(words, DType::kInt32, {count, 2});
+  if (2 * count > ids_.view().shape[0]) {
+    outgrown_.push_back(std::move(ids_));
+    KVCACHE_ASSIGN_OR_RETURN(
+        ids_, Tensor::Empty(DType::kInt32, {std::max(4 * count, 16 * kFirstWords)}, device_));
+  }
+  const TensorView ids(ids_.view().data, DType::kInt32, {count, 2}, device_);
+  KVCACHE_RETURN_IF_ERROR(Copy(ids, TensorView(words, DType::kInt32, {count, 2}), stream_));
+  return ids;
+}
+
+absl::Status Mover::CopyHostPages(size_t group, const TensorView& moves, bool inward, int64_t stage,
+                                  int64_t stages) {
+  for (size_t part = 0; part < map_.groups[group].size(); ++part) {
+    const Region& region = map_.groups[group][part];
+    // Layer l is in stage l * stages / layers.
+    const int64_t layers = region.pages.shape[0];
+    const int64_t first = CeilDiv(stage * layers, stages);
+    const int64_t count = CeilDiv((stage + 1) * layers, stages) - first;
+    KVCACHE_RETURN_IF_ERROR(CopyEitherWay(region, region.pages.Slice(0, first, count),
+                                          host_.groups[group][part].pages.Slice(0, first, count),
+                                          moves, inward, stream_));
+  }
+  return absl::OkStatus();
+}
+
+// Each entry has its pages in a row of `moves`, so every k-th move goes to the same part of a row.
+absl::Status Mover::CopyPayloads(size_t group, const TensorView& moves, bool inward,
+                                 const TensorView& rows) {
+  if (moves.shape[0] == 0) return absl::OkStatus();
+  const int64_t pages = groups_[group].entry_pages;
+  char* place = static_cast<char*>(rows.data) + groups_[group].payload_offset;
+  for (const Region& region : map_.groups[group]) {
+    const int64_t layers = region.pages.shape[0];
+    const int64_t page_bytes = region.layout.page_bytes();
+    for (int64_t k = 0; k < pages; ++k, place += layers * page_bytes) {
+      TensorView far(place, DType::kUint8, {layers, rows.shape[0], page_bytes}, rows.device);
+      far.strides = {page_bytes, rows.strides[0], 1};
+      TensorView every_kth = moves.Slice(0, k, moves.shape[0] / pages);
+      every_kth.strides[0] *= pages;
+      KVCACHE_RETURN_IF_ERROR(CopyEitherWay(region, region.pages, far, every_kth, inward, stream_));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Mover::Run(const Transfers& transfers, const Event& after, const Payloads* payloads) {
+  if (transfers.ticket == 0) return absl::OkStatus();
+  KVCACHE_RETURN_IF_ERROR(after.HoldBack(stream_));
+  KVCACHE_ASSIGN_OR_RETURN(const TensorView ids, Upload(transfers));
+  enum : uint8_t { kOffloads, kExports, kOnloads, kImports };
+  std::vector<std::array<TensorView, 4>> moves(groups_.size());
+  int64_t used = 0;
+  bool loads = false;
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    for (int list = 0; const Moves* listed : ListsOf(transfers.groups[group])) {
+      moves[group][list++] = ids.Slice(0, used, std::ssize(*listed));
+      used += std::ssize(*listed);
+    }
+    loads = loads || !transfers.groups[group].onloads.empty();
+    KVCACHE_RETURN_IF_ERROR(CopyHostPages(group, moves[group][kOffloads], false, 0, 1));
+  }
+  for (int64_t stage = 0; loads && stage < std::ssize(stages_); ++stage) {
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      KVCACHE_RETURN_IF_ERROR(
+          CopyHostPages(group, moves[group][kOnloads], true, stage, std::ssize(stages_)));
+    }
+    KVCACHE_RETURN_IF_ERROR(stages_[stage].Record(stream_));
+    staged_ticket_ = transfers.ticket;
+  }
+  const Event& end = staging_.EndOf(transfers.ticket);
+  if (payloads == nullptr) return end.Record(stream_);
+
+  KVCACHE_RETURN_IF_ERROR(caller_.Record(payloads->stream));
+  KVCACHE_RETURN_IF_ERROR(caller_.HoldBack(stream_));
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    KVCACHE_RETURN_IF_ERROR(CopyPayloads(group, moves[group][kExports], false, payloads->rows));
+    KVCACHE_RETURN_IF_ERROR(CopyPayloads(group, moves[group][kImports], true, payloads->rows));
+  }
+  KVCACHE_RETURN_IF_ERROR(end.Record(stream_));
+  return end.HoldBack(payloads->stream);
+}
+
+absl::Status Mover::HoldBack(Ticket ticket, Stream stream) {
+  if (ticket <= ended_) return absl::OkStatus();
+  const Event& end = staging_.EndOf(ticket);
+  KVCACHE_ASSIGN_OR_RETURN(const bool done, end.IsDone());
+  if (!done) return end.HoldBack(stream);
+  ended_ = ticket;
+  return absl::OkStatus();
+}
+
+absl::Status Mover::HoldBackForLayer(Site site, Stream stream) const {
+  const int64_t layers = map_.groups[site.group][0].pages.shape[0];
+  return stages_[site.layer * std::ssize(stages_) / layers].HoldBack(stream);
+}
+
+}  // namespace kvcache::internal

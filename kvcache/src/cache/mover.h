@@ -1,0 +1,76 @@
+#pragma once
+
+#include "cache/memory_map.h"
+#include "cache/staging.h"
+
+namespace kvcache::internal {
+
+// Carries out an allocator's Transfers, in order, on a stream of its own. It owns the host pool.
+class Mover {
+ public:
+  // `map` must outlive it.
+  static absl::StatusOr<std::unique_ptr<Mover>> Create(const CacheConfig& config,
+                                                       const MemoryMap& map,
+                                                       const PageAllocator& allocator);
+  Mover(const Mover&) = delete;
+  Mover& operator=(const Mover&) = delete;
+  ~Mover();
+
+  // Makes the stream and its buffers, unless they are there. With a host pool, Create does it.
+  absl::Status Start();
+
+  // The caller's side of an export or an import.
+  struct Payloads {
+    TensorView rows;
+    Stream stream;
+  };
+  absl::Status CheckPayloads(std::span<const Entry> entries, const TensorView& rows) const;
+  int64_t PayloadBytes(EntryKind kind) const { return payload_bytes_[static_cast<size_t>(kind)]; }
+
+  // Enqueues the copies, to start once `after` has passed.
+  absl::Status Run(const Transfers& transfers, const Event& after,
+                   const Payloads* payloads = nullptr);
+
+  // Makes `stream` wait for a ticket's transfers, unless they are known to have ended.
+  absl::Status HoldBack(Ticket ticket, Stream stream);
+  // Whether waiting layer by layer will do for this ticket, and is needed.
+  bool CanWaitByLayer(Ticket ticket) const { return ticket > ended_ && ticket <= staged_ticket_; }
+  absl::Status HoldBackForLayer(Site site, Stream stream) const;
+
+  const MemoryMap& host() const { return host_; }
+
+ private:
+  struct Group {
+    EntryKind kind;
+    int64_t entry_pages;
+    int64_t payload_offset;
+  };
+
+  explicit Mover(const MemoryMap& map) : device_(map.memory.device), map_(map) {}
+
+  // Of int32 [moves, 2]: the device's page and the far one.
+  absl::StatusOr<TensorView> Upload(const Transfers& transfers);
+  absl::Status CopyHostPages(size_t group, const TensorView& moves, bool inward, int64_t stage,
+                             int64_t stages);
+  absl::Status CopyPayloads(size_t group, const TensorView& moves, bool inward,
+                            const TensorView& rows);
+
+  Device device_;
+  const MemoryMap& map_;
+  MemoryMap host_;
+  Tensor host_memory_;
+  std::vector<Group> groups_;
+  std::array<int64_t, 2> payload_bytes_{};
+
+  Stream stream_ = nullptr;
+  Staging staging_;  // A turn for each ticket.
+  Tensor ids_;
+  std::vector<Tensor> outgrown_;  // Freeing would wait for the device.
+  Event caller_;
+  // Loads go in stages, each a share of every group's layers. These are of the latest.
+  std::vector<Event> stages_;
+  Ticket staged_ticket_ = 0;
+  Ticket ended_ = 0;
+};
+
+}  // namespace kvcache::internal

@@ -1,0 +1,254 @@
+#include "kvcache/model.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "errors.h"
+#include "model/config.h"
+#include "rounding.h"
+
+namespace kvcache {
+namespace {
+
+using internal::Architecture;
+using internal::CeilDiv;
+using internal::Invalid;
+using internal::LayerKind;
+using enum LayerKind;
+using enum Architecture::Family;
+
+constexpr int64_t kRowsPerPage = 64;
+// 64 rows of HCA would make the smallest hit 8,192 tokens.
+constexpr int64_t kCompressedBlockTokens = 256;
+// Raw rows are wide, and a sequence needs few of them.
+constexpr int64_t kStateRowsPerPage = 16;
+
+Architecture V4(LayerKind first_two, size_t layers) {
+  Architecture model{.family = kCompressed,
+                     .layers = {first_two, first_two},
+                     .dim = 512,
+                     .window = 128,
+                     .indexer_dim = 128};
+  while (model.layers.size() < layers)
+    model.layers.push_back(model.layers.size() % 2 == 0 ? kCsa : kHca);
+  return model;
+}
+
+absl::StatusOr<Architecture> PresetNamed(std::string_view given) {
+  std::string name = absl::AsciiStrToLower(std::string(given));
+  if (name.starts_with("deepseek-")) name.erase(0, name.find('-') + 1);
+  if (name == "llama-3-8b" || name == "gqa") {
+    return Architecture{.layers = std::vector(32, kFull), .heads = 8, .dim = 128, .value_dim = 128};
+  }
+  if (name == "v3.2") {
+    return Architecture{
+        .family = kLatent, .layers = std::vector(61, kFull), .dim = 576, .indexer_dim = 128};
+  }
+  if (name == "v4-flash") return V4(kSliding, 43);
+  if (name == "v4-pro") return V4(kHca, 61);
+  return internal::Error(
+      absl::StatusCode::kNotFound, "model: got \"", given,
+      "\", needs llama-3-8b, deepseek-v3.2, deepseek-v4-flash or deepseek-v4-pro");
+}
+
+class GroupList {
+ public:
+  GroupList(const Architecture& model, const ModelOptions& options)
+      : model_(model), options_(options) {}
+
+  absl::StatusOr<std::vector<ModelGroup>> Make() {
+    const int64_t ranks = options_.tensor_parallel;
+    if (ranks < 1 || (model_.heads % ranks != 0 && ranks % model_.heads != 0)) {
+      return Invalid("tensor_parallel: got ", ranks, ", needs a divisor or a multiple of ",
+                     model_.heads, " heads");
+    }
+    const Format format = options_.format.value_or(DefaultFormat());
+    const LayoutSpec indexer{options_.indexer_format.value_or(Format::kFp8Pow2),
+                             model_.indexer_dim};
+    CacheGroup rows{{format, model_.dim, CeilDiv(model_.heads, ranks), kRowsPerPage}};
+    if (model_.family == kHeads) {
+      rows.values = {options_.value_format.value_or(format), model_.value_dim, rows.keys.heads,
+                     kRowsPerPage};
+    }
+    CacheGroup window = rows;
+    window.keys.format = options_.window_format.value_or(format);
+    window.window = {model_.window};
+
+    if (model_.family == kCompressed) {
+      Add("window", window, {kSliding, kCsa, kHca});
+      KVCACHE_RETURN_IF_ERROR(AddCompressed("csa", rows.keys, kCsa));
+      KVCACHE_RETURN_IF_ERROR(AddCompressed("hca", rows.keys, kHca));
+      KVCACHE_RETURN_IF_ERROR(AddCompressed("indexer", indexer, kCsa));
+    } else {
+      Add("kv", rows, {kFull});
+      Add("window", window, {kSliding});
+      if (model_.indexer_dim > 0) Add("indexer", {indexer}, {kFull});
+    }
+    for (const ModelGroup& made : groups_) {
+      CacheGroup one_page = made.group;
+      one_page.num_pages = 1;
+      if (const absl::Status status = Cache::BytesNeeded({&one_page, 1}).status(); !status.ok()) {
+        return Invalid("the ", made.name, " group: ", std::string(status.message()));
+      }
+    }
+    return std::move(groups_);
+  }
+
+ private:
+  Format DefaultFormat() const {
+    const Format record = model_.family == kLatent ? Format::kMlaFp8 : Format::kDsv4Fp8;
+    return model_.family != kHeads && model_.dim == InfoOf(record).record.dim ? record
+                                                                              : Format::kFp8;
+  }
+
+  void Add(std::string name, const CacheGroup& group, std::initializer_list<LayerKind> kinds) {
+    ModelGroup added{std::move(name), group, {}};
+    for (int layer = 0; layer < std::ssize(model_.layers); ++layer) {
+      if (std::ranges::count(kinds, model_.layers[layer]) > 0) added.layers.push_back(layer);
+    }
+    added.group.layers = static_cast<int>(added.layers.size());
+    if (!added.layers.empty()) groups_.push_back(std::move(added));
+  }
+
+  absl::Status AddCompressed(const std::string& name, LayoutSpec entries, LayerKind kind) {
+    const bool overlap = kind == kCsa;
+    const int64_t ratio = overlap ? model_.csa_ratio : model_.hca_ratio;
+    entries.rows_per_page =
+        std::lcm(kCompressedBlockTokens, std::lcm(model_.csa_ratio, model_.hca_ratio)) / ratio;
+    Add(name, {.keys = entries, .ratio = ratio}, {kind});
+    KVCACHE_ASSIGN_OR_RETURN(const LayoutSpec state,
+                             StateLayoutOf({static_cast<int>(ratio), overlap}, entries.dim,
+                                           options_.state_dtype, kStateRowsPerPage));
+    Add(name + "_state", {.keys = state, .window = StateWindowOf(ratio, overlap)}, {kind});
+    return absl::OkStatus();
+  }
+
+  const Architecture& model_;
+  const ModelOptions& options_;
+  std::vector<ModelGroup> groups_;
+};
+
+// A group's pages are `fixed`, and `per_token` for each token that the cache holds.
+struct Need {
+  int64_t page_bytes;
+  int64_t fixed;
+  double per_token;
+};
+
+absl::StatusOr<Need> NeedOf(CacheGroup group, const Budget& budget, int64_t block_tokens) {
+  group.num_pages = 1;
+  KVCACHE_ASSIGN_OR_RETURN(const int64_t page_bytes, Cache::BytesNeeded({&group, 1}));
+  const int64_t page_tokens = group.ratio * group.keys.rows_per_page;
+  if (!group.window.has_value()) return Need{page_bytes, 0, 1.0 / static_cast<double>(page_tokens)};
+  const Window& window = *group.window;
+  // A sequence's rows may straddle a page, and its step may begin another.
+  const int64_t held = CeilDiv(window.tokens + window.stride - 1, page_tokens) + 2;
+  const int64_t written =
+      window.tail_only
+          ? std::min(budget.batch_tokens, budget.sequences * (block_tokens + window.tokens))
+          : budget.batch_tokens;
+  const int64_t checkpoint = CeilDiv(window.tokens, page_tokens);
+  return Need{page_bytes, budget.sequences * held + CeilDiv(written, page_tokens),
+              static_cast<double>(checkpoint) /
+                  static_cast<double>(std::max(budget.checkpoint_tokens, block_tokens))};
+}
+
+absl::Status CheckBudget(const Budget& budget) {
+  const auto check = [](const char* name, int64_t value, int64_t least, int bits) {
+    if (value >= least && value <= int64_t{1} << bits) return absl::OkStatus();
+    return Invalid(name, ": got ", value, ", needs ", least, " to 2^", bits);
+  };
+  KVCACHE_RETURN_IF_ERROR(check("memory", budget.memory, 1, 50));
+  KVCACHE_RETURN_IF_ERROR(check("host_memory", budget.host_memory, 0, 50));
+  KVCACHE_RETURN_IF_ERROR(check("sequences", budget.sequences, 1, 16));
+  KVCACHE_RETURN_IF_ERROR(check("batch_tokens", budget.batch_tokens, 1, 26));
+  return check("checkpoint_tokens", budget.checkpoint_tokens, 1, 30);
+}
+
+// The whole blocks that `memory` holds beside the fixed pages, in tokens.
+int64_t TokensIn(int64_t memory, std::span<const Need> needs, int64_t block_tokens) {
+  auto left = static_cast<double>(memory);
+  double per_token = 0;
+  for (const Need& need : needs) {
+    left -= static_cast<double>(need.fixed) * static_cast<double>(need.page_bytes);
+    per_token += need.per_token * static_cast<double>(need.page_bytes);
+  }
+  return static_cast<int64_t>(std::max(left, 0.0) /
+                              (per_token * static_cast<double>(block_tokens))) *
+         block_tokens;
+}
+
+int64_t PagesFor(const Need& need, int64_t tokens) {
+  // Whole blocks are whole pages, whatever the rounding of `per_token`.
+  return need.fixed + static_cast<int64_t>(need.per_token * static_cast<double>(tokens) + 1e-6);
+}
+
+}  // namespace
+
+absl::StatusOr<Model> Model::Preset(std::string_view name, const ModelOptions& options) {
+  KVCACHE_ASSIGN_OR_RETURN(const Architecture model, PresetNamed(name));
+  KVCACHE_ASSIGN_OR_RETURN(std::vector<ModelGroup> groups, GroupList(model, options).Make());
+  return Model(std::move(groups));
+}
+
+absl::StatusOr<Model> Model::FromConfig(std::string_view json, const ModelOptions& options) {
+  KVCACHE_ASSIGN_OR_RETURN(const Architecture model, internal::ReadConfig(json));
+  KVCACHE_ASSIGN_OR_RETURN(std::vector<ModelGroup> groups, GroupList(model, options).Make());
+  return Model(std::move(groups));
+}
+
+absl::StatusOr<Site> Model::SiteOf(int layer, std::string_view name) const {
+  std::vector<std::string> names;
+  for (int group = 0; group < std::ssize(groups_); ++group) {
+    const std::vector<int>& layers = groups_[group].layers;
+    const auto found = std::ranges::find(layers, layer);
+    if (found == layers.end()) continue;
+    if (groups_[group].name == name)
+      return Site{static_cast<int>(found - layers.begin()), Part::kKeys, group};
+    names.push_back(groups_[group].name);
+  }
+  if (names.empty())
+    return Invalid("layer: got ", layer, ", needs one of the model's that has a cache");
+  return Invalid("name: got \"", name, "\", but layer ", layer, " has only ",
+                 absl::StrJoin(names, ", "));
+}
+
+absl::StatusOr<Capacity> Model::Fit(const Budget& budget) const {
+  KVCACHE_RETURN_IF_ERROR(CheckBudget(budget));
+  int64_t block_tokens = 1;
+  for (const ModelGroup& entry : groups_) {
+    block_tokens = std::lcm(block_tokens, entry.group.ratio * entry.group.keys.rows_per_page);
+  }
+  Capacity capacity;
+  std::vector<Need> needs;
+  double fixed_bytes = 0;
+  for (const ModelGroup& entry : groups_) {
+    KVCACHE_ASSIGN_OR_RETURN(const Need need, NeedOf(entry.group, budget, block_tokens));
+    needs.push_back(need);
+    fixed_bytes += static_cast<double>(need.fixed) * static_cast<double>(need.page_bytes);
+    capacity.bytes_per_token += need.per_token * static_cast<double>(need.page_bytes);
+  }
+  // The host has no steps, but a suspended sequence keeps its windows there.
+  capacity.tokens = TokensIn(budget.memory, needs, block_tokens);
+  capacity.host_tokens = TokensIn(budget.host_memory, needs, block_tokens);
+  if (capacity.tokens == 0 || (budget.host_memory > 0 && capacity.host_tokens == 0)) {
+    const bool host = capacity.tokens > 0;
+    return Invalid(
+        host ? "host_memory" : "memory", ": got ", host ? budget.host_memory : budget.memory,
+        " bytes, needs at least ",
+        absl::StrFormat("%.0f", std::ceil(fixed_bytes + capacity.bytes_per_token *
+                                                            static_cast<double>(block_tokens))),
+        fixed_bytes > 0 ? ", or fewer sequences or batch tokens" : "");
+  }
+  capacity.fixed_bytes = static_cast<int64_t>(fixed_bytes);
+  for (size_t index = 0; index < groups_.size(); ++index) {
+    CacheGroup& group = capacity.groups.emplace_back(groups_[index].group);
+    group.num_pages = PagesFor(needs[index], capacity.tokens);
+    if (budget.host_memory > 0) group.host_pages = PagesFor(needs[index], capacity.host_tokens);
+  }
+  return capacity;
+}
+
+}  // namespace kvcache
