@@ -6,7 +6,9 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvcache
   src/arrays.cc
+  src/cache.cc
   src/call.cc
+  src/model.cc
   src/module.cc
   src/objects.cc
   src/operations.cc)

@@ -4,7 +4,9 @@ Arrays are PyTorch, CuPy or NumPy ones, and are never copied or converted. GPU w
 library's current stream, and results are arrays of the same library.
 """
 
-from kvcache._cache import Batch, Cache, CacheGroup
+from kvcache._allocator import Allocator, Pool, StepPlan, Transfers, Window
+from kvcache._batch import Batch, BatchGroup
+from kvcache._cache import Cache, CacheGroup
 from kvcache._compress import compress, compress_store, first_state_position, state_layout
 from kvcache._core import FaultError, OutOfPagesError, cuda_device_count
 from kvcache._core import version as _version
@@ -19,6 +21,7 @@ from kvcache._dense import (
 )
 from kvcache._faults import FaultCounts, FaultRecord
 from kvcache._layout import FORMATS, PageLayout, Plane
+from kvcache._model import Capacity, Model, ModelGroup, ModelOptions, Site
 from kvcache._options import DecodeOptions, EncodeOptions, LaunchOptions
 from kvcache._paged import (
     clear_pages,
@@ -29,29 +32,45 @@ from kvcache._paged import (
     store_kv,
     store_quantized,
 )
+from kvcache._prefix import Entry, Match, PrefixEvent, Prompt
 from kvcache._selection import PackedSequences, PaddedSequences, Positions
 
 __version__ = _version()
 
 __all__ = [
     "FORMATS",
+    "Allocator",
     "Batch",
+    "BatchGroup",
     "Cache",
     "CacheGroup",
+    "Capacity",
     "DecodeOptions",
     "EncodeOptions",
+    "Entry",
     "ErrorMetrics",
     "FaultCounts",
     "FaultError",
     "FaultRecord",
     "LaunchOptions",
+    "Match",
+    "Model",
+    "ModelGroup",
+    "ModelOptions",
     "OutOfPagesError",
     "PackedSequences",
     "PaddedSequences",
     "PageLayout",
     "Plane",
+    "Pool",
     "Positions",
+    "PrefixEvent",
+    "Prompt",
     "Quantized",
+    "Site",
+    "StepPlan",
+    "Transfers",
+    "Window",
     "clear_pages",
     "compress",
     "compress_store",

@@ -1,14 +1,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from kvcache import _arrays, _core, _paged
+from kvcache._allocator import Bookkeeping, Eviction, Growths, Pool, Window, growths_of, window_of
 from kvcache._arrays import Array
+from kvcache._batch import Batch
 from kvcache._faults import FaultRecord
 from kvcache._layout import PageLayout
 from kvcache._options import DecodeOptions, EncodeOptions, LaunchOptions
+from kvcache._prefix import KINDS, TIERS, Entry, EntryKind, Tier
 from kvcache._selection import Selection
 
 if TYPE_CHECKING:
@@ -18,46 +20,53 @@ Part = Literal["keys", "values"]
 
 
 class CacheGroup(NamedTuple):
-    """Layers that share a layout and a page table. Give `values` if a layer has K and V."""
+    """Layers that share a layout and a page table. Give `values` if a layer has K and V.
+
+    ratio: tokens to a row. window: a Window, or a count of tokens.
+    host_pages: for the host tier, in all groups or none.
+    """
 
     keys: PageLayout
     values: PageLayout | None = None
     layers: int = 1
     num_pages: int = 0
-
-
-@dataclass(frozen=True, eq=False)
-class Batch:
-    """What kernels need for a step. The next `reserve` overwrites these arrays, in stream order.
-
-    lengths: int32 [sequences], new tokens included.
-    groups: for each group, its slots and its page table.
-    """
-
-    lengths: Array
-    groups: tuple[tuple[Array, Array], ...]
+    ratio: int = 1
+    window: Window | int | None = None
+    host_pages: int = 0
 
     @property
-    def slots(self) -> Array:
-        """The first group's: int64 [tokens], sequence by sequence."""
-        return self.groups[0][0]
-
-    @property
-    def page_table(self) -> Array:
-        """The first group's: int32 [sequences, pages], padded with -1."""
-        return self.groups[0][1]
+    def pool(self) -> Pool:
+        """For a scheduler that runs an Allocator apart from the pages."""
+        return Pool(
+            self.num_pages, self.keys.rows_per_page, self.ratio, self.window, self.host_pages
+        )
 
 
-class Cache:
+def _unpack(groups: Sequence[CacheGroup]) -> list[CacheGroup]:
+    _arrays.expect("layout", groups, (list, tuple), "a PageLayout or a list of CacheGroup")
+    named = (CacheGroup(*_arrays.expect("groups", g, (tuple,), "CacheGroup")) for g in groups)
+    return [group._replace(window=window_of(group.window)) for group in named]
+
+
+def _is_second(name: str, value: str, choices: Sequence[str]) -> bool:
+    if _arrays.expect(name, value, (str,), "a str") not in choices:
+        raise ValueError(f"{name}: got {value!r}, needs {' or '.join(choices)}")
+    return value == choices[1]
+
+
+class Cache(Bookkeeping):
     """Owns many layers of pages, and the page tables of the sequences in them.
 
-    Give a layout with `num_pages` (and `values` and `layers`), or a list of CacheGroup. `memory` is
-    your own uint8 array of `bytes_needed`, and sets the device.
+    Give a layout with `num_pages` (and `values`, `layers` and `host_pages`), or a list of
+    CacheGroup. `memory` is your own uint8 array of `bytes_needed`, and sets the device. The last
+    three options are Allocator's.
 
     Its arrays are those of `library`: "torch", "cupy" or "numpy". The default is that of `memory`;
     else NumPy for "cpu", and PyTorch for a torch.device or a GPU, unless only CuPy is imported.
     Each array keeps the cache's memory alive. Messages go to the "kvcache" logger.
     """
+
+    _native: _core.Cache
 
     def __init__(
         self,
@@ -66,32 +75,41 @@ class Cache:
         num_pages: int = 0,
         values: PageLayout | None = None,
         layers: int = 1,
+        host_pages: int = 0,
         device: Any = None,
         library: str | None = None,
         memory: Array | None = None,
         max_batch_sequences: int = 256,
         max_batch_tokens: int = 65536,
         max_sequence_tokens: int = 131072,
+        eviction: Eviction = "adaptive",
+        checkpoint_tokens: int = 8192,
+        max_events: int = 0,
     ) -> None:
         if isinstance(layout, PageLayout):
-            layout = [CacheGroup(layout, values, layers, num_pages)]
+            layout = [CacheGroup(layout, values, layers, num_pages, host_pages=host_pages)]
         elif (
             values is not None
             or _arrays.integer("layers", layers) != 1
             or _arrays.integer("num_pages", num_pages) != 0
+            or _arrays.integer("host_pages", host_pages) != 0
         ):
             raise TypeError(
-                "values, layers and num_pages go with a PageLayout, or in each CacheGroup"
+                "values, layers and page counts go with a PageLayout, or in each CacheGroup"
             )
-        _arrays.expect("layout", layout, (list, tuple), "a PageLayout or a list of CacheGroup")
+        self.groups = tuple(_unpack(layout))
         if device is None:
             device = "cpu" if memory is None else _core.device_of(memory)
         self.device, self.library = _arrays.place(device, library or _arrays.library_of(memory))
         limits = (max_batch_sequences, max_batch_tokens, max_sequence_tokens)
-        self._native = _core.Cache(list(layout), self.device, memory, *limits)
-        self.groups = tuple(CacheGroup(*group) for group in layout)
+        options = (eviction, checkpoint_tokens, max_events)
+        self._native = _core.Cache(self.groups, self.device, memory, limits, options)
         self.faults = FaultRecord._of(self._native.faults(), self.device, self.library)
-        self._batch = self.padded_batch(max_batch_sequences, max_batch_tokens)
+        shared, groups = self._native.batch(max_batch_sequences, max_batch_tokens)
+        self._shared, *self._by_group = (
+            {name: self._adopt(array) for name, array in arrays.items()}
+            for arrays in (shared, *groups)
+        )
         self._layers = {
             (layer, part, index): (
                 own,
@@ -106,45 +124,51 @@ class Cache:
     @staticmethod
     def bytes_needed(groups: Sequence[CacheGroup]) -> int:
         """For the pages: exactly layers x num_pages x page_bytes, over parts and groups."""
-        return _core.bytes_needed(groups)
+        return _core.bytes_needed(_unpack(groups))
 
-    def add_sequence(self) -> int:
-        """A handle to an empty sequence. It is never valid again after `release`."""
-        return self._native.add_sequence()
+    def reserve(self, batch: Growths, *, by_layer: bool = False) -> Batch:
+        """Opens a step that lengthens every sequence, or raises OutOfPagesError.
 
-    def reserve(self, batch: Mapping[int, int] | Sequence[tuple[int, int]]) -> Batch:
-        """Lengthens each sequence by its tokens, or raises OutOfPagesError and changes nothing.
-
-        New pages are cleared on the current stream. Call it outside graph capture.
+        Do the step's work on the current stream, and then `commit` or `abort`, all three outside
+        graph capture. With `by_layer` you promise `await_layer` before each use of a layer.
         """
-        _arrays.expect("batch", batch, (Mapping, list, tuple), "a dict or a list of pairs")
-        growths = list(batch.items() if isinstance(batch, Mapping) else batch)
-        tokens = self._native.reserve(growths, _arrays.current_stream(self.library, self.device))
-        count = len(growths)
-        groups = tuple((slots[:tokens], table[:count]) for slots, table in self._batch.groups)
-        return Batch(self._batch.lengths[:count], groups)
+        sizes = self._native.reserve(growths_of(batch), self._stream(), by_layer)
+        return Batch(self._shared, self._by_group, *sizes)
 
-    def release(self, sequence: int) -> None:
-        """Frees a sequence's pages."""
-        self._native.release(sequence)
+    def await_layer(self, layer: int, *, group: int = 0) -> None:
+        """Makes the current stream wait until a layer has what the step needs from the host."""
+        self._native.await_layer(layer, group, self._stream())
 
     def padded_batch(self, sequences: int, tokens: int) -> Batch:
         """The batch arrays at a fixed size, for a graph. Past the latest batch they are padding."""
-        lengths, groups = self._native.batch(sequences, tokens)
-        adopted = tuple((self._adopt(slots), self._adopt(table)) for slots, table in groups)
-        return Batch(self._adopt(lengths), adopted)
+        self._native.batch(sequences, tokens)  # Checks the sizes.
+        return Batch(self._shared, self._by_group, 0, sequences, tokens)
 
-    def length(self, sequence: int) -> int:
-        """In tokens."""
-        return self._native.length(sequence)
+    @property
+    def fingerprint(self) -> int:
+        """Of every group's layouts, layers, ratio and window. The same in every release."""
+        return self._native.fingerprint()
 
-    def page_table(self, sequence: int, group: int = 0) -> list[int]:
-        """A sequence's page ids."""
-        return self._native.page_table(sequence, group)
+    def payload_bytes(self, kind: EntryKind = "block") -> int:
+        """The size of an entry's pages, or 0 if the model has no entries of the kind."""
+        return self._native.payload_bytes(_is_second("kind", kind, KINDS))
 
-    def free_pages(self, group: int = 0) -> int:
-        """How many pages no sequence has."""
-        return self._native.free_pages(group)
+    def export_payloads(self, entries: Sequence[Entry], out: Array) -> None:
+        """Copies entries' pages, as stored, on the current stream.
+
+        out: uint8 [entries, at least payload_bytes], on the cache's device or pinned.
+        """
+        self._native.export_payloads(entries, out, self._stream())
+
+    def import_payloads(self, entries: Sequence[Entry], payloads: Array) -> None:
+        """Adds exported entries to the prefix cache, or raises OutOfPagesError. Prefixes first."""
+        self._native.import_payloads(entries, payloads, self._stream())
+
+    def memory(self, tier: Tier = "device") -> Array:
+        """All of a tier's pages as one uint8 array, to register with a transport."""
+        host = _is_second("tier", tier, TIERS)
+        library = "numpy" if host and self.library == "cupy" else self.library
+        return _arrays.adopt(library, self._native.memory(host))
 
     def pages(self, layer: int, *, part: Part = "keys", group: int = 0) -> Array:
         """A layer's uint8 [num_pages, page_bytes]."""
@@ -234,6 +258,9 @@ class Cache:
                 f"layer: got {part} of layer {layer} in group {group}, which {self} lacks"
             )
         return self._layers[layer, part, group]
+
+    def _stream(self) -> int:
+        return _arrays.current_stream(self.library, self.device)
 
     def _adopt(self, exported: tuple[Any, str]) -> Array:
         return _arrays.adopt(self.library, exported)

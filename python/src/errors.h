@@ -20,7 +20,7 @@ struct FaultError : std::runtime_error {
 inline void Check(const absl::Status& status) {
   if (status.ok()) return;
   const std::string message(status.message());
-  if (absl::IsInvalidArgument(status) || absl::IsOutOfRange(status)) {
+  if (absl::IsInvalidArgument(status) || absl::IsOutOfRange(status) || absl::IsNotFound(status)) {
     throw nb::value_error(message.c_str());
   }
   if (absl::IsResourceExhausted(status)) throw OutOfPagesError(message);

@@ -25,7 +25,7 @@ def test_a_step_through_a_cache(lib, rng):
     assert isinstance(batch.slots, lib.type)
     assert lib.numpy(batch.slots).tolist() == [0, 1, 2, 3, 4, 8]
     assert lib.numpy(batch.page_table).tolist() == [[0, 1, -1], [2, -1, -1]]
-    assert (cache.length(a), cache.page_table(b), cache.free_pages()) == (5, [2], 0)
+    assert (cache.reserved_length(a), cache.page_table(b), cache.free_pages()) == (5, [2], 0)
     assert "2 layers of fp8 and bf16, 0 of 3 pages free" in repr(cache)
 
     values = rng.standard_normal((6, 2, 16)).astype("bfloat16")
@@ -38,6 +38,7 @@ def test_a_step_through_a_cache(lib, rng):
     scales = lib.numpy(cache.gather(1, batch.slots)["row_scales"])
     assert_array_equal(lib.numpy(cache.planes(1)["row_scales"])[0], scales[:4])
     cache.faults.check()
+    cache.commit(batch)
 
     with pytest.raises(kvcache.OutOfPagesError, match="needs 1 in group 0"):
         cache.reserve([(a, 1), (b, 4)])

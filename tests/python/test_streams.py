@@ -52,9 +52,10 @@ def test_one_torch_graph_serves_every_decode_step():
         out = cache.dequantize(0, kvcache.PaddedSequences(batch.page_table, batch.lengths, 10))
     sequence = cache.add_sequence()
     for step in range(10):
-        cache.reserve({sequence: 1})
+        reserved = cache.reserve({sequence: 1})
         rows.fill_(step + 1)
         graph.replay()
+        cache.commit(reserved)
     assert out[:, :, 0].tolist() == [list(range(1, 11)), [0] * 10]
     cache.faults.check()
 

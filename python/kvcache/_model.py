@@ -1,0 +1,141 @@
+"""From a model's architecture to its cache groups, and from a budget to their sizes."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+
+from kvcache import _arrays, _core
+from kvcache._allocator import Window
+from kvcache._cache import CacheGroup
+from kvcache._layout import layout_from
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_FORMATS = ("format", "value_format", "window_format", "indexer_format")
+
+
+class ModelOptions(TypedDict, total=False):
+    """format: by default what FlashMLA reads for DeepSeek's models, and else fp8.
+    value_format, window_format: for values, and for a sliding window's keys; `format` by default.
+    indexer_format: fp8_pow2 by default.
+    state_dtype: that of the compressors' inputs; float32 by default.
+    tensor_parallel: each rank has its share of the heads, and at least one.
+    """
+
+    format: str | None
+    value_format: str | None
+    window_format: str | None
+    indexer_format: str | None
+    state_dtype: Any
+    tensor_parallel: int
+
+
+class ModelGroup(NamedTuple):
+    """name: "kv", "window", "indexer", "csa", "hca", or one of the last three with "_state".
+    group: with no pages.
+    layers: the model's layer for each of the group's.
+    """
+
+    name: str
+    group: CacheGroup
+    layers: tuple[int, ...]
+
+
+class Site(NamedTuple):
+    """A group, and a layer of it."""
+
+    group: int
+    layer: int
+
+
+class Capacity(NamedTuple):
+    """Groups for a Cache, and what they hold. A token's bytes include its share of checkpoints."""
+
+    groups: list[CacheGroup]
+    tokens: int
+    host_tokens: int
+    bytes_per_token: float
+    fixed_bytes: int
+
+
+class Model:
+    """A model's cache groups. Make one with `preset` or `from_config`."""
+
+    def __init__(self, native: _core.Model) -> None:
+        self._native = _arrays.expect("Model", native, (_core.Model,), "preset or from_config")
+        self.groups = tuple(
+            ModelGroup(
+                name,
+                CacheGroup(
+                    layout_from(*keys),
+                    values and layout_from(*values),
+                    len(layers),
+                    ratio=ratio,
+                    window=window and Window(*window),
+                ),
+                tuple(layers),
+            )
+            for name, layers, keys, values, ratio, window in native.groups()
+        )
+
+    @classmethod
+    def preset(cls, name: str, **options: Unpack[ModelOptions]) -> Model:
+        """One of llama-3-8b, deepseek-v3.2, deepseek-v4-flash and deepseek-v4-pro."""
+        return cls(_make(True, name, options))
+
+    @classmethod
+    def from_config(cls, config: Any, **options: Unpack[ModelOptions]) -> Model:
+        """From a Transformers config, its dict, or the path of a config.json or its folder."""
+        if isinstance(config, str | os.PathLike):
+            return cls(_make(False, _read(Path(config)), options))
+        values = config.to_dict() if hasattr(config, "to_dict") else config
+        _arrays.expect("config", values, (Mapping,), "a config, a dict or a path")
+        return cls(_make(False, json.dumps(dict(values), default=str, skipkeys=True), options))
+
+    def site(self, layer: int, name: str) -> Site:
+        """Where a layer of the model is in the group of that name."""
+        return Site(*self._native.site(layer, name))
+
+    def fit(
+        self,
+        memory: int,
+        *,
+        host_memory: int = 0,
+        sequences: int = 64,
+        batch_tokens: int = 8192,
+        checkpoint_tokens: int = 8192,
+    ) -> Capacity:
+        """Shares bytes among the groups. Windows take room for each sequence and step token."""
+        pages, *sizes = self._native.fit(
+            memory, host_memory, sequences, batch_tokens, checkpoint_tokens
+        )
+        groups = [
+            named.group._replace(num_pages=on_device, host_pages=on_host)
+            for named, (on_device, on_host) in zip(self.groups, pages, strict=True)
+        ]
+        return Capacity(groups, *sizes)
+
+    def __repr__(self) -> str:
+        groups = (f"{g.name} ({len(g.layers)} x {g.group.keys.format})" for g in self.groups)
+        return f"<Model: {', '.join(groups)}>"
+
+
+def _make(preset: bool, text: str, options: ModelOptions) -> _core.Model:
+    for name in options.keys() - ModelOptions.__annotations__.keys():
+        raise TypeError(f"got an unexpected keyword argument '{name}'")
+    formats = [options.get(name) for name in _FORMATS]
+    state_dtype = _arrays.float_name(options.get("state_dtype"))
+    return _core.Model(preset, text, formats, state_dtype, options.get("tensor_parallel", 1))
+
+
+def _read(path: Path) -> str:
+    with (path / "config.json" if path.is_dir() else path).open("rb") as file:
+        data = file.read(_core.MAX_CONFIG_BYTES + 1)
+    if len(data) > _core.MAX_CONFIG_BYTES:
+        raise ValueError(f"{path}: got a file of over {_core.MAX_CONFIG_BYTES} bytes")
+    return data.decode(json.detect_encoding(data), "replace")
