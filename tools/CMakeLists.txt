@@ -2,6 +2,7 @@ add_library(kvcache_readers STATIC
   readers/file.cc
   readers/npy.cc
   readers/safetensors.cc
+  readers/size.cc
   readers/stored_array.cc
   readers/trace.cc)
 kvcache_configure(kvcache_readers)
@@ -9,11 +10,14 @@ target_include_directories(kvcache_readers PUBLIC .)
 target_link_libraries(kvcache_readers PUBLIC kvcache::kvcache absl::strings nlohmann_json::nlohmann_json)
 
 add_executable(kvcache_command
+  bench/allocator_cases.cc
+  chart.cc
   commands/bench.cc
   commands/contents.cc
   commands/demo.cc
   commands/eval.cc
   commands/layout.cc
+  commands/plan.cc
   commands/replay.cc
   main.cc
   report.cc
@@ -29,6 +33,7 @@ set_source_files_properties(commands/demo.cc PROPERTIES
 
 if(KVCACHE_HAS_CUDA)
   target_sources(kvcache_command PRIVATE
+    bench/cache_cases.cc
     bench/compress_cases.cc
     bench/harness.cc
     bench/matmul_cases.cc

@@ -20,6 +20,7 @@ struct Arguments {
   std::string head_order = "NHD";
   LayoutSpec layout;
   ReplayOptions replay;
+  PlanOptions plan;
 };
 
 absl::StatusOr<LayoutSpec> LayoutOf(const Arguments& arguments) {
@@ -33,14 +34,40 @@ absl::StatusOr<LayoutSpec> LayoutOf(const Arguments& arguments) {
 absl::StatusOr<Report> Run(const std::string& command, const Arguments& arguments) {
   KVCACHE_ASSIGN_OR_RETURN(const LayoutSpec spec, LayoutOf(arguments));
   if (command == "layout") return ShowLayout(spec);
+  if (command == "plan") return Plan(arguments.plan);
   KVCACHE_ASSIGN_OR_RETURN(const Device device, arguments.device == "auto"
                                                     ? DefaultDevice()
                                                     : ParseDevice(arguments.device));
   if (command == "demo") return Demo({arguments.path, spec.format, device});
   if (command == "eval") return Eval({arguments.path, arguments.tensor, device});
   if (command == "bench") return Bench(arguments.filter, device);
-  return Replay(
-      {arguments.path, arguments.replay.pages, spec, arguments.replay.metadata_only, device});
+  ReplayOptions replay = arguments.replay;
+  replay.path = arguments.path;
+  replay.layout = spec;
+  replay.device = device;
+  return Replay(replay);
+}
+
+CLI::App* DescribePlan(CLI::App& app, PlanOptions& options) {
+  CLI::App* plan =
+      app.add_subcommand("plan", "Show how many tokens of a model fit, in each format");
+  plan->add_option("MODEL", options.model,
+                   "A config.json or its folder, or llama-3-8b, deepseek-v3.2, deepseek-v4-flash "
+                   "or deepseek-v4-pro")
+      ->required();
+  plan->add_option("--memory", options.memory, "For the pages on one GPU, such as 60GiB")
+      ->required();
+  plan->add_option("--sequences", options.budget.sequences,
+                   "Running at once; windows take room for each")
+      ->capture_default_str();
+  plan->add_option("--batch-tokens", options.budget.batch_tokens, "New tokens in a step")
+      ->capture_default_str();
+  plan->add_option("--tensor-parallel", options.tensor_parallel, "GPUs that share the heads")
+      ->capture_default_str();
+  plan->add_option("--state-dtype", options.state_dtype, "Of the compressors' inputs")
+      ->check(CLI::IsMember({"float32", "bfloat16", "float16"}))
+      ->capture_default_str();
+  return plan;
 }
 
 void Describe(CLI::App& app, Arguments& arguments) {
@@ -67,8 +94,16 @@ void Describe(CLI::App& app, Arguments& arguments) {
   replay->add_option("--pages", arguments.replay.pages, "Pages in the cache")
       ->capture_default_str();
   replay->add_flag("--metadata-only", arguments.replay.metadata_only,
-                   "Run the allocator alone, with no bytes");
-  CLI::App* bench = app.add_subcommand("bench", "Time the kernels beside the GPU's copy bandwidth");
+                   "Run the allocator alone, on whole pages of prompts");
+  replay->add_option("--policy", arguments.replay.policy, "For eviction: adaptive or lru")
+      ->capture_default_str();
+  replay->add_option("--host-pages", arguments.replay.host_pages, "Pages in the host tier")
+      ->capture_default_str();
+  replay->add_option("--plot", arguments.replay.plot,
+                     "Draw both policies' hit rates at sizes up to --pages, to this SVG");
+  CLI::App* plan = DescribePlan(app, arguments.plan);
+  CLI::App* bench = app.add_subcommand(
+      "bench", "Time the allocator, and the kernels beside the GPU's copy bandwidth");
   bench->add_option("FILTER", arguments.filter, "Run the cases whose names contain this");
 
   for (CLI::App* command : {demo, replay}) {
@@ -86,7 +121,7 @@ void Describe(CLI::App& app, Arguments& arguments) {
     command->add_option("--device", arguments.device, "auto, cpu, cuda or cuda:N")
         ->capture_default_str();
   }
-  for (CLI::App* command : {demo, layout, eval, replay, bench}) {
+  for (CLI::App* command : {demo, layout, eval, replay, plan, bench}) {
     command->add_flag("--json", arguments.json, "Print one JSON object");
   }
 }

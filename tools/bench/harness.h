@@ -46,16 +46,19 @@ class Harness {
   uint64_t next_seed_ = 1;
 };
 
-enum class Unit : uint8_t { kCopy, kMicroseconds, kCublas };
+enum class Unit : uint8_t { kCopy, kMicroseconds, kCublas, kMemcpy, kTenth, kBytes };
 
 struct Case {
   std::string name;
   Unit unit;
-  double target;  // For an H100, or 0 for none. Times are at most this, and the rest at least.
+  double target;  // For an H100, or 0 for none. Costs are at most this, and speeds at least.
   // Fails if the output is wrong.
   std::function<absl::StatusOr<double>(Harness&)> measure;
+  std::function<absl::StatusOr<double>()> measure_on_host{};  // In its place, if it needs no GPU.
 };
 
+void AddAllocatorCases(std::vector<Case>& cases);
+void AddCacheCases(std::vector<Case>& cases);
 void AddRowCases(std::vector<Case>& cases);
 void AddCompressCases(std::vector<Case>& cases);
 void AddMatmulCases(std::vector<Case>& cases);

@@ -28,8 +28,20 @@ struct ReplayOptions {
   LayoutSpec layout;
   bool metadata_only = false;
   Device device;
+  std::string policy = "adaptive";
+  int64_t host_pages = 0;
+  std::string plot;  // An SVG to write, if not empty.
 };
 absl::StatusOr<Report> Replay(const ReplayOptions& options);
+
+struct PlanOptions {
+  std::string model;  // A preset, or the path of a config.json or its folder.
+  std::string memory;
+  std::string state_dtype = "float32";
+  int tensor_parallel = 1;
+  Budget budget;
+};
+absl::StatusOr<Report> Plan(const PlanOptions& options);
 
 // The cases whose names contain `filter`.
 absl::StatusOr<Report> Bench(const std::string& filter, Device device);

@@ -61,10 +61,13 @@ absl::StatusOr<Contents> Contents::Create(const LayoutSpec& spec, int64_t longes
 
 absl::Status Contents::Store(const Cache& cache, const Request& request,
                              const TensorView& slots) const {
-  for (const Window& window : WindowsOf(request)) {
-    KVCACHE_RETURN_IF_ERROR(cache.Store({}, slots.Slice(0, window.start, window.count),
-                                        table_.view().Slice(0, window.place, window.count), {},
-                                        {scale_}));
+  const int64_t cached = request.tokens() - slots.shape[0];
+  for (const auto& [start, count, place] : WindowsOf(request)) {
+    const int64_t skipped = std::max<int64_t>(cached - start, 0);
+    if (skipped >= count) continue;
+    KVCACHE_RETURN_IF_ERROR(
+        cache.Store({}, slots.Slice(0, start + skipped - cached, count - skipped),
+                    table_.view().Slice(0, place + skipped, count - skipped), {}, {scale_}));
   }
   return absl::OkStatus();
 }

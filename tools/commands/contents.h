@@ -13,7 +13,7 @@ class Contents {
  public:
   static absl::StatusOr<Contents> Create(const LayoutSpec& spec, int64_t longest, Device device);
 
-  // `slots` are the whole request's.
+  // `slots` are those of the request's last tokens.
   absl::Status Store(const Cache& cache, const Request& request, const TensorView& slots) const;
 
   // Reads the only sequence of `batch` through its page table. Returns the bytes compared.

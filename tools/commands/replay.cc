@@ -1,139 +1,202 @@
 #include <chrono>
-#include <deque>
+#include <fstream>
+#include <unordered_map>
 
 #include "absl/strings/str_cat.h"
+#include "chart.h"
 #include "commands/commands.h"
 #include "commands/contents.h"
 
 namespace kvcache::tools {
 namespace {
 
-struct Totals {
-  int64_t prompt_tokens = 0;
-  int64_t output_tokens = 0;
-  int64_t reserved_tokens = 0;
-  int64_t checked_bytes = 0;
-  int64_t most_live = 0;
+// A trace has no tokens, so each hash id gets a token of its own, repeated.
+class Prompts {
+ public:
+  // Valid until the next call. No logits are needed, so all of it may hit.
+  Prompt Of(const Request& request) {
+    tokens_.clear();
+    for (int64_t start = 0; start < request.input_length; start += kTokensPerHash) {
+      const auto next = static_cast<Token>(numbers_.size());
+      tokens_.resize(
+          std::min(start + kTokensPerHash, request.input_length),
+          numbers_.try_emplace(request.hash_ids[start / kTokensPerHash], next).first->second);
+    }
+    return {.tokens = tokens_, .max_hit = request.input_length};
+  }
+
+ private:
+  std::unordered_map<uint64_t, Token> numbers_;
+  std::vector<Token> tokens_;
 };
 
-// Requests stay in the pool until their pages are needed, oldest first, and are checked only as
-// they leave. So a page given to two owners shows as wrong bytes. `Pool` is Cache or PageAllocator.
-template <class Pool, class Admit, class Check>
-absl::Status Run(const std::vector<Request>& requests, Pool& pool, const Admit& admit,
-                 const Check& check, Totals& totals) {
-  std::deque<std::pair<const Request*, SequenceId>> live;
-  const auto retire = [&]() -> absl::Status {
-    const auto [request, sequence] = live.front();
-    live.pop_front();
-    KVCACHE_RETURN_IF_ERROR(check(*request, sequence));
-    return pool.Release(sequence);
-  };
-  Progress progress("replay", totals.prompt_tokens + totals.output_tokens);
-  for (const Request& request : requests) {
-    KVCACHE_ASSIGN_OR_RETURN(const SequenceId sequence, pool.AddSequence());
-    absl::Status status = admit(request, sequence);
-    for (; absl::IsResourceExhausted(status) && !live.empty(); status = admit(request, sequence)) {
-      KVCACHE_RETURN_IF_ERROR(retire());
-    }
-    KVCACHE_RETURN_IF_ERROR(status);
-    live.emplace_back(&request, sequence);
-    totals.reserved_tokens += request.tokens();
-    totals.most_live = std::max<int64_t>(totals.most_live, std::ssize(live));
-    progress.Advance(request.tokens());
+struct Outcome {
+  Counters counters;
+  int64_t checked_bytes = 0;
+
+  double ShareOfPrompts(int64_t tokens) const {
+    return static_cast<double>(tokens) /
+           static_cast<double>(std::max<int64_t>(counters.prompt_tokens, 1));
   }
-  while (!live.empty()) KVCACHE_RETURN_IF_ERROR(retire());
+};
+
+// Requests run one at a time, in order. `step(request, sequence)` runs what did not hit.
+template <class Pool, class Step>
+absl::Status RunAll(const std::vector<Request>& requests, Pool& pool, Progress& progress,
+                    const Step& step) {
+  Prompts prompts;
+  for (const Request& request : requests) {
+    KVCACHE_ASSIGN_OR_RETURN(const SequenceId sequence, pool.AddSequence(prompts.Of(request)));
+    KVCACHE_ASSIGN_OR_RETURN(const StepId id, step(request, sequence));
+    KVCACHE_RETURN_IF_ERROR(pool.Commit(id));
+    KVCACHE_RETURN_IF_ERROR(pool.Release(sequence));
+    progress.Advance(1);
+  }
   return absl::OkStatus();
 }
 
-absl::Status RunMetadata(const std::vector<Request>& requests, const ReplayOptions& options,
-                         Totals& totals) {
-  KVCACHE_ASSIGN_OR_RETURN(
-      PageAllocator allocator,
-      PageAllocator::Create({{{options.pages, options.layout.rows_per_page}}}));
-  return Run(
-      requests, allocator,
-      [&](const Request& request, SequenceId sequence) {
-        return allocator.Reserve({{{sequence, request.tokens()}}});
-      },
-      [](const Request&, SequenceId) { return absl::OkStatus(); }, totals);
+absl::StatusOr<Outcome> RunMetadata(const std::vector<Request>& requests, const CacheConfig& config,
+                                    Progress& progress) {
+  KVCACHE_ASSIGN_OR_RETURN(PageAllocator allocator,
+                           PageAllocator::Create({{config.groups[0].pool()}}, config.allocator));
+  const auto step = [&](const Request& request, SequenceId sequence) -> absl::StatusOr<StepId> {
+    KVCACHE_ASSIGN_OR_RETURN(const int64_t hit, allocator.Length(sequence));
+    const int64_t whole = request.input_length - request.input_length % allocator.block_tokens();
+    KVCACHE_ASSIGN_OR_RETURN(const StepPlan* plan, allocator.Reserve({{{sequence, whole - hit}}}));
+    return plan->id;
+  };
+  KVCACHE_RETURN_IF_ERROR(RunAll(requests, allocator, progress, step));
+  KVCACHE_RETURN_IF_ERROR(allocator.Audit());
+  return Outcome{allocator.counters()};
 }
 
-absl::Status RunBytes(const std::vector<Request>& requests, const ReplayOptions& options,
-                      const LayoutSpec& spec, int64_t longest, Totals& totals) {
-  KVCACHE_ASSIGN_OR_RETURN(Cache cache,
-                           Cache::Create({.groups = {{.keys = spec, .num_pages = options.pages}},
-                                          .device = options.device,
-                                          .max_batch_sequences = 1,
-                                          .max_batch_tokens = longest,
-                                          .max_sequence_tokens = longest}));
-  KVCACHE_ASSIGN_OR_RETURN(const Contents contents,
-                           Contents::Create(spec, longest, options.device));
-  const auto admit = [&](const Request& request, SequenceId sequence) -> absl::Status {
-    KVCACHE_ASSIGN_OR_RETURN(const Batch batch, cache.Reserve({{sequence, request.tokens()}}));
-    return contents.Store(cache, request, batch.slots());
-  };
-  const auto check = [&](const Request& request, SequenceId sequence) -> absl::Status {
-    KVCACHE_ASSIGN_OR_RETURN(const Batch batch, cache.Reserve({{sequence, 0}}));
+// Each request is read back whole, so a hit on the wrong page shows as wrong bytes.
+absl::StatusOr<Outcome> RunBytes(const std::vector<Request>& requests, const CacheConfig& config,
+                                 Progress& progress) {
+  KVCACHE_ASSIGN_OR_RETURN(Cache cache, Cache::Create(config));
+  KVCACHE_ASSIGN_OR_RETURN(
+      const Contents contents,
+      Contents::Create(config.groups[0].keys, config.max_sequence_tokens, config.device));
+  int64_t checked_bytes = 0;
+  const auto step = [&](const Request& request, SequenceId sequence) -> absl::StatusOr<StepId> {
+    KVCACHE_ASSIGN_OR_RETURN(const int64_t hit, cache.allocator().Length(sequence));
+    KVCACHE_ASSIGN_OR_RETURN(const Batch batch,
+                             cache.Reserve({{sequence, request.tokens() - hit}}));
+    KVCACHE_RETURN_IF_ERROR(contents.Store(cache, request, batch.slots()));
     KVCACHE_ASSIGN_OR_RETURN(const int64_t bytes, contents.Check(cache, request, batch));
-    totals.checked_bytes += bytes;
-    return absl::OkStatus();
+    checked_bytes += bytes;
+    return batch.step;
   };
-  KVCACHE_RETURN_IF_ERROR(Run(requests, cache, admit, check, totals));
-  return cache.faults().Check();
+  KVCACHE_RETURN_IF_ERROR(RunAll(requests, cache, progress, step));
+  KVCACHE_RETURN_IF_ERROR(cache.faults().Check());
+  KVCACHE_RETURN_IF_ERROR(cache.allocator().Audit());
+  return Outcome{cache.allocator().counters(), checked_bytes};
+}
+
+// Halves the size for as long as the longest request fits.
+absl::StatusOr<Json> Plot(const std::vector<Request>& requests, CacheConfig config,
+                          int64_t least_pages, const std::string& path) {
+  constexpr size_t kMostSizes = 10;
+  LineChart chart{
+      "Pages in the cache", "Share of prompt tokens that hit", {}, {{"adaptive", {}}, {"lru", {}}}};
+  std::vector<int64_t> sizes;
+  for (int64_t pages = config.groups[0].num_pages;
+       pages >= least_pages && sizes.size() < kMostSizes; pages /= 2) {
+    sizes.insert(sizes.begin(), pages);
+  }
+  Progress progress("plot", std::ssize(requests) * std::ssize(sizes) * std::ssize(chart.lines));
+  Json points = Json::array();
+  for (const int64_t pages : sizes) {
+    config.groups[0].num_pages = pages;
+    chart.places.push_back(absl::StrCat(pages));
+    points.push_back({{"pages", pages}});
+    for (LineChart::Line& line : chart.lines) {
+      KVCACHE_ASSIGN_OR_RETURN(config.allocator.eviction, ParseEviction(line.name));
+      KVCACHE_ASSIGN_OR_RETURN(const Outcome outcome, RunMetadata(requests, config, progress));
+      points.back()[line.name] =
+          line.values.emplace_back(outcome.ShareOfPrompts(outcome.counters.hit_tokens));
+    }
+  }
+  if (!(std::ofstream(path) << ToSvg(chart) << std::flush)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(path, ": ", std::generic_category().message(errno)));
+  }
+  return points;
 }
 
 }  // namespace
 
 absl::StatusOr<Report> Replay(const ReplayOptions& options) {
   KVCACHE_ASSIGN_OR_RETURN(const PageLayout layout, PageLayout::Create(options.layout));
+  KVCACHE_ASSIGN_OR_RETURN(const EvictionFactory eviction, ParseEviction(options.policy));
   KVCACHE_ASSIGN_OR_RETURN(File file, File::Open(options.path));
   KVCACHE_ASSIGN_OR_RETURN(const std::vector<Request> requests, ReadTrace(file));
-  const Request& longest = *std::ranges::max_element(requests, {}, &Request::tokens);
   const int64_t rows = layout.spec().rows_per_page;
-  if (const int64_t needed = (longest.tokens() + rows - 1) / rows; needed > options.pages) {
+  const auto pages_of = [&](const Request& request) {
+    return options.metadata_only ? request.input_length / rows
+                                 : (request.tokens() + rows - 1) / rows;
+  };
+  const Request& longest = *std::ranges::max_element(requests, {}, pages_of);
+  const int64_t needed = std::max<int64_t>(pages_of(longest), 1);
+  if (needed > options.pages) {
     return absl::InvalidArgumentError(absl::StrCat(options.path, ": line ", longest.line,
                                                    ": the request needs ", needed,
                                                    " pages, and --pages is ", options.pages));
   }
-  Totals totals;
-  for (const Request& request : requests) {
-    totals.prompt_tokens += request.input_length;
-    totals.output_tokens += request.output_length;
-  }
+  const CacheConfig config{.groups = {{.keys = layout.spec(),
+                                       .num_pages = options.pages,
+                                       .host_pages = options.host_pages}},
+                           .device = options.device,
+                           .max_batch_sequences = 1,
+                           .max_batch_tokens = needed * rows,
+                           .max_sequence_tokens = needed * rows,
+                           .allocator = {.eviction = eviction}};
 
   const auto start = std::chrono::steady_clock::now();
   std::string back_end = "the allocator alone";
-  if (options.metadata_only) {
-    KVCACHE_RETURN_IF_ERROR(RunMetadata(requests, options, totals));
-  } else {
+  if (!options.metadata_only) {
     KVCACHE_ASSIGN_OR_RETURN(back_end, BackEndName(options.device));
-    KVCACHE_RETURN_IF_ERROR(
-        RunBytes(requests, options, layout.spec(), std::max<int64_t>(longest.tokens(), 1), totals));
   }
+  KVCACHE_ASSIGN_OR_RETURN(const Outcome outcome, [&] {
+    Progress progress("replay", std::ssize(requests));
+    return (options.metadata_only ? RunMetadata : RunBytes)(requests, config, progress);
+  }());
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  const int64_t reused = totals.prompt_tokens + totals.output_tokens - totals.reserved_tokens;
-  const double hit_rate =
-      static_cast<double>(reused) / static_cast<double>(std::max<int64_t>(totals.prompt_tokens, 1));
 
+  const Counters& counters = outcome.counters;
+  int64_t output_tokens = 0;
+  for (const Request& request : requests) output_tokens += request.output_length;
+  Json json{{"device", back_end},
+            {"pages", options.pages},
+            {"host_pages", options.host_pages},
+            {"policy", options.policy},
+            {"requests", requests.size()},
+            {"prompt_tokens", counters.prompt_tokens},
+            {"output_tokens", output_tokens},
+            {"checked_bytes", outcome.checked_bytes},
+            {"seconds", seconds}};
+  std::vector<std::vector<std::string>> table{
+      {"requests", absl::StrCat(requests.size())},
+      {"prompt tokens", absl::StrCat(counters.prompt_tokens)},
+      {"output tokens", absl::StrCat(output_tokens)},
+      {"read back and found equal", ByteSize(outcome.checked_bytes)}};
+  const auto add_rate = [&](const char* key, const char* label, int64_t tokens, bool shown) {
+    json[key] = outcome.ShareOfPrompts(tokens);
+    if (shown) table.push_back({label, absl::StrFormat("%.3f", outcome.ShareOfPrompts(tokens))});
+  };
+  const bool tiers = options.host_pages > 0;
+  add_rate("hit_rate", "hit rate", counters.hit_tokens, true);
+  add_rate("device_hit_rate", "  on the device", counters.hit_tokens - counters.host_hit_tokens,
+           tiers);
+  add_rate("host_hit_rate", "  from the host", counters.host_hit_tokens, tiers);
+  if (!options.plot.empty()) {
+    KVCACHE_ASSIGN_OR_RETURN(json["plot"], Plot(requests, config, needed, options.plot));
+  }
   return Report{
-      absl::StrFormat(
-          "Replayed %s through %d pages, on %s, in %.1f s.\n%s", options.path, options.pages,
-          back_end, seconds,
-          Table({{"requests", absl::StrCat(requests.size())},
-                 {"prompt tokens", absl::StrCat(totals.prompt_tokens)},
-                 {"output tokens", absl::StrCat(totals.output_tokens)},
-                 {"most requests held", absl::StrCat(totals.most_live)},
-                 {"read back and found equal", ByteSize(totals.checked_bytes)},
-                 {"hit rate (prefixes are not shared)", absl::StrFormat("%.3f", hit_rate)}})),
-      {{"device", back_end},
-       {"pages", options.pages},
-       {"requests", requests.size()},
-       {"prompt_tokens", totals.prompt_tokens},
-       {"output_tokens", totals.output_tokens},
-       {"checked_bytes", totals.checked_bytes},
-       {"hit_rate", hit_rate},
-       {"seconds", seconds}}};
+      absl::StrFormat("Replayed %s through %d pages with %s eviction, on %s, in %.1f s.\n%s",
+                      options.path, options.pages, options.policy, back_end, seconds, Table(table)),
+      json};
 }
 
 }  // namespace kvcache::tools

@@ -34,6 +34,10 @@ class File {
   int64_t size_ = 0;
 };
 
+// UTF-8 or UTF-16 with any line ends. Every field that matters is ASCII, so any other character
+// becomes '?'.
+std::string ToAscii(const std::string& bytes);
+
 uint64_t LittleEndian(const std::string& bytes);
 
 }  // namespace kvcache::tools

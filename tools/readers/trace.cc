@@ -3,7 +3,6 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "absl/strings/str_replace.h"
 #include "kvcache/quant/status_macros.h"
 
 namespace kvcache::tools {
@@ -14,26 +13,6 @@ using nlohmann::json;
 template <class... Pieces>
 absl::Status Cause(const Pieces&... pieces) {
   return absl::InvalidArgumentError(absl::StrCat(pieces...));
-}
-
-// Every field that matters is ASCII, so any other character may become '?', in any encoding.
-std::string ToAscii(const std::string& bytes) {
-  const bool little =
-      bytes.starts_with("\xFF\xFE") || (bytes.size() > 1 && bytes[0] != 0 && bytes[1] == 0);
-  const bool big =
-      bytes.starts_with("\xFE\xFF") || (bytes.size() > 1 && bytes[0] == 0 && bytes[1] != 0);
-  const size_t width = little || big ? 2 : 1;
-  std::string text;
-  for (size_t i = 0; i + width <= bytes.size(); i += width) {
-    uint32_t unit = static_cast<uint8_t>(bytes[big ? i + 1 : i]);
-    if (width == 2) unit |= static_cast<uint8_t>(bytes[big ? i : i + 1]) << 8;
-    if (width == 1 && bytes.compare(i, 3, "\xEF\xBB\xBF") == 0) {
-      i += 2;  // Files joined end to end have a byte order mark each.
-    } else if (unit != 0xFEFF) {
-      text += unit < 0x80 && unit != 0 ? static_cast<char>(unit) : '?';
-    }
-  }
-  return absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
 }
 
 std::string Show(const json& value) {

@@ -1,0 +1,114 @@
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "commands/commands.h"
+#include "readers/file.h"
+#include "readers/size.h"
+
+namespace kvcache::tools {
+namespace {
+
+// A file's text, or nothing for a preset.
+absl::StatusOr<std::optional<std::string>> ConfigOf(const std::string& model) {
+  std::error_code error;
+  if (!std::filesystem::exists(model, error)) {
+    const absl::Status preset = Model::Preset(model).status();
+    if (preset.ok()) return std::nullopt;
+    return absl::InvalidArgumentError(
+        absl::StrCat(preset.message(), ", or the path of a config.json"));
+  }
+  KVCACHE_ASSIGN_OR_RETURN(
+      File file,
+      File::Open(std::filesystem::is_directory(model, error) ? model + "/config.json" : model));
+  if (file.size() > Model::kMaxConfigBytes) {
+    return file.Error("the file has ", file.size(), " bytes, and the limit is ",
+                      Model::kMaxConfigBytes);
+  }
+  KVCACHE_ASSIGN_OR_RETURN(const std::string bytes, file.Read(0, file.size(), "the text"));
+  return ToAscii(bytes);
+}
+
+std::string Describe(const Model& model, const Capacity* capacity, Json& json) {
+  std::vector<std::vector<std::string>> table{
+      {"group", "layers", "format", "heads", "dim", "tokens a page", "window"}};
+  if (capacity != nullptr) table[0].emplace_back("pages");
+  for (size_t index = 0; index < model.groups().size(); ++index) {
+    const auto& [name, group, layers] = model.groups()[index];
+    const std::string format(Name(group.keys.format));
+    const int64_t page_tokens = group.ratio * group.keys.rows_per_page;
+    const int64_t window =
+        group.window.has_value() ? group.window->tokens + group.window->stride - 1 : 0;
+    table.push_back({name, absl::StrCat(group.layers), format, absl::StrCat(group.keys.heads),
+                     absl::StrCat(group.keys.dim), absl::StrCat(page_tokens),
+                     window > 0 ? absl::StrCat(window) : "-"});
+    json.push_back({{"name", name},
+                    {"layers", layers},
+                    {"format", format},
+                    {"heads", group.keys.heads},
+                    {"dim", group.keys.dim},
+                    {"tokens_per_page", page_tokens},
+                    {"window", window}});
+    if (capacity == nullptr) continue;
+    table.back().push_back(absl::StrCat(capacity->groups[index].num_pages));
+    json.back()["num_pages"] = capacity->groups[index].num_pages;
+  }
+  return Table(table);
+}
+
+}  // namespace
+
+absl::StatusOr<Report> Plan(const PlanOptions& options) {
+  Budget budget = options.budget;
+  const absl::StatusOr<int64_t> memory = ParseByteSize(options.memory);
+  if (!memory.ok())
+    return absl::InvalidArgumentError(absl::StrCat("--memory: ", memory.status().message()));
+  budget.memory = *memory;
+  KVCACHE_ASSIGN_OR_RETURN(const std::optional<std::string> config, ConfigOf(options.model));
+  ModelOptions choice{.tensor_parallel = options.tensor_parallel};
+  for (const DType dtype : {DType::kBf16, DType::kFp16}) {
+    if (options.state_dtype == Name(dtype)) choice.state_dtype = dtype;
+  }
+  const auto make = [&] {
+    return config.has_value() ? Model::FromConfig(*config, choice)
+                              : Model::Preset(options.model, choice);
+  };
+  const absl::StatusOr<Model> usual = make();
+  if (!usual.ok())
+    return absl::InvalidArgumentError(absl::StrCat(options.model, ": ", usual.status().message()));
+  const absl::StatusOr<Capacity> usual_capacity = usual->Fit(budget);
+
+  std::vector<std::vector<std::string>> table{{"format", "bytes a token", "for windows", "tokens"}};
+  Json formats = Json::array();
+  for (const FormatInfo& info : kFormats) {
+    choice.format = info.format;
+    const absl::StatusOr<Model> model = make();
+    if (!model.ok()) continue;  // The format does not take this width.
+    const absl::StatusOr<Capacity> capacity = model->Fit(budget);
+    if (!capacity.ok()) {
+      table.push_back({std::string(info.name), "", "", "does not fit"});
+      continue;
+    }
+    table.push_back({std::string(info.name), absl::StrFormat("%.0f", capacity->bytes_per_token),
+                     capacity->fixed_bytes > 0 ? ByteSize(capacity->fixed_bytes) : "-",
+                     absl::StrCat(capacity->tokens)});
+    formats.push_back({{"format", info.name},
+                       {"bytes_per_token", capacity->bytes_per_token},
+                       {"fixed_bytes", capacity->fixed_bytes},
+                       {"tokens", capacity->tokens}});
+  }
+  if (formats.empty()) return usual_capacity.status();
+  Json groups = Json::array();
+  const std::string described =
+      Describe(*usual, usual_capacity.ok() ? &*usual_capacity : nullptr, groups);
+  return Report{
+      absl::StrFormat("%s in %s, for %d sequences and %d new tokens a step.\n\nBy default:\n%s\n"
+                      "With another format for all but indexers and compressor state:\n%s",
+                      options.model, ByteSize(budget.memory), budget.sequences, budget.batch_tokens,
+                      described, Table(table)),
+      {{"model", options.model},
+       {"memory", budget.memory},
+       {"groups", groups},
+       {"formats", formats}}};
+}
+
+}  // namespace kvcache::tools
