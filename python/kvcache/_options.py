@@ -20,10 +20,14 @@ class LaunchOptions(TypedDict, total=False):
 class DecodeOptions(LaunchOptions, total=False):
     """scale: for the static formats; a number, or float32 with one value or one for each head.
     rotation: 16, 32, 64 or 128 for Hadamard's matrix, or your own. A read undoes it.
+    channel_offset, channel_scale: float32 of [dim] or [heads, dim]. A store takes
+        (x - offset) / scale before the rotation, and a read undoes that.
     """
 
     scale: float | Array | None
     rotation: int | Array | None
+    channel_offset: Array | None
+    channel_scale: Array | None
 
 
 class EncodeOptions(DecodeOptions, total=False):

@@ -112,6 +112,10 @@ EncodeOptions Call::OptionsOf(const nb::dict& options, Takes takes) {
       result.scale = ScaleOf(name, value);
     } else if (takes != Takes::kLaunch && name == "rotation") {
       if (!value.is_none()) result.rotation = RotationOf(value);
+    } else if (takes != Takes::kLaunch && name == "channel_offset") {
+      result.channels.offset = Optional(name, value);
+    } else if (takes != Takes::kLaunch && name == "channel_scale") {
+      result.channels.scale = Optional(name, value);
     } else if (takes != Takes::kEncode || !SetEncodeOption(name, value, result)) {
       nb::raise_type_error("got an unexpected keyword argument '%s'", std::string(name).c_str());
     }
@@ -127,7 +131,7 @@ EncodeOptions Call::OptionsOf(const nb::dict& options, Takes takes) {
 
 DecodeOptions Call::DecodeOptionsOf(const nb::dict& options) {
   const EncodeOptions all = OptionsOf(options, Takes::kDecode);
-  return {all.scale, all.rotation};
+  return {all.scale, all.rotation, all.channels};
 }
 
 }  // namespace kvcache::python

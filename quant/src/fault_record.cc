@@ -33,7 +33,7 @@ absl::Status FaultRecord::Check(Stream stream) const {
   add(counts.bad_indices,
       absl::StrCat("indices past the end (one was ", counts.last_bad_index, ")"));
   add(counts.non_finite_values, "values zeroed for sharing a scale with a NaN or an infinity");
-  add(counts.bad_scales, "rows zeroed for a scale outside [1e-30, 1e30]");
+  add(counts.bad_scales, "rows or channels zeroed for a scale outside [1e-30, 1e30]");
   add(counts.duplicate_slots, "duplicate slots");
   return absl::DataLossError(absl::StrJoin(found, "; "));
 }

@@ -123,7 +123,9 @@ DecodeOptions DecodeOptionsFrom(const kvcache_options* options) {
   const kvcache_options given = ReadOrDefault("options", options);
   DecodeOptions result{
       .rotation = {static_cast<int>(std::clamp<int64_t>(given.rotation, INT32_MIN, INT32_MAX)),
-                   Optional("rotation_matrix", given.rotation_matrix)}};
+                   Optional("rotation_matrix", given.rotation_matrix)},
+      .channels = {Optional("channel_offset", given.channel_offset),
+                   Optional("channel_scale", given.channel_scale)}};
   if (given.scale != 0) result.scale = given.scale;
   if (given.scale_tensor != nullptr) result.scale = From("scale_tensor", given.scale_tensor);
   return result;
@@ -135,7 +137,8 @@ EncodeOptions From(const kvcache_options* options) {
   const kvcache_options& given = *options;
   EncodeOptions result{.scale = shared.scale,
                        .rotation = shared.rotation,
-                       .clip_mask = Optional("clip_mask", given.clip_mask)};
+                       .clip_mask = Optional("clip_mask", given.clip_mask),
+                       .channels = shared.channels};
   if (given.ties != nullptr) result.ties = Check(ParseTies(given.ties));
   if (given.search != nullptr) result.search = Check(ParseScaleSearch(given.search));
   if (given.norm_weight != nullptr) {

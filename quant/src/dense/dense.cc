@@ -20,10 +20,21 @@ RowShape WholeShape(std::span<const int64_t> leading, Device device) {
 }
 
 // Otherwise a whole read and a selective one would disagree on which axis is the heads.
-absl::Status CheckScaleRank(const Scale& scale, size_t leading_axes) {
-  const TensorView* tensor = std::get_if<TensorView>(&scale);
-  if (tensor == nullptr || tensor->elements() == 1 || leading_axes == 2) return absl::OkStatus();
-  return Invalid("scale: got ", *tensor, ", needs one value unless rows are [tokens, heads, dim]");
+template <class Options>
+absl::Status CheckPerHead(const Options& options, size_t leading_axes) {
+  if (leading_axes == 2) return absl::OkStatus();
+  constexpr std::string_view kUnless = " unless rows are [tokens, heads, dim]";
+  const TensorView* scale = std::get_if<TensorView>(&options.scale);
+  if (scale != nullptr && scale->elements() != 1) {
+    return Invalid("scale: got ", *scale, ", needs one value", kUnless);
+  }
+  for (const auto& [name, table] : {std::pair{"channel_offset", &options.channels.offset},
+                                    std::pair{"channel_scale", &options.channels.scale}}) {
+    if (table->has_value() && (*table)->rank == 2 && (*table)->shape[0] != 1) {
+      return Invalid(name, ": got ", **table, ", needs one row", kUnless);
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -37,7 +48,7 @@ absl::Status Quantize(const TensorView& rows, const Quantized& out, const Launch
   const internal::RowFormat row{out.format, rows.sizes().back(), out.block_size};
   internal::EncodeJob<DenseLocator> job;
   KVCACHE_ASSIGN_OR_RETURN(job.target, LocatorOf(out, row, shape, Access::kWrite));
-  KVCACHE_RETURN_IF_ERROR(CheckScaleRank(options.scale, leading.size()));
+  KVCACHE_RETURN_IF_ERROR(CheckPerHead(options, leading.size()));
   KVCACHE_RETURN_IF_ERROR(PlanEncode(row, shape, "rows", rows, launch, options, job));
   KVCACHE_RETURN_IF_ERROR(RefuseBadPositions(shape.device, job));
   job.planes_aligned = IsAligned(job.target, row, 2);
@@ -53,7 +64,7 @@ absl::Status Dequantize(const Quantized& quantized, const TensorView& out, const
   const RowShape shape = WholeShape(dense.leading(), dense.codes.device);
   internal::DecodeJob<internal::IndexedLocator> job;
   KVCACHE_ASSIGN_OR_RETURN(job.source.dense, LocatorOf(quantized, dense.row, shape, Access::kRead));
-  KVCACHE_RETURN_IF_ERROR(CheckScaleRank(options.scale, dense.leading().size()));
+  KVCACHE_RETURN_IF_ERROR(CheckPerHead(options, dense.leading().size()));
   KVCACHE_RETURN_IF_ERROR(PlanDecode(dense.row, shape, out, launch, options, job));
   return RunDecode(shape.device, launch.stream, job);
 }
@@ -72,7 +83,7 @@ absl::Status DequantizeRows(const Quantized& quantized, const TensorView& indice
   KVCACHE_ASSIGN_OR_RETURN(job.source.indices,
                            internal::IndicesOf("indices", indices, shape.device));
   job.source.index_limit = static_cast<uint32_t>(leading[0]);
-  KVCACHE_RETURN_IF_ERROR(CheckScaleRank(options.scale, leading.size()));
+  KVCACHE_RETURN_IF_ERROR(CheckPerHead(options, leading.size()));
   KVCACHE_RETURN_IF_ERROR(PlanDecode(dense.row, shape, out, launch, options, job));
   KVCACHE_RETURN_IF_ERROR(RefuseBadIndices(
       shape.device, job.grid, job.source, [&](uint32_t token, internal::Found found) {

@@ -106,6 +106,17 @@ void ShapeRow(std::span<float> row, const Shaping& shaping, int64_t position) {
   }
 }
 
+void MapChannels(std::span<float> row, const ChannelMap& channels, uint32_t head, bool undo) {
+  if (!channels.given()) return;
+  for (uint32_t column = 0; column < row.size(); column += codec::kChunkValues) {
+    if (undo) {
+      channels.Apply<codec::kChunkValues, true>(&row[column], head, column);
+    } else {
+      channels.Apply<codec::kChunkValues, false>(&row[column], head, column);
+    }
+  }
+}
+
 void EncodeRow(std::span<float> row, const Coding& coding, const LaneTarget& target) {
   Rotate(row, coding.rotator, false);
   VisitFormat(coding.format, [&]<class Spec>(Spec) { EncodeRotated<Spec>(row, coding, target); });

@@ -13,6 +13,7 @@ namespace kvcache::internal {
 void LoadRow(const ValueRows& source, RowId id, std::span<float> row);
 void StoreRow(const ValueRows& target, RowId id, std::span<const float> row);
 void ShapeRow(std::span<float> row, const Shaping& shaping, int64_t position);
+void MapChannels(std::span<float> row, const ChannelMap& channels, uint32_t head, bool undo);
 void EncodeRow(std::span<float> row, const Coding& coding, const LaneTarget& target);
 void DecodeRow(const codec::RowAddress& source, const Coding& coding, float static_scale,
                std::span<float> row);
@@ -35,6 +36,7 @@ void EncodeOnCpu(const EncodeJob<Locator>& job) {
     if (!found.is_row) continue;
     LoadRow(job.source, id, values);
     ShapeRow(values, job.shaping, job.PositionOf(id));
+    MapChannels(values, job.channels, id.head, false);
     EncodeRow(values, job.coding,
               {job.target.Address(found.index, id), 0, job.coding.scale.At(id.head),
                job.clip_mask.At(id)});
@@ -49,6 +51,7 @@ void DecodeOnCpu(const DecodeJob<Locator>& job) {
     if (const Found found = Find(job.source, id); found.is_row) {
       DecodeRow(job.source.Address(found.index, id), job.coding, job.coding.scale.At(id.head),
                 values);
+      MapChannels(values, job.channels, id.head, true);
     } else {
       values.assign(values.size(), 0);
     }

@@ -32,7 +32,7 @@ __device__ __forceinline__ void WarmUp(const codec::RowAddress& row, uint32_t la
   if (Row::kHasRowScale) Touch(row.planes[PlaneKind::kRowScales]);
 }
 
-// The general kernel undoes rotations, and writes rows of any alignment.
+// The general kernel undoes rotations and channel maps, and writes rows of any alignment.
 template <class Spec, class Locator, int kPieces, bool kGeneral>
 __global__ void __launch_bounds__(kMaxThreads)
     DecodeKernel(const __grid_constant__ DecodeArguments<Locator> arguments) {
@@ -79,6 +79,12 @@ __global__ void __launch_bounds__(kMaxThreads)
     Row::Decode(loaded[i], column, scale, values);
     if constexpr (kGeneral) Rotate<codec::kPieceValues, true>(values, coding.rotator);
     if (!seat.has_row || column >= coding.dim) continue;
+    if constexpr (kGeneral) {
+      if (readable && job.channels.given() &&
+          !job.channels.template Apply<codec::kPieceValues, true>(values, seat.id.head, column)) {
+        coding.faults.BadScale();
+      }
+    }
     if (Row::InTail(column)) {
       StoreValues<codec::kPieceValues, kGeneral, true>(job.target, target, column, values);
     } else {
@@ -103,7 +109,7 @@ int LaunchDecodeKernel(const DecodeJob<Locator>& job, Stream stream) {
 template <class Locator>
 int LaunchDecode(const DecodeJob<Locator>& job, Stream stream) {
   return VisitFormat(job.coding.format, [&]<class Spec>(Spec) {
-    if (!job.target.vectorized || job.coding.rotator.size != 0) {
+    if (!job.target.vectorized || job.coding.rotator.size != 0 || job.channels.given()) {
       return LaunchDecodeKernel<Spec, Locator, 1, true>(job, stream);
     }
     if constexpr (codec::Row<Spec>::kCodeBits == 4) {

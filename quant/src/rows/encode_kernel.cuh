@@ -65,6 +65,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   Lane<kChunks> lane;
   float own_max = 0;
   uint32_t column = 0;
+  bool usable_channels = true;
   const uint32_t passes = kGeneral && Row::kSpansRow ? tiling.tiles : 1;
   for (uint32_t pass = passes; pass-- > 0;) {
     const uint32_t tile =
@@ -73,7 +74,12 @@ __global__ void __launch_bounds__(kMaxThreads)
     const bool in_row = column < coding.dim;
     LoadLane<kMode, kValues, Row::kKeepsNan>(job.source, source, in_row ? column : 0,
                                              coding.rotator, lane.x);
-    if constexpr (kGeneral) TransformChunk(lane.x, column, position, seat, job.shaping, coding);
+    if constexpr (kGeneral) {
+      ShapeChunk(lane.x, column, position, seat, job.shaping, coding);
+      usable_channels = !in_row || !job.channels.given() ||
+                        job.channels.template Apply<kValues, false>(lane.x, seat.id.head, column);
+      Rotate<kValues, false>(lane.x, coding.rotator);
+    }
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       lane.block_max[i] =
@@ -96,6 +102,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (seat.reports()) coding.faults.BadIndex(position);
     return;
   }
+  if (!usable_channels) coding.faults.BadScale();
   char* clip_mask = kGeneral && job.clip_mask.data != nullptr ? job.clip_mask.At(seat.id) : nullptr;
   EncodeLane<Spec, kGeneral>(
       lane, coding, {job.target.Address(found.index, seat.id), column, static_scale, clip_mask});
@@ -110,7 +117,7 @@ EncodeMode ModeFor(const EncodeJob<Locator>& job) {
                      (!traits.spans_row() || coding.dim <= kMaxThreads * lane_values) &&
                      coding.rules.search == ScaleSearch::kNone && job.clip_mask.data == nullptr &&
                      coding.rotator.matrix == nullptr && !job.shaping.has_norm() &&
-                     !job.shaping.has_rope();
+                     !job.shaping.has_rope() && !job.channels.given();
   if (tuned && coding.rotator.size == 0) return EncodeMode::kPlain;
   return tuned && traits.scaled() ? EncodeMode::kHadamard : EncodeMode::kGeneral;
 }

@@ -8,18 +8,25 @@
 
 namespace kvcache::internal {
 
-// Norm, RoPE and rotation of the chunk at `column`, which may be past the end of the row. With a
-// norm, the row's lanes are a power of two and the whole block calls this once.
-template <bool kAnyMatrix = true>
-__device__ __forceinline__ void TransformChunk(float* x, uint32_t column, int64_t position,
-                                               const RowLanes& seat, const Shaping& shaping,
-                                               const Coding& coding) {
+// Norm and RoPE of the chunk at `column`, which may be past the end of the row. With a norm, the
+// row's lanes are a power of two and the whole block calls this once.
+__device__ __forceinline__ void ShapeChunk(float* x, uint32_t column, int64_t position,
+                                           const RowLanes& seat, const Shaping& shaping,
+                                           const Coding& coding) {
   const bool in_row = column < coding.dim;
   if (shaping.has_norm()) {
     const float squares = SumInRow(in_row ? Shaping::SumOfSquares(x) : 0, seat);
     if (in_row) shaping.Normalize(x, column, squares, coding.dim);
   }
   if (in_row && shaping.Covers(position)) shaping.Turn(x, column, position);
+}
+
+// That, and then rotation.
+template <bool kAnyMatrix = true>
+__device__ __forceinline__ void TransformChunk(float* x, uint32_t column, int64_t position,
+                                               const RowLanes& seat, const Shaping& shaping,
+                                               const Coding& coding) {
+  ShapeChunk(x, column, position, seat, shaping, coding);
   if constexpr (kAnyMatrix) {
     Rotate<codec::kChunkValues, false>(x, coding.rotator);
   } else if (coding.rotator.size != 0) {

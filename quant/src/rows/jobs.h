@@ -2,19 +2,12 @@
 
 // The checked arguments of the row kernels, for both back ends.
 
+#include "rows/channels.h"
 #include "rows/grid.h"
 #include "rows/shaping.h"
 #include "rows/values.h"
 
 namespace kvcache::internal {
-
-// Inside this range no product or reciprocal of the codecs overflows.
-inline constexpr float kSmallestScale = 1e-30F;
-inline constexpr float kLargestScale = 1e30F;
-
-KVCACHE_HD bool IsUsableScale(float scale) {
-  return scale >= kSmallestScale && scale <= kLargestScale;
-}
 
 struct StaticScale {
   const float* tensor = nullptr;
@@ -55,6 +48,7 @@ struct EncodeJob {
   bool reports_indices = true;  // False for values, whose slots the keys' job reports.
   Shaping shaping;
   Indices positions;
+  ChannelMap channels;
 
   KVCACHE_HD int64_t PositionOf(RowId id) const {
     return shaping.has_rope() ? positions.At(id.outer, id.inner) : 0;
@@ -67,6 +61,7 @@ struct DecodeJob {
   Locator source;
   ValueRows target;
   Coding coding;
+  ChannelMap channels;
 };
 
 // The GPU entry points, instantiated once for each locator. They return a cudaError_t. Two jobs

@@ -71,6 +71,31 @@ absl::StatusOr<Rotator> RotatorOf(const Rotation& rotation, int64_t dim, Device 
   return rotator;
 }
 
+// On the CPU each value must be `usable`, which `needs` puts in words.
+absl::StatusOr<ChannelTable> ChannelTableOf(std::string_view name, const TensorView& tensor,
+                                            const RowShape& shape, int64_t dim,
+                                            bool (*usable)(float), std::string_view needs) {
+  KVCACHE_RETURN_IF_ERROR(CheckShape(name, tensor));
+  const int64_t heads = shape.heads.size() == 1 ? shape.heads[0] : 1;
+  const int64_t rows = tensor.rank == 2 ? tensor.shape[0] : 1;
+  if (tensor.dtype != DType::kFp32 || tensor.rank < 1 || tensor.rank > 2 ||
+      tensor.sizes().back() != dim || (rows != 1 && rows != heads)) {
+    return Invalid(name, ": got ", tensor, ", needs float32 of [", dim, "] or [", heads, ", ", dim,
+                   "]");
+  }
+  KVCACHE_RETURN_IF_ERROR(CheckContiguous(name, tensor, shape.device));
+  if (shape.device.is_cuda() && reinterpret_cast<uintptr_t>(tensor.data) % 16 != 0) {
+    return Invalid(name, ": got a misaligned pointer, needs a multiple of 16");
+  }
+  const auto* values = static_cast<const float*>(tensor.data);
+  for (int64_t i = 0; !shape.device.is_cuda() && i < rows * dim; ++i) {
+    if (!usable(values[i])) {
+      return Invalid(name, ": got ", values[i], " at index ", i, ", needs ", needs);
+    }
+  }
+  return ChannelTable{static_cast<const char*>(tensor.data), rows == 1 ? 0 : 4 * dim};
+}
+
 }  // namespace
 
 absl::StatusOr<FaultSink> FaultSinkOf(const Launch& launch, Device device) {
@@ -158,6 +183,22 @@ absl::StatusOr<Shaping> ShapingOf(const EncodeOptions& options, int64_t dim, Dev
     shaping.table_dtype = cos.dtype;
   }
   return shaping;
+}
+
+absl::StatusOr<ChannelMap> ChannelMapOf(const Channels& channels, const RowShape& shape,
+                                        int64_t dim) {
+  ChannelMap map;
+  if (channels.offset.has_value()) {
+    const auto is_finite = [](float offset) { return std::isfinite(offset); };
+    KVCACHE_ASSIGN_OR_RETURN(map.offset, ChannelTableOf("channel_offset", *channels.offset, shape,
+                                                        dim, is_finite, "finite numbers"));
+  }
+  if (channels.scale.has_value()) {
+    KVCACHE_ASSIGN_OR_RETURN(
+        map.scale, ChannelTableOf("channel_scale", *channels.scale, shape, dim, IsUsableScale,
+                                  "numbers from 1e-30 to 1e30"));
+  }
+  return map;
 }
 
 absl::StatusOr<Indices> PositionsOf(const EncodeOptions& options, const RowShape& shape) {

@@ -27,6 +27,9 @@ absl::StatusOr<StridedRows> ClipMaskOf(const RowFormat& row, const RowShape& sha
 
 absl::StatusOr<Shaping> ShapingOf(const EncodeOptions& options, int64_t dim, Device device);
 
+absl::StatusOr<ChannelMap> ChannelMapOf(const Channels& channels, const RowShape& shape,
+                                        int64_t dim);
+
 absl::StatusOr<Indices> PositionsOf(const EncodeOptions& options, const RowShape& shape);
 
 // The alignment that a plane's rows need for a lane of `chunks` chunks to move them whole.
@@ -45,6 +48,7 @@ absl::Status PlanEncode(const RowFormat& row, const RowShape& shape, std::string
     KVCACHE_ASSIGN_OR_RETURN(job.shaping, ShapingOf(options, row.dim, shape.device));
     KVCACHE_ASSIGN_OR_RETURN(job.positions, PositionsOf(options, shape));
   }
+  KVCACHE_ASSIGN_OR_RETURN(job.channels, ChannelMapOf(options.channels, shape, row.dim));
   return absl::OkStatus();
 }
 
@@ -57,6 +61,7 @@ absl::Status PlanDecode(const RowFormat& row, const RowShape& shape, const Tenso
   KVCACHE_ASSIGN_OR_RETURN(job.grid, GridOf(shape));
   KVCACHE_ASSIGN_OR_RETURN(job.coding,
                            CodingOf(row, shape, launch, options.scale, options.rotation));
+  KVCACHE_ASSIGN_OR_RETURN(job.channels, ChannelMapOf(options.channels, shape, row.dim));
   return absl::OkStatus();
 }
 

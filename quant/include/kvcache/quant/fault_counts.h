@@ -10,7 +10,7 @@ struct FaultCounts {
   int64_t bad_indices = 0;
   int64_t last_bad_index = 0;     // The value of one of them.
   int64_t non_finite_values = 0;  // Stored as zeros: they shared a scale with a NaN or infinity.
-  int64_t bad_scales = 0;         // Rows made zero because their scale tensor was out of range.
+  int64_t bad_scales = 0;         // Rows, or runs of channels, zeroed for an unusable scale.
   int64_t duplicate_slots = 0;    // Counted only under Launch::check_duplicates.
 
   bool any() const {

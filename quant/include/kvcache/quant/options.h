@@ -46,7 +46,15 @@ struct Rope {
   std::optional<TensorView> positions{};
 };
 
-// A row goes through norm, rope and rotation in that order, and is then quantized.
+// Evens out channels: a store takes (x - offset) / scale, and a read gives y * scale + offset. Each
+// is contiguous float32 of [dim] or [heads, dim], aligned to 16 bytes on a GPU. Offsets are finite,
+// and scales in [1e-30, 1e30]. The CPU refuses others; a GPU zeroes that channel and notes a fault.
+struct Channels {
+  std::optional<TensorView> offset{};
+  std::optional<TensorView> scale{};
+};
+
+// A row goes through norm, rope, channels and rotation in that order, and is then quantized.
 struct EncodeOptions {
   Scale scale{};
   Ties ties = Ties::kDefault;               // mxfp4 and kvfp4.
@@ -58,11 +66,13 @@ struct EncodeOptions {
   // Their tensors are floats, with contiguous rows aligned to 16 bytes.
   std::optional<RmsNorm> norm{};
   std::optional<Rope> rope{};
+  Channels channels{};  // The compressor takes none.
 };
 
 struct DecodeOptions {
   Scale scale{};
   Rotation rotation{};  // The rotation to undo. With none, rows come back as they were stored.
+  Channels channels{};  // Undone after the rotation. Padding still reads as zeros.
 };
 
 // Quantized rows outside pages: one tensor for each plane that the format has.
