@@ -26,6 +26,7 @@ kvcache_add_tests(kvcache_tests
   kvcache/selection_test.cc
   kvcache/store_test.cc
   kvcache/vectors_test.cc
+  quant/channels_test.cc
   quant/codec_test.cc
   quant/dense_test.cc
   quant/matmul_test.cc

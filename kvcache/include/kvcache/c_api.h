@@ -99,7 +99,7 @@ typedef struct {
   int64_t check_duplicates;
 } kvcache_launch;
 
-/* Reads use only the scale and the rotation. */
+/* Reads use only the scale, the rotation and the channels. */
 typedef struct {
   size_t size;
   double scale;
@@ -114,6 +114,8 @@ typedef struct {
   const kvcache_tensor* rope_cos;
   const kvcache_tensor* rope_sin;
   const kvcache_tensor* positions;
+  const kvcache_tensor* channel_offset;
+  const kvcache_tensor* channel_scale;
 } kvcache_options;
 
 /* Layouts */

@@ -42,6 +42,9 @@ absl::Status Plan(const TensorView& kv, const TensorView& gate, const Compressor
   if (options.clip_mask.has_value()) {
     return Invalid("clip_mask: got one, but the compressor writes none");
   }
+  if (options.channels.offset.has_value() || options.channels.scale.has_value()) {
+    return Invalid("channels: got an offset or a scale, but the compressor takes none");
+  }
   if (options.rope.has_value() && options.rope->positions.has_value()) {
     return Invalid("positions: got some, but the compressor knows its own");
   }
