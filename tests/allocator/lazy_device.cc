@@ -1,0 +1,169 @@
+#include "allocator/lazy_device.h"
+
+namespace kvcache::test {
+namespace {
+
+constexpr uint32_t kGarbage = 0xFFFFFFFF;
+
+}  // namespace
+
+LazyDevice::LazyDevice(std::vector<PoolSpec> pools, uint64_t seed)
+    : pools_(std::move(pools)), random_(seed) {
+  for (const PoolSpec& pool : pools_) {
+    machine_.device.emplace_back(pool.num_pages, Page(pool.rows_per_page, kGarbage));
+    machine_.host.emplace_back(pool.host_pages, Page(pool.rows_per_page, kGarbage));
+  }
+}
+
+void LazyDevice::RefuseIfOpen(size_t group, PageId page) const {
+  for (const auto& [id, step] : open_) {
+    if (step->touched.contains({group, page}))
+      FAIL("page " << page << " is reused under an open step");
+  }
+}
+
+void LazyDevice::Enqueue(const StepPlan& plan, const std::vector<Past>& pasts) {
+  auto step = std::make_shared<Step>(Step{plan, {}, {}});
+  for (size_t i = 0; i < plan.sequences.size(); ++i) {
+    Member& member = step->members.emplace_back(Member{plan.sequences[i], pasts[i], {}, {}});
+    for (size_t group = 0; group < pools_.size(); ++group) {
+      const StepPlan::Table& table = plan.groups[group].tables[i];
+      Pages& mirror = mirrors_[{member.planned.id, group}];
+      mirror.resize(kLongest, -2);
+      std::copy(table.pages + table.changed, table.pages + table.end,
+                mirror.begin() + table.changed);
+      Pages& pages = member.tables.emplace_back(mirror.begin(), mirror.begin() + table.end);
+      std::fill_n(pages.begin(), table.first, -1);
+      if (!std::equal(pages.begin(), pages.end(), table.pages)) FAIL("a plan left out a change");
+      member.written_from.push_back(table.written_from);
+      for (int64_t entry =
+               FirstRowNeeded(pools_[group], member.planned.start) / pools_[group].rows_per_page;
+           entry < table.end; ++entry) {
+        step->touched.insert({group, pages[entry]});
+      }
+    }
+  }
+  for (size_t group = 0; group < pools_.size(); ++group) {
+    for (const PageId page : plan.groups[group].clears) RefuseIfOpen(group, page);
+    for (const PageId page : plan.groups[group].copy_to) RefuseIfOpen(group, page);
+    for (const PageId page : plan.groups[group].copy_from) step->touched.insert({group, page});
+  }
+  machine_.steps.push_back(open_[plan.id] = step);
+  Advance(machine_, false);
+}
+
+void LazyDevice::Enqueue(const Transfers& transfers, const PageAllocator& allocator,
+                         std::span<const Entry> entries) {
+  if (transfers.ticket == 0) return;
+  Copies copies{transfers, {entries.begin(), entries.end()}, {}, last_ended_};
+  for (size_t group = 0; group < pools_.size(); ++group) {
+    copies.entry_pages.push_back(Must(allocator.PagesInEntry(static_cast<int>(group))));
+    for (const Transfers::Move& move : transfers.groups[group].onloads)
+      RefuseIfOpen(group, move.device);
+    for (const Transfers::Move& move : transfers.groups[group].imports)
+      RefuseIfOpen(group, move.device);
+  }
+  machine_.copies.push_back(std::make_shared<Copies>(std::move(copies)));
+  Advance(machine_, false);
+}
+
+void LazyDevice::Ended(StepId step, bool aborted) {
+  open_.at(step)->aborted = aborted;
+  open_.erase(step);
+  last_ended_ = std::max(last_ended_, step);
+  if (aborted && random_() % 2 == 0) {
+    std::erase_if(machine_.steps, [&](const auto& queued) { return queued->plan.id == step; });
+  }
+  Advance(machine_, false);
+}
+
+void LazyDevice::Advance(Machine& machine, bool to_the_end) {
+  if (!to_the_end) finished_.reset();
+  while (to_the_end || random_() % 3 == 0 || machine.steps.size() + machine.copies.size() > 12) {
+    const Step* step = machine.steps.empty() ? nullptr : machine.steps.front().get();
+    const Copies* copies = machine.copies.empty() ? nullptr : machine.copies.front().get();
+    if (step == nullptr && copies == nullptr) return;
+    const bool step_ready =
+        step != nullptr && (copies == nullptr || copies->transfers.ticket >
+                                                     std::max(step->plan.after, step->plan.loads));
+    const bool copies_ready =
+        copies != nullptr && (step == nullptr || step->plan.id > copies->after);
+    if (!step_ready && !copies_ready) FAIL("the two streams wait for each other");
+    if (step_ready && (!copies_ready || random_() % 2 == 0)) {
+      Run(machine, *step);
+      machine.steps.pop_front();
+    } else {
+      Run(machine, *copies);
+      machine.copies.pop_front();
+    }
+  }
+}
+
+void LazyDevice::Read(const Machine& machine, size_t group, const Pages& table, const Past& past,
+                      int64_t length) const {
+  const PoolSpec& pool = pools_[group];
+  for (int64_t row = FirstRowNeeded(pool, length); row < length / pool.ratio; ++row) {
+    const PageId page = table.at(row / pool.rows_per_page);
+    if (page < 0 ||
+        machine.device[group][page][row % pool.rows_per_page] != ValueOf(past, pool, row)) {
+      FAIL("row " << row << " of group " << group << " is wrong at length " << length
+                  << ", on page " << page);
+    }
+  }
+}
+
+void LazyDevice::Run(Machine& machine, const Step& step) const {
+  for (size_t group = 0; group < pools_.size(); ++group) {
+    const PoolSpec& pool = pools_[group];
+    const StepPlan::Group& planned = step.plan.groups[group];
+    std::vector<Page>& pages = machine.device[group];
+    for (const PageId page : planned.clears) pages[page].assign(pool.rows_per_page, 0);
+    for (size_t i = 0; i < planned.copy_to.size(); ++i)
+      pages[planned.copy_to[i]] = pages[planned.copy_from[i]];
+    for (const Member& member : step.members) {
+      // As the compressor does, it works out a tail from `unsettled` alone.
+      int64_t from = member.planned.start;
+      if (pool.window.has_value() && pool.window->tail_only) {
+        from =
+            std::max(from, FirstRowNeeded(pool, member.planned.length - member.planned.unsettled));
+      }
+      if (from != member.written_from[group]) FAIL("a plan has the wrong first position to write");
+      for (int64_t row = from / pool.ratio; row < member.planned.length / pool.ratio; ++row) {
+        pages.at(member.tables[group][row / pool.rows_per_page])[row % pool.rows_per_page] =
+            ValueOf(member.past, pool, row);
+      }
+    }
+    if (step.aborted) continue;  // It may follow one that never ran.
+    for (const Member& member : step.members)
+      Read(machine, group, member.tables[group], member.past, member.planned.start);
+  }
+}
+
+void LazyDevice::Run(Machine& machine, const Copies& copies) {
+  for (size_t group = 0; group < pools_.size(); ++group) {
+    const Transfers::Group& moves = copies.transfers.groups[group];
+    std::vector<Page>& device = machine.device[group];
+    const auto place = [&](const Transfers::Move& move) {
+      const int64_t pages = copies.entry_pages[group];
+      return std::tuple{NameOf(copies.entries[move.far / pages]), group, move.far % pages};
+    };
+    // A kernel makes a list's copies in no set order.
+    for (size_t i = moves.offloads.size(); i-- > 0;) {
+      machine.host[group][moves.offloads[i].far] = device[moves.offloads[i].device];
+    }
+    for (const Transfers::Move& move : moves.exports) store_[place(move)] = device[move.device];
+    for (const Transfers::Move& move : moves.onloads)
+      device[move.device] = machine.host[group][move.far];
+    for (const Transfers::Move& move : moves.imports) device[move.device] = store_.at(place(move));
+  }
+}
+
+void LazyDevice::CheckRows(const PageAllocator& allocator, SequenceId sequence, const Past& past) {
+  if (!finished_.has_value()) Advance(finished_.emplace(machine_), true);
+  for (int group = 0; finished_.has_value() && group < std::ssize(pools_); ++group) {
+    Read(*finished_, group, TableOf(allocator, sequence, group), past,
+         Must(allocator.Length(sequence)));
+  }
+}
+
+}  // namespace kvcache::test
