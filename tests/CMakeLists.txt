@@ -13,18 +13,28 @@ function(kvcache_add_tests target)
 endfunction()
 
 # It links the allocator alone, which shows that the allocator needs nothing else.
-kvcache_add_tests(allocator_tests allocator/page_allocator_test.cc)
+kvcache_add_tests(allocator_tests
+  allocator/eviction_test.cc
+  allocator/lazy_device.cc
+  allocator/page_allocator_test.cc
+  allocator/prefix_test.cc
+  allocator/program_test.cc)
+target_compile_options(allocator_tests PRIVATE -O1)
 target_link_libraries(allocator_tests PRIVATE kvcache_allocator)
 
 kvcache_add_tests(kvcache_tests
+  kvcache/c_allocator_test.cc
   kvcache/c_api_test.cc
+  kvcache/cache_program_test.cc
   kvcache/cache_test.cc
   kvcache/compress_test.cc
   kvcache/compress_store_test.cc
   kvcache/faults_test.cc
   kvcache/layout_test.cc
+  kvcache/model_test.cc
   kvcache/selection_test.cc
   kvcache/store_test.cc
+  kvcache/tier_test.cc
   kvcache/vectors_test.cc
   quant/channels_test.cc
   quant/codec_test.cc
@@ -34,6 +44,7 @@ kvcache_add_tests(kvcache_tests
   support/compressor_model.cc
   support/model_pages.cc
   support/reference.cc
+  support/streams.cc
   support/support.cc
   tools/readers_test.cc)
 target_link_libraries(kvcache_tests PRIVATE kvcache_readers absl::str_format)
@@ -57,5 +68,11 @@ kvcache_add_command_test("demo FILE" "\"cosine\": 0.995" demo ${keys} --format n
 kvcache_add_command_test(layout "8448 bytes.*8192 \\+ 4 t" layout fp8 --dim 128)
 kvcache_add_command_test("layout, bad width" "dim: got 100" layout fp8 --dim 100)
 kvcache_add_command_test(eval "nvfp4_refined .* 0.999" eval ${keys})
-kvcache_add_command_test(replay "\"prompt_tokens\": 2307,.*\"checked_bytes\": 386496" replay ${trace} --pages 24 --json)
+kvcache_add_command_test(replay "\"prompt_tokens\": 2307,.*\"checked_bytes\": 386496,.*\"hit_rate\": 0.44" replay ${trace} --pages 24 --json)
 kvcache_add_command_test("replay, few pages" "line 2: the request needs 17 pages" replay ${trace} --pages 4)
+kvcache_add_command_test("replay, no bytes" "hit rate +0.444" replay ${trace} --pages 24 --metadata-only --policy lru)
+kvcache_add_command_test("replay, bad policy" "needs adaptive or lru" replay ${trace} --policy mru)
+kvcache_add_command_test("replay, plot" "\"plot\".*\"pages\": 16,.*\"lru\": 0.44" replay ${trace} --pages 64 --metadata-only --plot hits.svg --json)
+kvcache_add_command_test(plan "hca_state +20.*nvfp4 +2888" plan v4-flash --memory 60GiB)
+kvcache_add_command_test("plan FILE" "\"bytes_per_token\": 4224" plan ${CMAKE_CURRENT_SOURCE_DIR}/tools/config.json --memory "1.5 GB" --json)
+kvcache_add_command_test("plan, bad size" "--memory: got \"lots\"" plan gqa --memory lots)

@@ -4,21 +4,12 @@
 
 #include <deque>
 
+#include "support/c_checks.h"
 #include "support/compressor_model.h"
 #include "support/model_pages.h"
 
 namespace kvcache::test {
 namespace {
-
-void Ok(kvcache_status status) {
-  INFO(kvcache_last_error());
-  REQUIRE(status == KVCACHE_OK);
-}
-
-void Fails(kvcache_status status, kvcache_status expected, const std::string& words) {
-  CHECK(status == expected);
-  Refused(absl::UnknownError(kvcache_last_error()), words);
-}
 
 // Makes C structs, and keeps them alive.
 class Structs {

@@ -1,55 +1,16 @@
 #include <cuda_runtime_api.h>
 
-#include <functional>
 #include <thread>
 
 #include "support/compressor_model.h"
 #include "support/kernels.h"
 #include "support/model_pages.h"
+#include "support/streams.h"
 
 namespace kvcache::test {
 namespace {
 
 using enum Format;
-
-// A stream that does not wait for the default one, and one graph captured on it.
-class SideStream {
- public:
-  SideStream() {
-    REQUIRE(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) == cudaSuccess);
-  }
-  SideStream(const SideStream&) = delete;
-  SideStream& operator=(const SideStream&) = delete;
-  ~SideStream() {
-    if (runnable_ != nullptr) cudaGraphExecDestroy(runnable_);
-    if (graph_ != nullptr) cudaGraphDestroy(graph_);
-    cudaStreamDestroy(stream);
-  }
-
-  // Global mode fails on any allocation or wait. Returns the types of the graph's nodes.
-  std::vector<cudaGraphNodeType> Capture(const std::function<void()>& enqueue) {
-    REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
-    enqueue();
-    REQUIRE(cudaStreamEndCapture(stream, &graph_) == cudaSuccess);
-    REQUIRE(cudaGraphInstantiate(&runnable_, graph_, 0) == cudaSuccess);
-    std::array<cudaGraphNode_t, 256> nodes{};
-    size_t count = nodes.size();
-    REQUIRE(cudaGraphGetNodes(graph_, nodes.data(), &count) == cudaSuccess);
-    std::vector<cudaGraphNodeType> types(count);
-    for (size_t i = 0; i < count; ++i) {
-      REQUIRE(cudaGraphNodeGetType(nodes[i], &types[i]) == cudaSuccess);
-    }
-    return types;
-  }
-
-  void Replay() const { REQUIRE(cudaGraphLaunch(runnable_, stream) == cudaSuccess); }
-
-  cudaStream_t stream = nullptr;
-
- private:
-  cudaGraph_t graph_ = nullptr;
-  cudaGraphExec_t runnable_ = nullptr;
-};
 
 TEST_CASE("Each operation is one kernel in a graph, with no workspace", "[stream][gpu]") {
   const Device device = Gpu();
@@ -60,7 +21,7 @@ TEST_CASE("Each operation is one kernel in a graph, with no workspace", "[stream
   const QuantizedTensor planes = PoisonedPlanes({kNvfp4}, {2, 128}, device);
   SideStream side;
   const Launch on{side.stream};
-  const auto types = side.Capture([&] {
+  const std::vector<bool> kernels = side.Capture([&] {
     Must(Store(a.layout, a.pages, ids, rows, on, {.rotation = {128}}));
     Must(StoreKv({a.layout, a.pages, rows}, {b.layout, b.pages, rows}, ids, on));
     Must(Gather(a.layout, a.pages, ids, planes.planes(), on));
@@ -72,7 +33,7 @@ TEST_CASE("Each operation is one kernel in a graph, with no workspace", "[stream
     Must(DequantizeRows(planes, ids, rows, on));
     Must(Matmul(planes, planes, rows.view().Slice(1, 0, 2), on));
   });
-  CHECK(types == std::vector(10, cudaGraphNodeTypeKernel));
+  CHECK(kernels == std::vector(10, true));
 }
 
 TEST_CASE("One captured graph serves every decode step, with the host running ahead",

@@ -156,6 +156,11 @@ def calls():
         ),
         (cache.reserve, ({cache.add_sequence(): 0},), {}),
         (cache.padded_batch, (1, 1), {}),
+        (lambda *fields: cache.lookup(kvcache.Prompt(fields[0], media=fields[1])), ([1], ()), {}),
+        (cache.import_payloads, ([], np.zeros((0, 16), np.uint8)), {}),
+        (cache.find, (("block", bytes(32)),), {}),
+        (lambda *fields: kvcache.Allocator([kvcache.Pool(*fields)]), (1, 2, 1, 3, 1), {}),
+        (kvcache.Model.preset, ("gqa",), {"format": "fp8", "tensor_parallel": 1}),
     ]
 
 

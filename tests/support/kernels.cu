@@ -26,13 +26,19 @@ __global__ void MultiplyKernel(const float* a, const float* b, int k, uint16_t* 
   }
 }
 
+__device__ void Dawdle() {
+  const int64_t start = clock64();
+  while (clock64() - start < 100000) {
+  }
+}
+
+__global__ void SpinKernel() { Dawdle(); }
+
 __global__ void CopyLateKernel(char* to, const char* from, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
-  const int64_t start = clock64();
-  while (clock64() - start < 100000) {
-  }
+  Dawdle();
   for (int i = threadIdx.x; i < bytes; i += blockDim.x) to[i] = from[i];
 }
 
@@ -42,6 +48,8 @@ void CopyLate(void* to, const void* from, int bytes, Stream stream) {
   CopyLateKernel<<<1, 256, 0, stream>>>(static_cast<char*>(to), static_cast<const char*>(from),
                                         bytes);
 }
+
+void Spin(Stream stream) { SpinKernel<<<1, 1, 0, stream>>>(); }
 
 void ReadInPlace(Format format, PageView pages, int heads, int dim, float static_scale,
                  float* out) {

@@ -13,6 +13,9 @@ void ReadInPlace(Format format, PageView pages, int heads, int dim, float static
 // Lets the next kernel start at once, waits, and only then copies.
 void CopyLate(void* to, const void* from, int bytes, Stream stream);
 
+// Takes as long as CopyLate, but lets nothing start early.
+void Spin(Stream stream);
+
 // The bf16 bits of a @ b.T, summed in float64 and rounded once.
 void MultiplyInFloat64(const float* a, const float* b, int m, int n, int k, uint16_t* out);
 

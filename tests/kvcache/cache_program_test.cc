@@ -1,0 +1,249 @@
+// The allocator's random programs on a real Cache. On a GPU the host never waits: steps take turns
+// on stalled streams, what they read goes to pinned memory, and it is all compared at the end.
+
+#include <functional>
+
+#include "allocator/program.h"
+#include "support/streams.h"
+#include "support/support.h"
+
+namespace kvcache::test {
+namespace {
+
+constexpr int64_t kDim = 16;
+constexpr int kLayers = 3;
+
+CacheConfig ConfigFor(const std::vector<PoolSpec>& pools, Device device) {
+  CacheConfig config{.device = device,
+                     .max_batch_sequences = kMostSequences,
+                     .max_batch_tokens = kMostSequences * kLongest,
+                     .max_sequence_tokens = kLongest,
+                     .allocator = {.checkpoint_tokens = 24}};
+  for (const PoolSpec& pool : pools) {
+    const LayoutSpec rows{Format::kFp32, kDim, 1, pool.rows_per_page};
+    config.groups.push_back(
+        {rows, {}, kLayers, pool.num_pages, pool.ratio, pool.window, pool.host_pages});
+  }
+  config.groups[0].values = config.groups[0].keys;
+  config.groups[0].layers = kLayers - 1;
+  return config;
+}
+
+class OnCache {
+ public:
+  OnCache(const std::vector<PoolSpec>& pools, Device device)
+      : config_(ConfigFor(pools, device)),
+        streams_{SideStream(device), SideStream(device)},
+        arena_(Must(Tensor::Pinned(DType::kUint8, {kArenaBytes}, device))),
+        cache_(Must(Cache::Create(config_))) {}
+
+  const PageAllocator& allocator() const { return cache_.allocator(); }
+  template <class Function>
+  auto Call(const Function& function) {
+    return function(cache_);
+  }
+  void Ended(StepId, bool) {}
+  void Check(SequenceId, const Past&) {}
+
+  absl::StatusOr<StepId> Reserve(const std::vector<Growth>& growths,
+                                 const std::vector<Past>& pasts) {
+    const SideStream& side = streams_[random_() % 2];
+    KVCACHE_ASSIGN_OR_RETURN(
+        const Batch batch, cache_.Reserve(growths, side.stream, static_cast<Loads>(random_() % 2)));
+    side.Stall(random_() % 4 == 0 ? 20 : 0);
+    Shape lengths;
+    for (const Growth& growth : growths)
+      lengths.push_back(Must(allocator().ReservedLength(growth.sequence)));
+    CheckTensors(growths, lengths, batch, side.stream);
+    for (int group = 0; group < std::ssize(config_.groups); ++group) {
+      const int layer = static_cast<int>(random_() % config_.groups[group].layers);
+      for (int each = 0; each < config_.groups[group].layers; ++each) {
+        Must(cache_.AwaitLayer({.layer = each, .group = group}, side.stream));
+        for (const Part part : {Part::kKeys, Part::kValues}) {
+          if (part == Part::kValues && group > 0) continue;
+          Write({each, part, group}, growths, lengths, pasts, batch, side.stream);
+          if (each == layer) Read({each, part, group}, growths, lengths, pasts, batch, side.stream);
+        }
+      }
+    }
+    return batch.step;
+  }
+
+  absl::Status Export(const std::vector<Entry>& entries) {
+    const TensorView payloads = Payloads(entries);
+    for (int64_t i = 0; i < std::ssize(entries); ++i)
+      exported_[NameOf(entries[i])] = payloads.Select(0, i);
+    return cache_.Export(entries, payloads, streams_[0].stream);
+  }
+
+  absl::Status Import(const std::vector<Entry>& entries) {
+    const TensorView payloads = Payloads(entries);
+    for (int64_t i = 0; i < std::ssize(entries); ++i) {
+      Must(Copy(OnDevice(payloads.Select(0, i)), OnDevice(exported_.at(NameOf(entries[i]))),
+                streams_[0].stream));
+    }
+    return cache_.Import(entries, payloads, streams_[0].stream);
+  }
+
+  bool HasExported(const Entry& entry) const { return exported_.contains(NameOf(entry)); }
+
+  void Finish() {
+    for (const SideStream& side : streams_) Must(Synchronize(cache_.device(), side.stream));
+    Must(cache_.faults().Check());
+    for (const auto& check : later_) check();
+  }
+
+ private:
+  static constexpr int64_t kArenaBytes = int64_t{1} << 27;
+
+  TensorView Take(DType dtype, const Shape& shape) {
+    const TensorView taken(arena_.data<char>() + used_, dtype, shape);
+    used_ += (taken.elements() * SizeOf(dtype) + 15) / 16 * 16;
+    if (used_ > kArenaBytes) FAIL("the program is too long for its arena");
+    return taken;
+  }
+
+  TensorView OnDevice(TensorView pinned) const {
+    pinned.device = cache_.device();
+    return pinned;
+  }
+
+  TensorView Payloads(const std::vector<Entry>& entries) {
+    return Take(DType::kUint8,
+                {std::ssize(entries), std::max(cache_.PayloadBytes(EntryKind::kBlock),
+                                               cache_.PayloadBytes(EntryKind::kCheckpoint)) +
+                                          16});
+  }
+
+  static float ValueAt(Site site, const Past& past, const PoolSpec& pool, int64_t row) {
+    return static_cast<float>(ValueOf(past, pool, row) + 2 * site.layer +
+                              static_cast<int>(site.part));
+  }
+
+  void Write(Site site, const std::vector<Growth>& growths, const Shape& lengths,
+             const std::vector<Past>& pasts, const Batch& batch, Stream stream) {
+    const PoolSpec pool = config_.groups[site.group].pool();
+    const TensorView rows = Take(DType::kFp32, {batch.positions.shape[0], kDim});
+    auto* next = static_cast<float*>(rows.data);
+    for (size_t i = 0; i < growths.size(); ++i) {
+      for (int64_t end = lengths[i] - growths[i].tokens + 1; end <= lengths[i]; ++end) {
+        next = std::fill_n(
+            next, kDim,
+            end % pool.ratio == 0 ? ValueAt(site, pasts[i], pool, end / pool.ratio - 1) : -1);
+      }
+    }
+    Must(cache_.Store(site, batch.slots(site.group), OnDevice(rows), {stream}));
+  }
+
+  void Read(Site site, const std::vector<Growth>& growths, const Shape& lengths,
+            const std::vector<Past>& pasts, const Batch& batch, Stream stream) {
+    const PoolSpec pool = config_.groups[site.group].pool();
+    const TensorView out = Take(DType::kFp32, {std::ssize(growths), kLongest, kDim});
+    Must(cache_.Dequantize(
+        site,
+        PaddedSequences{batch.page_table(site.group), batch.groups[site.group].rows, kLongest},
+        OnDevice(out), {stream}));
+    later_.emplace_back([=] {
+      for (size_t i = 0; i < growths.size(); ++i) {
+        const int64_t start = lengths[i] - growths[i].tokens;
+        for (int64_t row = FirstRowNeeded(pool, start); row < lengths[i] / pool.ratio; ++row) {
+          if (pool.window.has_value() && pool.window->tail_only && row >= start &&
+              row < FirstRowNeeded(pool, lengths[i]))
+            continue;
+          if (static_cast<float*>(out.data)[(i * kLongest + row + 1) * kDim - 1] !=
+              ValueAt(site, pasts[i], pool, row)) {
+            FAIL("row " << row << " of group " << site.group << " is wrong at length "
+                        << lengths[i]);
+          }
+        }
+      }
+    });
+  }
+
+  // The rest of the tensor must be `padding`, unless there is none.
+  void Expect(const char* name, const TensorView& tensor, Shape expected,
+              std::optional<int64_t> padding, Stream stream) {
+    const TensorView copy = Take(tensor.dtype, {tensor.elements()});
+    Must(Copy(copy, tensor, stream));
+    if (padding.has_value()) expected.resize(tensor.elements(), *padding);
+    later_.emplace_back([=] {
+      const bool same =
+          copy.dtype == DType::kInt64
+              ? std::equal(expected.begin(), expected.end(), static_cast<int64_t*>(copy.data))
+              : std::equal(expected.begin(), expected.end(), static_cast<int32_t*>(copy.data));
+      if (!same) FAIL(name << " is wrong");
+    });
+  }
+
+  void CheckTensors(const std::vector<Growth>& growths, const Shape& lengths, const Batch& batch,
+                    Stream stream) {
+    const Batch whole = Must(cache_.PaddedBatch(kMostSequences, config_.max_batch_tokens));
+    Shape starts;
+    Shape offsets{0};
+    Shape positions;
+    for (size_t i = 0; i < growths.size(); ++i) {
+      starts.push_back(lengths[i] - growths[i].tokens);
+      offsets.push_back(offsets.back() + growths[i].tokens);
+      for (int64_t position = starts[i]; position < lengths[i]; ++position)
+        positions.push_back(position);
+    }
+    Expect("lengths", whole.lengths, lengths, 0, stream);
+    Expect("starts", whole.starts, starts, 0, stream);
+    Expect("offsets", whole.offsets, offsets, offsets.back(), stream);
+    Expect("positions", whole.positions, positions, 0, stream);
+
+    const int group = static_cast<int>(random_() % config_.groups.size());
+    const PoolSpec pool = config_.groups[group].pool();
+    const Batch::Group& own = whole.groups[group];
+    Shape dense;
+    Shape csr_offsets{0};
+    Shape csr_pages;
+    Shape last_page_rows;
+    for (size_t i = 0; i < growths.size(); ++i) {
+      const Pages table = TableOf(allocator(), growths[i].sequence, group);
+      dense.insert(dense.end(), table.begin(), table.end());
+      dense.resize((i + 1) * own.page_table.shape[1], -1);
+      std::ranges::copy_if(table, std::back_inserter(csr_pages),
+                           [](PageId page) { return page >= 0; });
+      csr_offsets.push_back(std::ssize(csr_pages));
+      last_page_rows.push_back(table.empty() ? 0
+                                             : lengths[i] / pool.ratio -
+                                                   (std::ssize(table) - 1) * pool.rows_per_page);
+    }
+    Expect("page_table", own.page_table, dense, -1, stream);
+    Expect("the slots' padding", own.slots.Slice(0, batch.positions.shape[0], 64), {}, -1, stream);
+    if (pool.window.has_value() && pool.window->tail_only) return;  // Its tables have gaps.
+    Expect("csr_offsets", own.csr_offsets, csr_offsets, csr_offsets.back(), stream);
+    Expect("csr_pages", own.csr_pages, csr_pages, {}, stream);
+    Expect("last_page_rows", own.last_page_rows, last_page_rows, 0, stream);
+  }
+
+  CacheConfig config_;
+  std::array<SideStream, 2> streams_;
+  Tensor arena_;
+  int64_t used_ = 0;
+  Cache cache_;
+  Random random_{1};
+  std::vector<std::function<void()>> later_;
+  std::map<EntryName, TensorView> exported_;
+};
+
+void RunProgram(Device device, const std::string& shape, int64_t operations) {
+  const std::vector<PoolSpec> pools = Shaped(shape, true);
+  OnCache back_end(pools, device);
+  Program program(back_end, pools, 4);
+  program.Run(operations);
+  back_end.Finish();
+  CHECK(program.seen["hit"] > 0);
+  CHECK(back_end.allocator().counters().onloaded_pages > 0);
+}
+
+BACKEND_TEST("Nothing changes the bytes that a cache's sequences read", "[cache][large]") {
+  RunProgram(device, GENERATE("plain", "v4", "odd", "window"), 2500);
+}
+
+// Short enough for compute-sanitizer.
+TEST_CASE("A short program on a V4-shaped cache", "[cache][gpu]") { RunProgram(Gpu(), "v4", 300); }
+
+}  // namespace
+}  // namespace kvcache::test
