@@ -4,6 +4,10 @@ Arrays are PyTorch, CuPy or NumPy ones, and are never copied or converted. GPU w
 library's current stream, and results are arrays of the same library.
 """
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from kvcache._allocator import Allocator, Pool, StepPlan, Transfers, Window
 from kvcache._batch import Batch, BatchGroup
 from kvcache._cache import Cache, CacheGroup
@@ -34,6 +38,17 @@ from kvcache._paged import (
 )
 from kvcache._prefix import Entry, Match, PrefixEvent, Prompt
 from kvcache._selection import PackedSequences, PaddedSequences, Positions
+
+if TYPE_CHECKING:
+    from kvcache import hf as hf
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """kvcache.hf needs PyTorch and Transformers, so it loads on first use."""
+        if name == "hf":
+            return importlib.import_module("kvcache.hf")
+        raise AttributeError(f"module 'kvcache' has no attribute {name!r}")
+
 
 __version__ = _version()
 

@@ -1,0 +1,161 @@
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin
+
+from kvcache._arrays import integer
+from kvcache._cache import Cache
+from kvcache.hf import _prefix
+from kvcache.hf._coding import Search, coding_of
+from kvcache.hf._model import cached_layers
+from kvcache.hf._pages import Pages
+from kvcache.hf._rows import Rows
+
+
+class _Layer(CacheLayerMixin):
+    """What Transformers asks of each layer. All state is in the rows."""
+
+    is_croppable = True
+
+    def __init__(self, rows: Rows, index: int) -> None:
+        super().__init__()
+        self._rows, self._index = rows, index
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self._rows.make_pages(key_states, value_states)
+        self.is_initialized = True
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        self.lazy_initialization(key_states, value_states)
+        return self._rows.update(self._index, key_states, value_states)
+
+    def get_seq_length(self) -> int:
+        return self._rows.length(self._index)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_max_length(self) -> int:
+        """No length is fixed, since rows share one pool."""
+        return -1
+
+
+class PagedCache(transformers.Cache):
+    """Keeps a model's keys and values in quantized pages. Pass it as `past_key_values`.
+
+    max_tokens: the pool's size, over all rows and beams, in pages of 16 tokens. It is allocated by
+        the first forward pass, on the device of the keys.
+    value_format: that of the values, if it differs from `format`.
+    rotate: whether quantized keys take a Hadamard rotation.
+    search: how hard the nvfp4 formats look for block scales.
+    calibration: from `calibrate`. Four-bit keys need it.
+    """
+
+    def __init__(
+        self,
+        config: transformers.PreTrainedConfig,
+        format: str = "fp8",
+        max_tokens: int = 4096,
+        *,
+        value_format: str | None = None,
+        rotate: bool = True,
+        search: Search = "thorough",
+        calibration: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        layers = cached_layers(config)
+        if not 0 < integer("max_tokens", max_tokens) <= 1 << 24:
+            raise ValueError(f"max_tokens: got {max_tokens}, needs 1 to {1 << 24}")
+        value_format = format if value_format is None else value_format
+        codings = (
+            coding_of("key", format, rotate, search, calibration, layers),
+            coding_of("value", value_format, False, search, calibration, layers),
+        )
+        self._formats = format, value_format
+        self._just_prefilled = False
+        self._rows = Rows(layers, functools.partial(Pages, codings, layers, max_tokens))
+        super().__init__(layers=[_Layer(self._rows, index) for index in range(layers)])
+
+    @property
+    def cache(self) -> Cache:
+        """The kvcache.Cache underneath, for its sizes, statistics and faults."""
+        return self._rows.pages.cache
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Stores a layer's new rows, and returns all of its rows as read back from pages."""
+        if not 0 <= layer_idx < len(self.layers):
+            raise ValueError(
+                f"layer: got {layer_idx}, needs one of the config's {len(self.layers)}"
+            )
+        self._just_prefilled = False
+        layer: _Layer = self.layers[layer_idx]
+        return layer.update(key_states, value_states)
+
+    def prefill(
+        self,
+        model: transformers.PreTrainedModel,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        salt: str = "",
+    ) -> list[int]:
+        """Starts over with these prompts, and returns how many tokens of each were already cached.
+
+        It runs the model on the rest but for the last token, so follow it with `model.generate` on
+        the same inputs. Pages are shared only under the same model, weights and `salt`: name an
+        adapter or a tenant there. If a pass fails, the cache is left with no rows.
+        """
+        hits = _prefix.prefill(self, self._rows, model, input_ids, attention_mask, salt)
+        self._just_prefilled = True
+        return hits
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        """Assisted decoding calls this, and then runs the whole prompt whatever the cache holds."""
+        if self._just_prefilled:
+            self.reset()
+
+    def reset(self) -> None:
+        """Drops all rows. Prefixes stay cached until their pages are needed."""
+        self._rows.replace([], 0)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Drops the last -tokens_to_remove tokens of every row."""
+        if tokens_to_remove > 0:
+            raise ValueError(f"tokens_to_remove: got {tokens_to_remove}, needs 0 or less")
+        self._rows.drop_last(-int(tokens_to_remove))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        """Keeps these rows. Rows that repeat share their pages."""
+        if self._rows.rows:
+            rows = torch.arange(len(self._rows.rows))
+            self._rows.select(rows[torch.as_tensor(indices).cpu()].tolist())
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if integer("repeats", repeats) < 1:
+            raise ValueError(f"repeats: got {repeats}, needs 1 or more")
+        self.batch_select_indices(torch.arange(len(self._rows.rows)).repeat_interleave(repeats))
+
+    @property
+    def batch_size(self) -> int:
+        return len(self._rows.rows) or -1
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a PagedCache cannot be copied or pickled; prefill reuses a prompt")
+
+    def __repr__(self) -> str:
+        return (
+            f"<PagedCache of {self._formats[0]} keys and {self._formats[1]} values: "
+            f"{len(self._rows.rows)} rows of {self.get_seq_length()} tokens>"
+        )

@@ -1,0 +1,43 @@
+"""What cache a model needs, and how to run it with one."""
+
+from __future__ import annotations
+
+import inspect
+
+from torch import Tensor
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from kvcache._arrays import expect
+
+# The model's own mask hides what a window leaves out.
+_PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
+
+
+def cached_layers(config: PreTrainedConfig) -> int:
+    """How many layers write keys and values. Refuses a model that keeps any other state."""
+    expect("config", config, (PreTrainedConfig,), "a model's config")
+    if config.is_encoder_decoder:
+        raise ValueError(f"config: got {config.model_type}, needs a decoder-only model")
+    kinds = list(get_layer_types_and_kwargs(config.get_text_config(decoder=True))[0])
+    # Last layers that read an earlier layer's keys write none.
+    while len(kinds) > 1 and kinds[-1] == "dummy":
+        kinds.pop()
+    for kind in kinds:
+        if kind not in _PLAIN_LAYERS:
+            raise ValueError(
+                f"config: got {config.model_type} with {kind} layers, "
+                f"needs only {', '.join(_PLAIN_LAYERS)}"
+            )
+    return len(kinds)
+
+
+def forward(model: PreTrainedModel, ids: Tensor, cache: Cache, *, all_logits: bool) -> Tensor:
+    """The logits for `ids` of [1, tokens], or perhaps only those of the last."""
+    takes = inspect.signature(model.forward).parameters
+    # Later releases of Transformers renamed the argument.
+    options = {"cache" if "cache" in takes else "past_key_values": cache, "use_cache": True}
+    if not all_logits and "logits_to_keep" in takes:
+        options["logits_to_keep"] = 1
+    logits: Tensor = model(input_ids=ids, **options)[0]
+    return logits
