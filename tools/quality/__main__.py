@@ -1,0 +1,123 @@
+"""Measures what each format costs a model: bytes, perplexity, KL divergence and top-1 agreement.
+
+Attention sees only keys and values that were read back from pages, the newest included.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+# Run as a folder, Python puts the folder on the path, where its parent is needed.
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from quality import report
+from quality.results import Results, Summary
+from quality.settings import DEFAULTS, Setting
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python tools/quality", description=__doc__)
+    add = parser.add_argument
+    add("text", type=Path, help="a text file; one that the model has memorised flatters")
+    add(
+        "settings",
+        nargs="*",
+        metavar="setting",
+        help="KEYS[/VALUES][+rotate][+search][+calibrate], such as fp8/nvfp4+search "
+        "(default: those of docs/accuracy.md)",
+    )
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    add("--tokens", type=int, default=20480, help="how many to score (default: %(default)s)")
+    add("--window", type=int, default=2048, help="tokens a context (default: %(default)s)")
+    add(
+        "--calibration-text",
+        type=Path,
+        metavar="FILE",
+        help="its last window calibrates (default: that of the text, which is never scored)",
+    )
+    add("--device", default="cpu", help="cpu or cuda")
+    add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    add("--results", type=Path, metavar="FILE", help="keeps scores, so that a rerun skips them")
+    add("--plot", type=Path, metavar="FILE", help="draws KL against bytes; needs Matplotlib")
+    add("--json", action="store_true", help="prints JSON in place of the table")
+    arguments = parser.parse_intermixed_args()
+    if arguments.window < 2:
+        parser.error(f"--window: got {arguments.window}, needs 2 or more")
+    if arguments.tokens < 1:
+        parser.error(f"--tokens: got {arguments.tokens}, needs 1 or more")
+    return arguments
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise ValueError(f"{path}: needs UTF-8 text ({error})") from None
+
+
+def windows_of(tokenizer: Any, path: Path, text: str, window: int, needed: int) -> Tensor:
+    """All whole windows, of which there must be `needed`. Each starts as a prompt would."""
+    import torch
+
+    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    start = [id for id in tokenizer("a").input_ids[:1] if id == tokenizer.bos_token_id]
+    step = window - len(start)
+    if len(ids) < needed * step:
+        raise ValueError(
+            f"{path}: got {len(ids)} tokens, needs {needed * step}, or less --tokens or --window"
+        )
+    return torch.tensor([start + ids[i : i + step] for i in range(0, len(ids) - step + 1, step)])
+
+
+def run(arguments: argparse.Namespace) -> list[Summary]:
+    settings = list(dict.fromkeys(map(Setting.parse, arguments.settings or DEFAULTS)))
+    path, other, window = arguments.text, arguments.calibration_text, arguments.window
+    text, other_text = read_text(path), other and read_text(other)
+    results = Results(arguments.results)
+    if arguments.plot:
+        report.check_plot(arguments.plot)
+
+    # These take seconds to import, so mistakes above are reported first.
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from quality.measure import Experiment
+
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    count = -(-arguments.tokens // window)
+    holds_sample = other is None and any("calibrate" in setting.steps for setting in settings)
+    windows = windows_of(tokenizer, path, text, window, count + holds_sample)
+    sample = windows if other is None else windows_of(tokenizer, other, other_text, window, 1)
+    model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
+    longest = getattr(model.config, "max_position_embeddings", window)
+    if window > longest:
+        raise ValueError(f"--window: got {window}, needs at most the model's {longest}")
+    experiment = Experiment(model.to(arguments.device), windows[:count], sample[-1:])
+    return experiment.run(settings, results)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    try:
+        summaries = run(arguments)
+        if arguments.json:
+            print(json.dumps([dataclasses.asdict(summary) for summary in summaries], indent=2))
+        else:
+            print(report.table(summaries))
+        if arguments.plot:
+            report.plot(summaries, arguments.model, arguments.plot)
+    except (OSError, ValueError) as error:
+        sys.exit(f"quality: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()
