@@ -1,0 +1,15 @@
+#pragma once
+
+#include "c_api/convert.h"
+#include "kvcache/c_stores.h"
+#include "kvcache/record_store.h"
+
+struct kvcache_record_store {
+  std::shared_ptr<kvcache::RecordStore> store;
+};
+
+namespace kvcache::c_api {
+
+QueueOptions From(const kvcache_queue_options* options);
+
+}  // namespace kvcache::c_api
