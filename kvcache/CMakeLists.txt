@@ -65,3 +65,5 @@ set_target_properties(kvcache PROPERTIES
 if(NOT KVCACHE_BUILD_PYTHON)
   set_target_properties(kvcache PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 endif()
+
+add_subdirectory(src/store)

@@ -11,7 +11,9 @@ nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB
   src/model.cc
   src/module.cc
   src/objects.cc
-  src/operations.cc)
+  src/operations.cc
+  src/store_tier.cc
+  src/stores.cc)
 kvcache_configure(_core)
 target_link_libraries(_core PRIVATE kvcache::kvcache)
 

@@ -2,6 +2,7 @@
 
 #include "call.h"
 #include "kvcache/c_api.h"
+#include "stores.h"
 
 NB_MODULE(_core, module) {  // NOLINT
   using namespace kvcache::python;
@@ -18,4 +19,7 @@ NB_MODULE(_core, module) {  // NOLINT
              [](nb::handle array) { return Name(Arrays().In("memory", array).device); });
   BindObjects(module);
   BindOperations(module);
+  nb::module_ stores = module.def_submodule("stores");
+  BindStores(stores);
+  BindStoreTier(stores);
 }

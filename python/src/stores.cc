@@ -85,8 +85,8 @@ class PythonStore final : public RecordStore {
 
 // Items whose bytes need no GIL to free.
 struct OwnedItems {
-  OwnedItems(StoreOp op, const std::vector<std::string>& keys,
-             const std::vector<nb::bytes>& values, size_t max_bytes) {
+  OwnedItems(StoreOp op, const std::vector<std::string>& keys, const std::vector<nb::bytes>& values,
+             size_t max_bytes) {
     Copies copies;
     for (size_t i = 0; i < keys.size(); ++i) {
       const size_t size = op == StoreOp::kPut ? values.at(i).size() : max_bytes;

@@ -112,7 +112,16 @@ def make_certificates(folder):
     """ca.pem, and node.pem and node.key for 127.0.0.1 and kv.test."""
     folder.mkdir()
     openssl = shutil.which("openssl") or missing("openssl")
-    new = [openssl, "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+    new = [
+        openssl,
+        "req",
+        "-x509",
+        "-newkey",
+        "ec",
+        "-pkeyopt",
+        "ec_paramgen_curve:P-256",
+        "-nodes",
+    ]
     signed = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE"]
     signed += ["-addext", "subjectAltName=IP:127.0.0.1,DNS:kv.test"]
     for name, more in (("ca", []), ("node", signed)):
@@ -148,12 +157,11 @@ class MooncakeMaster(Server):
         with socket.socket() as control:
             # A new namespace's loopback is down. These are SIOCGIFFLAGS, SIOCSIFFLAGS and IFF_UP.
             request = struct.Struct("16sH22x")
-            up = [
-                name
+            states = [
+                request.unpack(fcntl.ioctl(control, 0x8913, request.pack(name.encode(), 0)))
                 for _, name in socket.if_nameindex()
-                if request.unpack(fcntl.ioctl(control, 0x8913, request.pack(name.encode(), 0)))[1] & 1
             ]
-            assert up in ([], ["lo"]), "this network is not private"
+            assert not any(flags & 1 for _, flags in states), "this network is not private"
             fcntl.ioctl(control, 0x8914, request.pack(b"lo", 1))
         package = Path(importlib.util.find_spec("mooncake").submodule_search_locations[0])
         port, metrics_port = free_ports(2)

@@ -586,4 +586,6 @@ kvcache_status kvcache_model_fit(kvcache_model* model, const kvcache_budget* bud
 #endif
 /* NOLINTEND(modernize-*, performance-enum-size) */
 
+#include "kvcache/c_stores.h"
+
 #endif /* KVCACHE_C_API_H_ */

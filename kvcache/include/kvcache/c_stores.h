@@ -39,8 +39,8 @@ typedef struct {
   const char** errors; /* Why a key failed. */
 } kvcache_store_batch;
 
-/* A back end of your own. `call` runs on several threads at once, and may block. Every status starts
- * as KVCACHE_KEY_FAILED. Errors must stay valid until that thread's next call. */
+/* A back end of your own. `call` runs on several threads at once, and may block. Every status
+ * starts as KVCACHE_KEY_FAILED. Errors must stay valid until that thread's next call. */
 typedef struct {
   size_t size;
   const char* name; /* For logs. */
@@ -82,6 +82,85 @@ kvcache_status kvcache_store_request_done(const kvcache_store_request* request, 
 kvcache_status kvcache_store_request_wait(const kvcache_store_request* request,
                                           const kvcache_store_batch* batch);
 void kvcache_store_request_destroy(kvcache_store_request* request);
+
+/* Records */
+
+enum { KVCACHE_RECORD_HEADER_BYTES = 96 };
+
+typedef struct {
+  size_t size;
+  const char* model;
+  int32_t rank;
+  int32_t ranks; /* 0 for 1. */
+} kvcache_record_origin;
+
+typedef struct {
+  size_t size;
+  kvcache_entry entry;
+  uint32_t rank;
+  uint32_t ranks;
+  uint64_t fingerprint;
+  uint8_t model[16];
+  int64_t payload_bytes;
+} kvcache_record_header;
+
+kvcache_status kvcache_record_parse(const void* bytes, size_t length,
+                                    kvcache_record_header* header);
+kvcache_status kvcache_records_export(kvcache_cache* cache, const kvcache_record_origin* origin,
+                                      const kvcache_entry* entries, size_t count,
+                                      const kvcache_tensor* records, void* stream);
+kvcache_status kvcache_records_import(kvcache_cache* cache, const kvcache_record_origin* origin,
+                                      const kvcache_entry* entries, size_t count,
+                                      const kvcache_tensor* records, void* stream);
+
+/* Tiers */
+
+typedef struct kvcache_store_tier kvcache_store_tier;
+typedef struct kvcache_store_fetch kvcache_store_fetch;
+
+typedef struct {
+  size_t size;
+  int64_t fetch_bytes; /* 0 for the default, as is the next. */
+  int64_t save_bytes;
+  const kvcache_queue_options* queue;
+  void (*log)(void* context, int32_t level, const char* message);
+  void* log_context;
+} kvcache_store_tier_options;
+
+typedef struct {
+  size_t size;
+  int64_t tokens;
+  int32_t done;
+  int32_t more;
+} kvcache_fetch_progress;
+
+/* Destroy the tier before its cache. */
+kvcache_status kvcache_store_tier_create(kvcache_cache* cache, const kvcache_record_store* store,
+                                         const kvcache_record_origin* origin,
+                                         const kvcache_store_tier_options* options,
+                                         kvcache_store_tier** tier);
+void kvcache_store_tier_destroy(kvcache_store_tier* tier);
+kvcache_status kvcache_store_tier_save(kvcache_store_tier* tier, uint64_t sequence);
+/* `unsaved` may be null. */
+kvcache_status kvcache_store_tier_poll(kvcache_store_tier* tier, void* stream, int64_t* unsaved);
+kvcache_status kvcache_store_tier_flush(kvcache_store_tier* tier, void* stream);
+kvcache_status kvcache_store_tier_fetch(kvcache_store_tier* tier, const kvcache_prompt* prompt,
+                                        kvcache_store_fetch** fetch);
+/* `max_tokens` and `hit` may be null. The fetch must still be destroyed. */
+kvcache_status kvcache_store_tier_import(kvcache_store_tier* tier, kvcache_store_fetch* fetch,
+                                         const int64_t* max_tokens, void* stream, int64_t* hit);
+/* Such as "store_hit_tokens_total". */
+kvcache_status kvcache_store_tier_metric(const kvcache_store_tier* tier, const char* name,
+                                         int64_t* value);
+/* The text is valid until this tier's next such call. */
+kvcache_status kvcache_store_tier_prometheus(kvcache_store_tier* tier, const char** text);
+
+kvcache_status kvcache_store_fetch_progress(const kvcache_store_fetch* fetch,
+                                            kvcache_fetch_progress* progress);
+kvcache_status kvcache_store_fetch_wait(const kvcache_store_fetch* fetch,
+                                        kvcache_fetch_progress* progress);
+/* This cancels it, unless it has been imported. */
+void kvcache_store_fetch_destroy(kvcache_store_fetch* fetch);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -57,7 +57,7 @@ KVCACHE_API void CallStore(RecordStore& store, StoreOp op, std::span<StoreItem> 
 
 struct QueueOptions {
   int threads = 2;
-  int max_waiting = 256;                     // Requests that no thread has started.
+  int max_waiting = 256;                      // Requests that no thread has started.
   std::chrono::milliseconds timeout{10'000};  // From a request's submission to its end.
 };
 

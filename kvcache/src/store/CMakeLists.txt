@@ -1,11 +1,19 @@
 # Records, stores and the store tier, as part of kvcache_paged.
 
 target_sources(kvcache_paged PRIVATE
+  c_store_tier.cc
   c_stores.cc
   directory.cc
   directory_budget.cc
+  fetch_task.cc
   open.cc
+  record_format.cc
+  record_pool.cc
+  records.cc
+  saver.cc
   store_call.cc
+  store_link.cc
+  store_tier.cc
   url.cc
   work_queue.cc)
 find_package(Threads REQUIRED)

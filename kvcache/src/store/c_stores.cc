@@ -158,7 +158,8 @@ kvcache_status kvcache_store_request_wait(const kvcache_store_request* request,
       if (given.errors != nullptr) given.errors[i] = item.error.c_str();
       if (request->op != StoreOp::kGet || item.status != KeyStatus::kOk) continue;
       const std::span<uint8_t> room = BytesAt(given, i);
-      const size_t count = std::min({room.size(), item.bytes.size(), static_cast<size_t>(item.size)});
+      const size_t count =
+          std::min({room.size(), item.bytes.size(), static_cast<size_t>(item.size)});
       std::copy_n(item.bytes.begin(), count, room.begin());
     }
   });

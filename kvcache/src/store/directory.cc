@@ -124,8 +124,8 @@ class Directory final : public RecordStore {
       if (!file.is_open() && errno == ENOENT) {
         item.status = KeyStatus::kMissing;
       } else if (!file.is_open() || fstat(file.descriptor(), &status) != 0 ||
-                 (wants_bytes && !file.Read(item.bytes.first(std::min<size_t>(
-                                     item.bytes.size(), status.st_size))))) {
+                 (wants_bytes && !file.Read(item.bytes.first(
+                                     std::min<size_t>(item.bytes.size(), status.st_size))))) {
         FailWith(item, errno);
       } else {
         item.status = KeyStatus::kOk;
@@ -145,8 +145,8 @@ class Directory final : public RecordStore {
 
 absl::StatusOr<std::shared_ptr<RecordStore>> OpenDirectory(const Url& url) {
   namespace fs = std::filesystem;
-  const bool local = url.addresses.empty() ||
-                     (url.addresses.size() == 1 && url.addresses[0].host == "localhost");
+  const bool local =
+      url.addresses.empty() || (url.addresses.size() == 1 && url.addresses[0].host == "localhost");
   if (!local || url.path.empty() || !url.user.empty() || !url.password.empty()) {
     return Invalid("url: needs an absolute path after file://, as in file:///var/cache/kv");
   }

@@ -174,9 +174,9 @@ class ClusterClient final : public ValkeyClient {
     bool going = true;
     for (size_t i = 0; going && i < commands.size(); ++i) {
       Arguments arguments(commands[i]);
-      going = valkeyClusterAppendCommandArgv(context_.get(), arguments.count,
-                                             arguments.words.data(),
-                                             arguments.sizes.data()) == VALKEY_OK;
+      going =
+          valkeyClusterAppendCommandArgv(context_.get(), arguments.count, arguments.words.data(),
+                                         arguments.sizes.data()) == VALKEY_OK;
     }
     for (size_t i = 0; going && i < commands.size(); ++i) {
       attempt = Attempt(config_);

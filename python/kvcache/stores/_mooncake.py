@@ -37,7 +37,9 @@ class MooncakeStore(RecordStore):
             raise ValueError("url: needs mooncake://HOST[:PORT][?NAME=VALUE&...]")
         options = dict(parse_qsl(match[3] or "", keep_blank_values=True))
         if not options.keys() <= _DEFAULTS.keys():
-            raise ValueError(f"url: got an unknown option; mooncake:// takes {', '.join(_DEFAULTS)}")
+            raise ValueError(
+                f"url: got an unknown option; mooncake:// takes {', '.join(_DEFAULTS)}"
+            )
         if any("@" in value for value in options.values()):
             raise ValueError("url: got an @, but Mooncake logs its settings: give it no credential")
         master = f"{match[1]}:{match[2] or 50051}"

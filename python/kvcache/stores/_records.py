@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvcache import _arrays
+from kvcache._arrays import Array
+from kvcache._cache import Cache
+from kvcache._prefix import KINDS, Entry
+from kvcache.stores import _native
+
+
+class RecordOrigin(NamedTuple):
+    """Whose pages these are. The adapter and the tenant's salt are in each prefix key.
+
+    model: names the weights, and all else that changes a page but is not in its layout: global
+    scales, rotations, RoPE settings.
+    rank: among the `ranks` that each hold a part of a token's rows.
+    """
+
+    model: str
+    rank: int = 0
+    ranks: int = 1
+
+
+class RecordHeader(NamedTuple):
+    """`model` is a digest of the origin's."""
+
+    entry: Entry
+    rank: int
+    ranks: int
+    fingerprint: int
+    model: bytes
+    payload_bytes: int
+
+
+def parse_record(record: bytes | bytearray | memoryview) -> RecordHeader:
+    """The header of the record that starts these bytes. ValueError if it is cut or corrupt."""
+    _arrays.expect("record", record, (bytes, bytearray, memoryview), "bytes")
+    kind, key, *rest = _native.parse_record(bytes(record))
+    return RecordHeader._make((Entry(KINDS[kind], key), *rest))
+
+
+def export_records(
+    cache: Cache, origin: RecordOrigin, entries: Sequence[Entry], out: Array
+) -> None:
+    """Starts each row of `out` with an entry's record, and waits for the current stream.
+
+    out: uint8 [entries, at least RECORD_HEADER_BYTES + payload_bytes] on the host, pinned if the
+    cache is on a GPU.
+    """
+    check_owner(cache, origin)
+    _native.export_records(cache, origin, entries, out, cache._stream())
+
+
+def import_records(
+    cache: Cache, origin: RecordOrigin, entries: Sequence[Entry], records: Array
+) -> None:
+    """Adds exported records to the prefix cache, prefixes first, and waits for the current stream.
+
+    It adds none unless each is whole, and is that entry of this origin and layout.
+    """
+    check_owner(cache, origin)
+    _native.import_records(cache, origin, entries, records, cache._stream())
+
+
+def check_owner(cache: Cache, origin: RecordOrigin) -> None:
+    _arrays.expect("cache", cache, (Cache,), "a kvcache.Cache")
+    _arrays.expect("origin", origin, (RecordOrigin,), "a RecordOrigin")

@@ -1,0 +1,122 @@
+from __future__ import annotations
+
+import time
+import weakref
+from typing import NamedTuple
+
+from kvcache import _arrays
+from kvcache._cache import Cache
+from kvcache._prefix import Prompt, Tokens, pack
+from kvcache.stores import _native
+from kvcache.stores._records import RecordOrigin, check_owner
+from kvcache.stores._store import RecordStore, native_store
+
+
+class FetchProgress(NamedTuple):
+    """done: the fetch has ended, or its time is up.
+    tokens: the hit that importing now would give, unless the cache has evicted since.
+    more: staging ran out. After the import, another fetch goes on from there.
+    """
+
+    done: bool
+    tokens: int
+    more: bool
+
+
+class StoreFetch:
+    """A prompt's records on their way. It holds staging until imported, cancelled or dropped."""
+
+    def __init__(self, native: _native.Fetch) -> None:
+        self._native = native
+
+    def progress(self) -> FetchProgress:
+        return FetchProgress(*self._native.progress(False))
+
+    def wait(self) -> FetchProgress:
+        """Blocks until done."""
+        return FetchProgress(*self._native.progress(True))
+
+    def cancel(self) -> None:
+        self._native.cancel()
+
+
+class StoreTier:
+    """Joins a cache to a store, or the URL of one. Use it on the thread that changes the cache.
+
+    Only `flush` and `close` wait. A store that is slow, dead, full or corrupt makes no call fail:
+    it shortens hits, is counted, and is reported once to the "kvcache" logger.
+
+    fetch_bytes, save_bytes: pinned staging; by default 256 MiB and 64 MiB.
+    threads, max_waiting, timeout: as in StoreQueue, for fetches and again for saves.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        store: RecordStore | str,
+        origin: RecordOrigin,
+        *,
+        fetch_bytes: int = 0,
+        save_bytes: int = 0,
+        threads: int = 2,
+        max_waiting: int = 256,
+        timeout: float = 10.0,
+    ) -> None:
+        check_owner(cache, origin)
+        opened = native_store(store)
+        self.cache = cache
+        self._name = opened.name()
+        self._native = _native.Tier(
+            cache, opened, origin, (fetch_bytes, save_bytes), (threads, max_waiting, timeout)
+        )
+        # Also at exit, while a Python store's calls can still end.
+        weakref.finalize(self, self._native.close)
+
+    def save(self, sequence: int) -> None:
+        """Starts saving what the store lacks of a sequence's published blocks and checkpoints.
+
+        The sequence may be released at once. What is evicted before `poll` gets to it is not saved.
+        """
+        self._native.save(_arrays.integer("sequence", sequence))
+
+    def poll(self) -> int:
+        """Moves saves on, once a step and outside graph capture. Returns the records left."""
+        return self._native.poll(self.cache._stream())
+
+    def flush(self) -> None:
+        """Polls until no record is left."""
+        while self.poll():
+            time.sleep(0.0001)
+
+    def fetch(self, prompt: Prompt | Tokens) -> StoreFetch:
+        """Starts fetching what the cache lacks of the longest prefix that the two can make."""
+        return StoreFetch(self._native.fetch(pack(prompt)))
+
+    def import_fetched(self, fetch: StoreFetch, max_tokens: int | None = None) -> int:
+        """Ends a fetch, done or not, and returns the prompt's hit within `max_tokens`.
+
+        What has arrived of those tokens goes in the prefix cache, as far as pages allow.
+        """
+        _arrays.expect("fetch", fetch, (StoreFetch,), "a StoreFetch")
+        return self._native.import_fetched(fetch._native, max_tokens, self.cache._stream())
+
+    def metrics(self) -> dict[str, int]:
+        """Counters and gauges by name, such as "store_hit_tokens_total"."""
+        return self._native.metrics()
+
+    def prometheus(self) -> str:
+        """The metrics in Prometheus' text format."""
+        return self._native.prometheus()
+
+    def close(self) -> None:
+        """Abandons unfinished saves, but waits for the store's calls in progress."""
+        self._native.close()
+
+    def __enter__(self) -> StoreTier:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<StoreTier of {self._name}>"
