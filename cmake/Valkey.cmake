@@ -20,11 +20,12 @@ if(NOT EXISTS ${libvalkey}/src/cluster.c)
   endif()
 endif()
 
-# libssl is static wherever libcrypto is.
+# libssl is static wherever libcrypto is, and comes before it.
 find_package(OpenSSL REQUIRED COMPONENTS SSL)
-set(ssl OpenSSL::SSL)
-if(EXISTS "${static_crypto}")
-  cmake_path(REPLACE_FILENAME static_crypto libssl.a OUTPUT_VARIABLE ssl)
+set(openssl OpenSSL::SSL)
+if(EXISTS ${static_crypto})
+  cmake_path(REPLACE_FILENAME static_crypto libssl.a OUTPUT_VARIABLE static_ssl)
+  set(openssl ${static_ssl} ${static_crypto})
 endif()
 file(GLOB sources ${libvalkey}/src/*.c)
 list(FILTER sources EXCLUDE REGEX "/rdma\\.c$")
@@ -33,4 +34,4 @@ set_target_properties(kvcache_libvalkey PROPERTIES C_STANDARD 99 POSITION_INDEPE
 target_include_directories(kvcache_libvalkey SYSTEM
   PUBLIC ${libvalkey}/include ${OPENSSL_INCLUDE_DIR}
   PRIVATE ${libvalkey}/include/valkey ${libvalkey}/src)
-target_link_libraries(kvcache_libvalkey PUBLIC ${ssl} $<TARGET_NAME_IF_EXISTS:kvcache_sha256>)
+target_link_libraries(kvcache_libvalkey PUBLIC ${openssl})

@@ -19,6 +19,7 @@ add_executable(kvcache_command
   commands/layout.cc
   commands/plan.cc
   commands/replay.cc
+  commands/stored_cache.cc
   main.cc
   report.cc
   workload.cc)

@@ -99,6 +99,9 @@ void Describe(CLI::App& app, Arguments& arguments) {
       ->capture_default_str();
   replay->add_option("--host-pages", arguments.replay.host_pages, "Pages in the host tier")
       ->capture_default_str();
+  replay->add_option(
+      "--store", arguments.replay.store,
+      "Fetch prefixes from, and write them through to, file:///PATH or valkey://HOST");
   replay->add_option("--plot", arguments.replay.plot,
                      "Draw both policies' hit rates at sizes up to --pages, to this SVG");
   CLI::App* plan = DescribePlan(app, arguments.plan);

@@ -9,6 +9,8 @@ namespace {
 using enum EntryKind;
 
 const RecordOrigin kOrigin{"sample-model", 1, 2};
+constexpr char kSampleKey[] =
+    "f54d6eaf81fe9317-b-a3e018f07a74ccc615111d2c4a9279dd10174487248899e21496ff460e325a5a";
 
 Tensor RowsFor(const Cache& cache, int64_t count) {
   const int64_t payload = std::max(cache.PayloadBytes(kBlock), cache.PayloadBytes(kCheckpoint));
@@ -17,11 +19,9 @@ Tensor RowsFor(const Cache& cache, int64_t count) {
 
 // What sample.kvr holds: 16 tokens of two layers of keys and values.
 struct Sample {
-  explicit Sample(int64_t heads = 1, int64_t dim = 16)
-      : cache(Must(Cache::Create({{{{Format::kBf16, dim, heads, 16},
-                                    LayoutSpec{Format::kFp16, dim, heads, 16},
-                                    2,
-                                    4}}}))) {
+  explicit Sample(Format values = Format::kFp16, int layers = 2)
+      : cache(Must(Cache::Create(
+            {{{{Format::kBf16, 16, 1, 16}, LayoutSpec{values, 16, 1, 16}, layers, 4}}}))) {
     std::iota(tokens.begin(), tokens.end(), 100);
     entry = {kBlock, Must(cache.allocator().KeysOf(prompt))[0]};
     std::ifstream file(KVCACHE_SOURCE_DIR "/tests/stores/sample.kvr", std::ios::binary);
@@ -74,7 +74,7 @@ TEST_CASE("The stored sample is found, and reads as its rows", "[stores]") {
   Sample sample;
   const Folder folder;
   std::filesystem::copy_file(KVCACHE_SOURCE_DIR "/tests/stores/sample.kvr",
-                             folder.path() + "/SAMPLE_KEY.kvr");
+                             folder.path() + "/" + kSampleKey + ".kvr");
   StoreTier tier = Must(StoreTier::Create(sample.cache, Must(OpenStore(folder.url())), kOrigin));
   StoreFetch fetch = Must(tier.Fetch(sample.prompt));
   fetch.Wait();
@@ -138,9 +138,9 @@ TEST_CASE("A record of another version, layout, model, rank or tenant is refused
   later[16] = 2;
   Refused(sample.Import(later), "got version 2, needs 1");
 
-  Sample narrower(1, 8);
+  Sample narrower(Format::kFp16, 1);
   Refused(narrower.Import(sample.record), "another layout");
-  Sample same_size(2, 8);
+  Sample same_size(Format::kBf16);
   REQUIRE(same_size.cache.PayloadBytes(kBlock) == sample.cache.PayloadBytes(kBlock));
   Refused(same_size.Import(sample.record), "another layout");
 

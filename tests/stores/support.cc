@@ -86,7 +86,7 @@ void MemoryStore::Call(StoreOp op, std::span<StoreItem> items) {
 
 Cache CacheOf(Kind kind, Device device, int64_t tokens) {
   const LayoutSpec fp8{Format::kFp8, 128};
-  const LayoutSpec mla{Must(ParseFormat("mla_fp8")), 512};
+  const LayoutSpec v4{Format::kDsv4Fp8, 512};
   const auto with_rows = [](LayoutSpec spec, int64_t rows) {
     spec.rows_per_page = rows;
     return spec;
@@ -102,10 +102,10 @@ Cache CacheOf(Kind kind, Device device, int64_t tokens) {
   } else if (kind == Kind::kWindowOnly) {
     config.groups = {{fp8, {}, 2, tokens / 64, 1, Window{100}}};
   } else {
-    config.groups = {{mla, {}, 2, 64, 1, Window{128}},
-                     {mla, {}, 1, tokens / 256, 4},
+    config.groups = {{v4, {}, 2, 64, 1, Window{128}},
+                     {v4, {}, 1, tokens / 256, 4},
                      {fp8, {}, 1, tokens / 256, 4},
-                     {with_rows(mla, 2), {}, 1, tokens / 256, 128},
+                     {with_rows(v4, 2), {}, 1, tokens / 256, 128},
                      {state, {}, 1, 64, 1, Window{4, 4, true}}};
   }
   return Must(Cache::Create(config));
@@ -128,12 +128,13 @@ SequenceId Prefill(Cache& cache, const Prompt& prompt) {
     for (const Token token : prompt.tokens.first(start)) state = state * 1'000'003 + token;
     const Batch batch = Must(cache.Reserve({{sequence, count}}));
     ForEachSite(cache, [&](Site site, const Cache::Layer& layer) {
-      Floats rows(count * layer.layout->spec().dim);
+      const LayoutSpec& spec = layer.layout->spec();
+      Floats rows(count * spec.heads * spec.dim);
       for (float& value : rows) {
         state = state * 6364136223846793005 + 1;
         value = static_cast<float>(state >> 56) - 128;
       }
-      const TensorView on_host(rows.data(), DType::kFp32, {count, layer.layout->spec().dim});
+      const TensorView on_host(rows.data(), DType::kFp32, {count, spec.heads, spec.dim});
       Must(cache.Store(site, batch.slots(site.group),
                        Must(Tensor::CopyOf(on_host, cache.device()))));
     });

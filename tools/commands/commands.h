@@ -30,7 +30,8 @@ struct ReplayOptions {
   Device device;
   std::string policy = "adaptive";
   int64_t host_pages = 0;
-  std::string plot;  // An SVG to write, if not empty.
+  std::optional<std::string> store;  // A URL.
+  std::string plot;                  // An SVG to write, if not empty.
 };
 absl::StatusOr<Report> Replay(const ReplayOptions& options);
 

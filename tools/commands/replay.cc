@@ -1,38 +1,42 @@
 #include <chrono>
 #include <fstream>
-#include <unordered_map>
 
 #include "absl/strings/str_cat.h"
 #include "chart.h"
 #include "commands/commands.h"
 #include "commands/contents.h"
+#include "commands/stored_cache.h"
 
 namespace kvcache::tools {
 namespace {
 
-// A trace has no tokens, so each hash id gets a token of its own, repeated.
+// A trace has no tokens, so each hash id is spelled in three, repeated. They depend on the id
+// alone, because a store may hold another trace's prefixes.
 class Prompts {
  public:
   // Valid until the next call. No logits are needed, so all of it may hit.
   Prompt Of(const Request& request) {
-    tokens_.clear();
+    tokens_.resize(request.input_length);
     for (int64_t start = 0; start < request.input_length; start += kTokensPerHash) {
-      const auto next = static_cast<Token>(numbers_.size());
-      tokens_.resize(
-          std::min(start + kTokensPerHash, request.input_length),
-          numbers_.try_emplace(request.hash_ids[start / kTokensPerHash], next).first->second);
+      const uint64_t bits = request.hash_ids[start / kTokensPerHash] * 0x9E3779B97F4A7C15;
+      const Token spelling[] = {static_cast<Token>(bits >> 33),
+                                static_cast<Token>(bits >> 2 & INT32_MAX),
+                                static_cast<Token>(bits & 3)};
+      const int64_t count = std::min(kTokensPerHash, request.input_length - start);
+      for (int64_t i = 0; i < count; ++i) tokens_[start + i] = spelling[i % 3];
     }
     return {.tokens = tokens_, .max_hit = request.input_length};
   }
 
  private:
-  std::unordered_map<uint64_t, Token> numbers_;
   std::vector<Token> tokens_;
 };
 
 struct Outcome {
   Counters counters;
   int64_t checked_bytes = 0;
+  int64_t store_hit_tokens = 0;  // Among the counters' hit_tokens.
+  std::vector<Metric> store_metrics{};
 
   double ShareOfPrompts(int64_t tokens) const {
     return static_cast<double>(tokens) /
@@ -72,7 +76,7 @@ absl::StatusOr<Outcome> RunMetadata(const std::vector<Request>& requests, const 
 
 // Each request is read back whole, so a hit on the wrong page shows as wrong bytes.
 absl::StatusOr<Outcome> RunBytes(const std::vector<Request>& requests, const CacheConfig& config,
-                                 Progress& progress) {
+                                 const std::shared_ptr<RecordStore>& store, Progress& progress) {
   KVCACHE_ASSIGN_OR_RETURN(Cache cache, Cache::Create(config));
   KVCACHE_ASSIGN_OR_RETURN(
       const Contents contents,
@@ -87,10 +91,18 @@ absl::StatusOr<Outcome> RunBytes(const std::vector<Request>& requests, const Cac
     checked_bytes += bytes;
     return batch.step;
   };
-  KVCACHE_RETURN_IF_ERROR(RunAll(requests, cache, progress, step));
+  Outcome outcome;
+  if (store == nullptr) {
+    KVCACHE_RETURN_IF_ERROR(RunAll(requests, cache, progress, step));
+    outcome = {cache.allocator().counters(), checked_bytes};
+  } else {
+    KVCACHE_ASSIGN_OR_RETURN(StoredCache stored, StoredCache::Create(cache, store));
+    KVCACHE_RETURN_IF_ERROR(RunAll(requests, stored, progress, step));
+    outcome = {stored.counters(), checked_bytes, stored.store_hit_tokens(), stored.Metrics()};
+  }
   KVCACHE_RETURN_IF_ERROR(cache.faults().Check());
   KVCACHE_RETURN_IF_ERROR(cache.allocator().Audit());
-  return Outcome{cache.allocator().counters(), checked_bytes};
+  return outcome;
 }
 
 // Halves the size for as long as the longest request fits.
@@ -129,6 +141,9 @@ absl::StatusOr<Json> Plot(const std::vector<Request>& requests, CacheConfig conf
 absl::StatusOr<Report> Replay(const ReplayOptions& options) {
   KVCACHE_ASSIGN_OR_RETURN(const PageLayout layout, PageLayout::Create(options.layout));
   KVCACHE_ASSIGN_OR_RETURN(const EvictionFactory eviction, ParseEviction(options.policy));
+  if (options.store.has_value() && options.metadata_only) {
+    return absl::InvalidArgumentError("--store: a store keeps bytes, so leave out --metadata-only");
+  }
   KVCACHE_ASSIGN_OR_RETURN(File file, File::Open(options.path));
   KVCACHE_ASSIGN_OR_RETURN(const std::vector<Request> requests, ReadTrace(file));
   const int64_t rows = layout.spec().rows_per_page;
@@ -151,6 +166,10 @@ absl::StatusOr<Report> Replay(const ReplayOptions& options) {
                            .max_batch_tokens = needed * rows,
                            .max_sequence_tokens = needed * rows,
                            .allocator = {.eviction = eviction}};
+  std::shared_ptr<RecordStore> store;
+  if (options.store.has_value()) {
+    KVCACHE_ASSIGN_OR_RETURN(store, OpenStore(*options.store));
+  }
 
   const auto start = std::chrono::steady_clock::now();
   std::string back_end = "the allocator alone";
@@ -159,7 +178,8 @@ absl::StatusOr<Report> Replay(const ReplayOptions& options) {
   }
   KVCACHE_ASSIGN_OR_RETURN(const Outcome outcome, [&] {
     Progress progress("replay", std::ssize(requests));
-    return (options.metadata_only ? RunMetadata : RunBytes)(requests, config, progress);
+    return options.metadata_only ? RunMetadata(requests, config, progress)
+                                 : RunBytes(requests, config, store, progress);
   }());
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -185,11 +205,23 @@ absl::StatusOr<Report> Replay(const ReplayOptions& options) {
     json[key] = outcome.ShareOfPrompts(tokens);
     if (shown) table.push_back({label, absl::StrFormat("%.3f", outcome.ShareOfPrompts(tokens))});
   };
-  const bool tiers = options.host_pages > 0;
+  const bool tiers = options.host_pages > 0 || store != nullptr;
   add_rate("hit_rate", "hit rate", counters.hit_tokens, true);
-  add_rate("device_hit_rate", "  on the device", counters.hit_tokens - counters.host_hit_tokens,
-           tiers);
-  add_rate("host_hit_rate", "  from the host", counters.host_hit_tokens, tiers);
+  add_rate("device_hit_rate", "  on the device",
+           counters.hit_tokens - counters.host_hit_tokens - outcome.store_hit_tokens, tiers);
+  add_rate("host_hit_rate", "  from the host", counters.host_hit_tokens, options.host_pages > 0);
+  add_rate("store_hit_rate", "  from the store", outcome.store_hit_tokens, store != nullptr);
+  if (store != nullptr) json["store"] = store->Name();
+  for (const Metric& metric : outcome.store_metrics) {
+    std::string name(metric.name);
+    if (!name.ends_with("_total")) continue;
+    name.resize(name.rfind('_'));
+    json[name] = metric.value;
+    std::ranges::replace(name, '_', ' ');
+    if (metric.value != 0)
+      table.push_back(
+          {name, name.ends_with("bytes") ? ByteSize(metric.value) : absl::StrCat(metric.value)});
+  }
   if (!options.plot.empty()) {
     KVCACHE_ASSIGN_OR_RETURN(json["plot"], Plot(requests, config, needed, options.plot));
   }

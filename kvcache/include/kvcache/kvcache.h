@@ -13,4 +13,4 @@
 #include "kvcache/quant/memory.h"
 #include "kvcache/quant/metrics.h"
 #include "kvcache/quant/status_macros.h"
-#include "kvcache/record_store.h"
+#include "kvcache/store_tier.h"
