@@ -76,3 +76,4 @@ kvcache_add_command_test("replay, plot" "\"plot\".*\"pages\": 16,.*\"lru\": 0.44
 kvcache_add_command_test(plan "hca_state +20.*nvfp4 +2888" plan v4-flash --memory 60GiB)
 kvcache_add_command_test("plan FILE" "\"bytes_per_token\": 4224" plan ${CMAKE_CURRENT_SOURCE_DIR}/tools/config.json --memory "1.5 GB" --json)
 kvcache_add_command_test("plan, bad size" "--memory: got \"lots\"" plan gqa --memory lots)
+add_subdirectory(stores)
