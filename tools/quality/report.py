@@ -8,12 +8,7 @@ from pathlib import Path
 from quality.results import Summary
 from quality.settings import Setting
 
-# Each mark adds to the one before it.
-_MARKS = {
-    "plain": ("o", "#999999"),
-    "with rotation or search": ("s", "#0072b2"),
-    "calibrated as well": ("D", "#d55e00"),
-}
+_MARKERS = {"plain": "o", "rotate": "^", "search": "v", "rotate+search": "s", "calibrated": "*"}
 
 
 def table(summaries: list[Summary]) -> str:
@@ -42,34 +37,34 @@ def check_plot(path: Path) -> None:
 
 
 def _kind(setting: Setting) -> str:
-    return list(_MARKS)[2 if "calibrate" in setting.steps else 1 if setting.steps else 0]
+    return "calibrated" if "calibrate" in setting.steps else "+".join(setting.steps) or "plain"
 
 
 def plot(summaries: list[Summary], model: str, path: Path) -> None:
-    """KL against bytes. A line joins the settings of one format."""
+    """KL against bytes, with a colour for each format and a marker for its steps."""
     import matplotlib as mpl
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+    from matplotlib.patches import Patch
 
-    # A logarithmic axis has no place for an exact setting.
-    points = [(Setting.parse(s.setting), s.bytes_per_token, s.kl) for s in summaries if s.kl > 0]
-    figure = Figure(figsize=(8, 5), layout="constrained")
+    # Unquantized settings would squeeze the rest into a corner.
+    shown = sorted((s for s in summaries if s.bits < 16), key=lambda s: -s.bits) or summaries
+    figure = Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots()
-    for formats in dict.fromkeys(setting.formats for setting, _, _ in points):
-        sizes, kls = zip(*[(x, y) for s, x, y in points if s.formats == formats], strict=True)
-        axes.plot(sizes, kls, color="#cccccc", linewidth=1, zorder=1)
-        axes.annotate(
-            formats, (sizes[0], min(kls)), (7, -3), textcoords="offset points", fontsize=9
-        )
-    for kind, (marker, color) in _MARKS.items():
-        if own := [(x, y) for setting, x, y in points if _kind(setting) == kind]:
-            sizes, kls = zip(*own, strict=True)
-            axes.scatter(sizes, kls, s=22, marker=marker, color=color, label=kind, zorder=2)
+    colors: dict[str, str] = {}
+    for summary in shown:
+        setting = Setting.parse(summary.setting)
+        color = colors.setdefault(setting.formats, f"C{len(colors)}")
+        marker = _MARKERS[_kind(setting)]
+        size = 12 if marker == "*" else 7
+        axes.plot(summary.bytes_per_token, summary.kl, marker, color=color, ms=size, alpha=0.8)
     axes.set(title=model, xlabel="Bytes a token", yscale="log")
     axes.set_ylabel("KL divergence from the unquantized cache, nats")
-    axes.margins(x=0.12)
-    axes.grid(color="#eeeeee")
-    axes.set_axisbelow(True)
-    axes.legend()
+    axes.grid(which="both", color="#eeeeee")
+    formats = [Patch(color=color, label=name) for name, color in colors.items()]
+    steps = [Line2D([], [], c="k", ls="", marker=m, label=kind) for kind, m in _MARKERS.items()]
+    figure.legend(handles=formats, loc="outside right upper", frameon=False)
+    axes.legend(handles=steps, loc="upper right")
     # Text stays text, and the same scores give the same file.
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "kvcache"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
