@@ -157,6 +157,15 @@ def test_urls_as_people_type_them(tmp_path):
         assert open_store(url).get(["a"], 1) == [Answer(OK, b"1")]
 
 
+@pytest.mark.parametrize(
+    ("capacity", "fits"),
+    [("8192", OK), ("8k", OK), ("8KiB", OK), ("8 kB", FULL), ("0.01MB", OK), ("8191B", FULL)],
+)
+def test_capacities(tmp_path, capacity, fits):
+    store = open_store(f"file://{tmp_path}?capacity={capacity}")
+    assert statuses(store.put(["a"], [bytes(8192)])) == [fits]
+
+
 def stored_bytes(folder):
     return sum(path.stat().st_size for path in folder.glob("*.kvr*"))
 

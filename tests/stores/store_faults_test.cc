@@ -158,6 +158,7 @@ TEST_CASE("An import before the end takes what has arrived", "[stores]") {
   Until([&] { return store->stalled() == 1; });
   CHECK_FALSE(fetch.progress().done);
   CHECK(Must(node.tier.Import(fetch)) == 1536);
+  CHECK(node["timed_out_total"] == 1);
   node.Expect({tokens}, 1536);
 }
 

@@ -45,7 +45,7 @@ class KVCACHE_API StoreFetch {
 
  private:
   friend class StoreTier;
-  explicit StoreFetch(std::shared_ptr<internal::FetchTask> task);
+  explicit StoreFetch(std::shared_ptr<internal::FetchTask> task) : task_(std::move(task)) {}
 
   std::shared_ptr<internal::FetchTask> task_;
 };

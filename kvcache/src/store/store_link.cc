@@ -13,7 +13,7 @@ struct TroubleText {
 
 // In the order of Trouble.
 constexpr std::array<TroubleText, 5> kTroubles = {{
-    {"store_timed_out_total", "Records given up at a time-out.", "is too slow"},
+    {"store_timed_out_total", "Records given up at a time-out or an early import.", "is too slow"},
     {"store_failed_total", "Records that the store failed on.", "failed"},
     {"store_full_total", "Records that the store had no room for.", "is full"},
     {"store_rejected_total", "Records that were corrupt or not ours.", "gave a bad record"},

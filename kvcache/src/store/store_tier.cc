@@ -34,8 +34,6 @@ absl::StatusOr<std::shared_ptr<RecordPool>> PoolOf(const char* name, int64_t byt
 
 }  // namespace
 
-StoreFetch::StoreFetch(std::shared_ptr<FetchTask> task) : task_(std::move(task)) {}
-
 StoreFetch& StoreFetch::operator=(StoreFetch&& other) noexcept {
   const StoreFetch replaced(std::exchange(task_, std::move(other.task_)));
   return *this;
@@ -209,6 +207,9 @@ absl::StatusOr<int64_t> StoreTier::Import(StoreFetch& fetch, std::optional<int64
   }
   if (fetch.task_ == nullptr || fetch.task_->link() != state.link.get()) {
     return Invalid("fetch: needs one of this tier");
+  }
+  if (fetch.task_->Poll() == Task::State::kPending) {
+    state.link->Note(Trouble::kTimedOut, fetch.task_->Awaited(), "an import came first");
   }
   std::optional<internal::Arrivals> arrivals = fetch.task_->End();
   if (!arrivals.has_value()) return Invalid("fetch: got one that has been imported or cancelled");

@@ -32,7 +32,7 @@ struct Url {
   std::map<std::string, std::string> options;
 };
 
-// Such as "4096", "500MB" or "1.5GiB".
+// Such as "4096", "500MB" or "1.5GiB". A bare "G" is binary.
 std::optional<int64_t> ParseByteCount(std::string text);
 
 }  // namespace kvcache::internal
