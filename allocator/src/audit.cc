@@ -66,6 +66,9 @@ class Auditor {
       auto& counts = counts_[&group.pool(sequence.suspended ? Tier::kHost : Tier::kDevice)];
       ALLOCATOR_EXPECT(std::ssize(table.pages) == group.PagesFor(sequence.reserved), "sequence ",
                        number, " has a table of the wrong size");
+      ALLOCATOR_EXPECT(sequence.suspended || table.own_until <= sequence.reserved ||
+                           (table.pages.back() >= 0 && !group.device.IsShared(table.pages.back())),
+                       "sequence ", number, " would write to a shared page");
       const int64_t needed_from = group.page_tokens.Floor(table.valid_from);
       const int64_t needed_to =
           table.valid_from < sequence.committed ? group.PagesFor(sequence.committed) : 0;

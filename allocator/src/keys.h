@@ -26,6 +26,15 @@ class KeyChain {
 
   // If it throws, nothing has changed.
   void Append(std::span<const Token> tokens, std::span<const Media> media);
+  // A decode step's usual case: false, and no change, if it would end a block or allocate.
+  bool TryAppend(Token token) {
+    if (tokens_.size() == tokens_.capacity() ||
+        length() + 1 == (std::ssize(keys_) + 1) * block_tokens_ || length() == INT32_MAX) {
+      return false;
+    }
+    tokens_.push_back(token);
+    return true;
+  }
   void Truncate(int64_t length);
 
   int64_t length() const { return std::ssize(tokens_); }

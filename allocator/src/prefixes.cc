@@ -227,6 +227,10 @@ absl::StatusOr<SequenceId> PageAllocator::Pin(const Prompt& prompt) {
 absl::Status PageAllocator::AppendTokens(SequenceId id, int64_t position,
                                          std::span<const Token> tokens,
                                          std::span<const Media> media) {
+  if (tokens.size() == 1 && media.empty() && state_->IsValid(id)) {
+    internal::KeyChain& ids = (*state_)[id].ids;
+    if (position == ids.length() && ids.TryAppend(tokens[0])) return absl::OkStatus();
+  }
   return CatchNoMemory([&]() -> absl::Status {
     ALLOCATOR_TRY(state_->Check(id));
     internal::Sequence& sequence = (*state_)[id];

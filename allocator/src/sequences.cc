@@ -69,6 +69,7 @@ void AllocatorState::Shorten(Sequence& sequence, int64_t length) {
          table.pages.pop_back()) {
       pool.Unuse(table.pages.back());
     }
+    table.own_until = -1;
     table.valid_from = static_cast<int32_t>(std::min<int64_t>(table.valid_from, length));
     if (const auto current = static_cast<int32_t>(group.page_tokens.Floor(length));
         current < table.first) {
@@ -138,6 +139,7 @@ absl::StatusOr<SequenceId> PageAllocator::Fork(SequenceId sequence, std::optiona
     }
     for (size_t group = 0; group < child.tables.size(); ++group) {
       child.tables[group].changed = 0;
+      state[sequence].tables[group].own_until = -1;
       for (const PageId page : child.tables[group].pages)
         state.cache.groups[group].device.Use(page);
     }

@@ -19,6 +19,8 @@ struct Table {
   int32_t first = 0;       // Entries before it are -1.
   int32_t changed = 0;     // The least entry set since the last plan.
   int32_t valid_from = 0;  // Committed rows from this position on can be read.
+  // Up to this length it grows within a last page that is its alone, so a step need not look.
+  int32_t own_until = -1;
 };
 
 struct Sequence {

@@ -8,25 +8,25 @@ namespace {
 
 using Member = OpenStep::Member;
 
-// The rows that a step writes in one group: from a position, on the table's entries [begin, end).
+inline int64_t FirstWritten(const Member& member, const Group& group) {
+  return group.tail_only ? std::max<int64_t>(member.start, group.FirstNeeded(member.settled))
+                         : member.start;
+}
+
+// The entries of a table that a step writes to. `end` is also the table's new size.
 struct Written {
-  int64_t position;
   int64_t begin;
   int64_t end;
-  int64_t rows;  // That the sequence then has.
 };
 
 inline Written WrittenBy(const Member& member, const Group& group) {
-  const int64_t position = group.tail_only
-                               ? std::max<int64_t>(member.start, group.FirstNeeded(member.settled))
-                               : member.start;
-  const int64_t first_row = group.ratio.Floor(position);
-  const int64_t rows = group.ratio.Floor(member.end);
-  const int64_t end = group.rows_per_page.Ceil(rows);
-  return {position, first_row < rows ? group.rows_per_page.Floor(first_row) : end, end, rows};
+  const int64_t first_row = group.ratio.Floor(FirstWritten(member, group));
+  const int64_t end = group.PagesFor(member.end);
+  return {first_row < group.ratio.Floor(member.end) ? group.rows_per_page.Floor(first_row) : end,
+          end};
 }
 
-[[gnu::cold]] absl::Status Explain(AllocatorState& state, const Growth& growth) {
+[[gnu::cold]] absl::Status Explain(AllocatorState& state, const Growth& growth, int64_t most) {
   ALLOCATOR_TRY(state.CheckOnDevice(growth.sequence));
   const Sequence& sequence = state[growth.sequence];
   const auto id = static_cast<uint64_t>(growth.sequence);
@@ -37,23 +37,27 @@ inline Written WrittenBy(const Member& member, const Group& group) {
     return BadArgument("batch: got sequence ", id,
                        ", whose drafts are in an open step; needs that committed first");
   }
-  ALLOCATOR_TRY(
-      CheckRange("tokens", growth.tokens, 0, PageAllocator::kMaxLength - sequence.reserved));
+  if (growth.tokens < 0) return BadArgument("tokens: got ", growth.tokens, ", needs 0 or more");
+  if (growth.tokens > most - sequence.reserved) {
+    return BadArgument("tokens: got ", growth.tokens, " more for a sequence of ", sequence.reserved,
+                       ", but max_sequence_tokens is ", most);
+  }
   return CheckRange("drafts", growth.drafts, 0, growth.tokens);
 }
 
-absl::Status ListMembers(AllocatorState& state, std::span<const Growth> batch, OpenStep& step) {
+absl::Status ListMembers(AllocatorState& state, std::span<const Growth> batch, int64_t most,
+                         OpenStep& step) {
   ++state.batches;
   step.members.resize(batch.size());
   const bool checkpoints = state.cache.Has(EntryKind::kCheckpoint);
   for (size_t i = 0; i < batch.size(); ++i) {
     const Growth& growth = batch[i];
-    if (!state.IsValid(growth.sequence)) return Explain(state, growth);
+    if (!state.IsValid(growth.sequence)) return Explain(state, growth, most);
     Sequence& sequence = state[growth.sequence];
     if (sequence.suspended || sequence.open_drafts || sequence.last_batch == state.batches ||
         growth.drafts < 0 || growth.drafts > growth.tokens ||
-        growth.tokens > PageAllocator::kMaxLength - sequence.reserved) {
-      return Explain(state, growth);
+        growth.tokens > most - sequence.reserved) {
+      return Explain(state, growth, most);
     }
     sequence.last_batch = state.batches;
     const auto end = static_cast<int32_t>(sequence.reserved + growth.tokens);
@@ -76,7 +80,9 @@ absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
     const Group& group = state.cache.groups[index];
     int64_t needed = 0;
     for (const Member& member : step.members) {
-      std::vector<PageId>& pages = state.sequences[member.sequence].tables[index].pages;
+      Table& table = state.sequences[member.sequence].tables[index];
+      if (member.end <= table.own_until) continue;
+      std::vector<PageId>& pages = table.pages;
       const Written written = WrittenBy(member, group);
       needed += written.end - written.begin;
       if (written.begin < std::ssize(pages)) {
@@ -101,49 +107,57 @@ absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
   return absl::OkStatus();
 }
 
-void Grow(AllocatorState& state, OpenStep& step, int index) {
+// Gives the written entries pages that no one else has.
+void TakePages(AllocatorState& state, OpenStep& step, const Member& member, int index) {
   Group& group = state.cache.groups[index];
+  StepPlan::Group& planned = state.plan.groups[index];
+  Table& table = state.sequences[member.sequence].tables[index];
+  const Written written = WrittenBy(member, group);
+  const auto old_size = static_cast<int32_t>(table.pages.size());
+  table.changed = std::min(table.changed, old_size);
+  table.pages.resize(written.end, -1);
+  for (auto entry = static_cast<int32_t>(written.begin); entry < written.end; ++entry) {
+    const PageId old = table.pages[entry];
+    if (old >= 0) {
+      state.plan.after = std::max(state.plan.after, group.device[old].ticket);
+      if (!group.device.IsShared(old)) continue;
+    }
+    const PageId page = table.pages[entry] = group.device.Allocate();
+    state.plan.after = std::max(state.plan.after, group.device[page].ticket);
+    table.changed = std::min(table.changed, entry);
+    if (entry < old_size) step.replaced.push_back({member.sequence, index, entry, old});
+    if (old < 0) {
+      planned.clears.push_back(page);
+    } else {
+      planned.copy_from.push_back(old);
+      planned.copy_to.push_back(page);
+    }
+  }
+  if (written.begin < written.end) {
+    table.own_until = static_cast<int32_t>(
+        std::min(written.end * group.page_tokens.value(), PageAllocator::kMaxLength));
+  }
+}
+
+void Grow(AllocatorState& state, OpenStep& step, int index) {
+  const Group& group = state.cache.groups[index];
   StepPlan::Group& planned = state.plan.groups[index];
   planned.tables.resize(step.members.size());
   planned.clears.clear();
   planned.copy_from.clear();
   planned.copy_to.clear();
-  Ticket after = state.plan.after;
-  for (size_t i = 0; i < step.members.size(); ++i) {
-    const Member& member = step.members[i];
+  StepPlan::Table* next = planned.tables.data();
+  for (const Member& member : step.members) {
     Table& table = state.sequences[member.sequence].tables[index];
-    const Written written = WrittenBy(member, group);
-    const int64_t old_size = std::ssize(table.pages);
-    int64_t changed = std::min<int64_t>(table.changed, old_size);
-    if (written.end > old_size) table.pages.resize(written.end, -1);
-    for (int64_t entry = written.begin; entry < written.end; ++entry) {
-      const PageId old = table.pages[entry];
-      if (old >= 0) {
-        after = std::max(after, group.device[old].ticket);
-        if (!group.device.IsShared(old)) continue;
-      }
-      const PageId page = table.pages[entry] = group.device.Allocate();
-      after = std::max(after, group.device[page].ticket);
-      changed = std::min(changed, entry);
-      if (entry < old_size) {
-        step.replaced.push_back({member.sequence, index, static_cast<int32_t>(entry), old});
-      }
-      if (old < 0) {
-        planned.clears.push_back(page);
-      } else {
-        planned.copy_from.push_back(old);
-        planned.copy_to.push_back(page);
-      }
-    }
-    table.changed = static_cast<int32_t>(written.end);
-    planned.tables[i] = {table.pages.data(),
-                         table.first,
-                         table.changed,
-                         std::max(table.first, static_cast<int32_t>(changed)),
-                         static_cast<int32_t>(written.rows),
-                         static_cast<int32_t>(written.position)};
+    if (member.end > table.own_until) TakePages(state, step, member, index);
+    const auto end = static_cast<int32_t>(table.pages.size());
+    *next++ = {table.pages.data(),
+               table.first,
+               end,
+               std::max(table.first, std::exchange(table.changed, end)),
+               static_cast<int32_t>(group.ratio.Floor(member.end)),
+               static_cast<int32_t>(FirstWritten(member, group))};
   }
-  state.plan.after = after;
   state.cache.counters.copied_pages += std::ssize(planned.copy_to);
 }
 
@@ -212,7 +226,8 @@ using internal::CatchNoMemory;
 using internal::OpenStep;
 using internal::Sequence;
 
-absl::StatusOr<const StepPlan*> PageAllocator::Reserve(std::span<const Growth> batch) {
+absl::StatusOr<const StepPlan*> PageAllocator::Reserve(std::span<const Growth> batch,
+                                                       int64_t max_sequence_tokens) {
   return CatchNoMemory([&]() -> absl::StatusOr<const StepPlan*> {
     AllocatorState& state = *state_;
     if (state.next_step - state.oldest_step == kMaxOpenSteps) {
@@ -221,7 +236,8 @@ absl::StatusOr<const StepPlan*> PageAllocator::Reserve(std::span<const Growth> b
     }
     OpenStep& step = state.StepAt(state.next_step);
     internal::Demand demand{};
-    ALLOCATOR_TRY(internal::ListMembers(state, batch, step));
+    ALLOCATOR_TRY(internal::ListMembers(
+        state, batch, std::clamp<int64_t>(max_sequence_tokens, 0, kMaxLength), step));
     ALLOCATOR_TRY(internal::Prepare(state, step, demand));
 
     state.cache.BeginTransfers();

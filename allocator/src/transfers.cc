@@ -129,6 +129,7 @@ absl::Status PageAllocator::Resume(SequenceId id) {
         group.host.Unuse(host);
       }
       sequence.tables[index].changed = 0;
+      sequence.tables[index].own_until = -1;
     }
     sequence.loads = cache.transfers.ticket;
     for (int64_t block = 0; block < kept; ++block) {

@@ -94,20 +94,14 @@ absl::StatusOr<BatchTensors> BatchTensors::Create(const CacheConfig& config) {
   return made;
 }
 
-absl::Status BatchTensors::Check(std::span<const Growth> batch,
-                                 const PageAllocator& allocator) const {
+absl::Status BatchTensors::Check(std::span<const Growth> batch) const {
   if (std::ssize(batch) > job_.max_sequences) {
     return Invalid("batch: got ", batch.size(), " sequences, but max_batch_sequences is ",
                    job_.max_sequences);
   }
   int64_t tokens = 0;
   for (const Growth& growth : batch) {
-    KVCACHE_ASSIGN_OR_RETURN(const int64_t length, allocator.ReservedLength(growth.sequence));
-    if (growth.tokens > max_length_ - length) {
-      return Invalid("tokens: got ", growth.tokens, " more for a sequence of ", length,
-                     ", but max_sequence_tokens is ", max_length_);
-    }
-    tokens += std::max<int64_t>(growth.tokens, 0);
+    if (growth.tokens > 0 && growth.tokens <= max_length_) tokens += growth.tokens;
   }
   if (tokens > max_tokens_) {
     return Invalid("batch: got ", tokens, " tokens, but max_batch_tokens is ", max_tokens_);

@@ -14,7 +14,8 @@ class BatchTensors {
   static absl::StatusOr<BatchTensors> Create(const CacheConfig& config);
 
   // Refuses a batch past the limits. What else is wrong with it is for the allocator to say.
-  absl::Status Check(std::span<const Growth> batch, const PageAllocator& allocator) const;
+  absl::Status Check(std::span<const Growth> batch) const;
+  int64_t max_length() const { return max_length_; }
 
   // int32 page ids in staging memory, which kernels of the cache's device can read.
   struct PageLists {

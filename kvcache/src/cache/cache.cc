@@ -87,7 +87,7 @@ struct Cache::State {
     for (size_t group = 0; group < map.groups.size(); ++group) {
       if (plan.groups[group].clears.empty() && plan.groups[group].copy_to.empty()) continue;
       const auto [clears, from, to] = batch.lists(plan, group);
-      for (const auto& [layout, pages] : map.groups[group]) {
+      for (const auto& [layout, pages] : map.joined[group]) {
         if (clears.shape[0] > 0)
           KVCACHE_RETURN_IF_ERROR(ClearPages(layout, pages, clears, {stream, &faults}));
         if (to.shape[0] > 0)
@@ -240,9 +240,10 @@ absl::StatusOr<Batch> Cache::Reserve(std::span<const Growth> batch, Stream strea
   State& state = *state_;
   const TraceRange range("Reserve");
   KVCACHE_RETURN_IF_ERROR(state.broken);
-  KVCACHE_RETURN_IF_ERROR(state.batch.Check(batch, state.allocator));
+  KVCACHE_RETURN_IF_ERROR(state.batch.Check(batch));
   KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(state.device, stream, "Reserve"));
-  const absl::StatusOr<const StepPlan*> plan = state.allocator.Reserve(batch);
+  const absl::StatusOr<const StepPlan*> plan =
+      state.allocator.Reserve(batch, state.batch.max_length());
   if (!plan.ok()) {
     state.logger.Log(LogLevel::kDebug, std::string(plan.status().message()));
     return plan.status();

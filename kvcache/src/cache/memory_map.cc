@@ -56,6 +56,11 @@ void MemoryMap::PlaceIn(const TensorView& whole) {
       region.pages.device = whole.device;
       next += region.pages.elements();
     }
+    std::vector<Region>& parts = joined.emplace_back(group);
+    if (parts.size() == 2 && parts[0].layout.page_bytes() == parts[1].layout.page_bytes()) {
+      parts.pop_back();
+      parts[0].pages.shape[0] *= 2;
+    }
   }
 }
 

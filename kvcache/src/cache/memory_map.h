@@ -20,6 +20,8 @@ struct MemoryMap {
   void PlaceIn(const TensorView& whole);
 
   std::vector<std::vector<Region>> groups;
+  // The same, with values as further layers of keys whose pages are as large. It saves launches.
+  std::vector<std::vector<Region>> joined;
   int64_t bytes = 0;
   TensorView memory;
 };

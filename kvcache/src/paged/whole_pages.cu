@@ -57,9 +57,7 @@ __global__ void __launch_bounds__(kThreads) HostCopyKernel(const __grid_constant
 }  // namespace
 
 int LaunchPageCopy(const PageCopy& copy, Stream stream) {
-  if (copy.with_host)
-    return cuda::Launch<HostCopyKernel>(
-        {getenv("KB") ? (unsigned)atoi(getenv("KB")) : kBlocksForHost, kThreads}, stream, copy);
+  if (copy.with_host) return cuda::Launch<HostCopyKernel>({kBlocksForHost, kThreads}, stream, copy);
   const dim3 blocks(copy.count, copy.layers, cuda::CeilDiv(copy.page_bytes, kTileBytes));
   return cuda::Launch<PageCopyKernel>({blocks, kThreads}, stream, copy);
 }

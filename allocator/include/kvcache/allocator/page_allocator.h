@@ -86,7 +86,8 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
 
   // Lengthens every sequence of the batch in every group, or none. A sequence may be in several
   // open steps, but none may follow one in which it has drafts.
-  absl::StatusOr<const StepPlan*> Reserve(std::span<const Growth> batch);
+  absl::StatusOr<const StepPlan*> Reserve(std::span<const Growth> batch,
+                                          int64_t max_sequence_tokens = kMaxLength);
 
   // Ends the oldest open step, whose rows have been written, and publishes its whole blocks.
   // `accepted` has a count of tokens for each of the batch; with none, all are. If drafts are
@@ -150,7 +151,8 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   absl::Status Audit() const;
 
  private:
-  explicit PageAllocator(std::unique_ptr<internal::AllocatorState> state);
+  [[gnu::visibility("hidden")]] explicit PageAllocator(
+      std::unique_ptr<internal::AllocatorState> state);
 
   std::unique_ptr<internal::AllocatorState> state_;
 };
