@@ -105,7 +105,8 @@ void FetchTask::GetCheckpoints(std::span<const int64_t> indices,
   const int64_t unbroken = at_hand_.Unbroken();
   const int64_t hit = at_hand_.Hit();
   int64_t row = 0;
-  for (size_t i = indices.size(); i-- > 0 && row < rows->count() && indices[i] >= hit;) {
+  for (int64_t i = std::ssize(indices) - 1; i >= 0 && row < rows->count() && indices[i] >= hit;
+       --i) {
     if (indices[i] < unbroken) row += Get(kCheckpoint, indices.subspan(i, 1), rows, row);
   }
 }

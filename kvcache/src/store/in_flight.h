@@ -11,7 +11,7 @@ class InFlight {
   static absl::StatusOr<InFlight> After(Device device, Stream stream,
                                         std::shared_ptr<RecordRows> rows) {
     absl::StatusOr<Event> event = Event::Create(device);
-    const absl::Status status = event.ok() ? event->Record(stream) : event.status();
+    absl::Status status = event.ok() ? event->Record(stream) : event.status();
     if (status.ok()) return InFlight(*std::move(event), std::move(rows));
     Synchronize(device, stream).IgnoreError();
     return status;
