@@ -271,7 +271,7 @@ class Server {
 
   // The rows that attention would read next, from the first layer of each group.
   std::vector<float> ReadBack(const Request& request) {
-    const Stream stream = decode_.stream();
+    Stream stream = decode_.stream();
     const Batch batch = Must(cache_.Reserve({{request.sequence, 0}}, stream));
     std::vector<float> values;
     for (int index = 0; index < std::ssize(model_.groups()); ++index) {

@@ -4,9 +4,11 @@
 
 #include "state.h"
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses)
-#define ALLOCATOR_EXPECT(condition, ...) \
-  if (!(condition)) return Refusal(absl::StatusCode::kInternal, "audit: ", __VA_ARGS__)
+#define ALLOCATOR_EXPECT(condition, ...)                                             \
+  do {                                                                               \
+    const bool is_so = (condition);                                                  \
+    if (!is_so) return Refusal(absl::StatusCode::kInternal, "audit: ", __VA_ARGS__); \
+  } while (false)
 
 namespace kvcache {
 namespace internal {

@@ -79,6 +79,7 @@ std::vector<Growth> GrowthsOf(nb::handle batch) {
 PageAllocator& Changer(PageAllocator& self) { return self; }
 Cache& Changer(OwnedCache& self) { return self.cache; }
 const PageAllocator& Inspector(const PageAllocator& self) { return self; }
+const PageAllocator& Inspector(PageAllocator&&) = delete;
 const PageAllocator& Inspector(const OwnedCache& self) { return self.cache.allocator(); }
 
 uint64_t Number(absl::StatusOr<SequenceId> sequence) {

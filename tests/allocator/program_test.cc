@@ -26,7 +26,7 @@ void* operator new(size_t size, const std::nothrow_t&) noexcept {
 namespace kvcache::test {
 namespace {
 
-const absl::Status& StatusOf(const absl::Status& status) { return status; }
+absl::Status StatusOf(const absl::Status& status) { return status; }
 template <class T>
 const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
   return result.status();
