@@ -22,7 +22,7 @@ absl::StatusOr<double> HostTimeOfStep(Harness& harness, const char* preset, int6
                                       int64_t cached) {
   KVCACHE_ASSIGN_OR_RETURN(const Model model, Model::Preset(preset));
   CacheConfig config{.device = harness.device()};
-  for (ModelGroup named : model.groups()) {
+  for (const ModelGroup& named : model.groups()) {
     CacheGroup& group = config.groups.emplace_back(named.group);
     group.keys = {Format::kFp8, 16, 1, group.keys.rows_per_page};
     if (group.values.has_value()) group.values = group.keys;
