@@ -27,7 +27,7 @@ absl::StatusOr<LayoutSpec> LayoutOf(const Arguments& arguments) {
   LayoutSpec spec = arguments.layout;
   KVCACHE_ASSIGN_OR_RETURN(spec.format, ParseFormat(arguments.format));
   KVCACHE_ASSIGN_OR_RETURN(spec.head_order, ParseHeadOrder(arguments.head_order));
-  if (spec.dim == 0 && InfoOf(spec.format).record.dim == 0) spec.dim = 128;
+  if (spec.dim == 0 && InfoOf(spec.format).packing.dim == 0) spec.dim = 128;
   return spec;
 }
 

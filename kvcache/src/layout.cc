@@ -17,9 +17,9 @@ using internal::RoundUp;
 using internal::Text;
 
 // Planes in one run are interleaved row by row. Runs follow one another.
-std::vector<std::vector<PlaneKind>> RunsOf(const Record& record) {
+std::vector<std::vector<PlaneKind>> RunsOf(const Packing& packing) {
   using enum PlaneKind;
-  if (record.inline_scales) return {{kCodes, kBlockScales, kTail}, {kRowScales}, {kRefinement}};
+  if (packing.inline_scales) return {{kCodes, kBlockScales, kTail}, {kRowScales}, {kRefinement}};
   return {{kCodes, kTail}, {kBlockScales}, {kRowScales}, {kRefinement}};
 }
 
@@ -33,7 +33,7 @@ absl::StatusOr<HeadOrder> ParseHeadOrder(std::string_view name) {
 
 absl::StatusOr<PageLayout> PageLayout::Create(LayoutSpec spec) {
   if (spec.dim == 0 && static_cast<size_t>(spec.format) < kFormats.size()) {
-    spec.dim = InfoOf(spec.format).record.dim;
+    spec.dim = InfoOf(spec.format).packing.dim;
   }
   PageLayout layout;
   layout.spec_ = spec;
@@ -50,12 +50,12 @@ absl::StatusOr<PageLayout> PageLayout::Create(LayoutSpec spec) {
 }
 
 void PageLayout::PlacePlanes() {
-  const Record& record = InfoOf(spec_.format).record;
+  const Packing& packing = InfoOf(spec_.format).packing;
   const bool head_major = spec_.head_order == HeadOrder::kHnd;
   const int64_t major = head_major ? spec_.heads : spec_.rows_per_page;
   const int64_t minor = head_major ? spec_.rows_per_page : spec_.heads;
   int64_t end = 0;
-  for (const std::vector<PlaneKind>& run : RunsOf(record)) {
+  for (const std::vector<PlaneKind>& run : RunsOf(packing)) {
     int64_t run_bytes = 0;
     for (const PlaneKind kind : run) run_bytes += plane_rows_[kind].bytes();
     int64_t offset = RoundUp(end, SizeOf(plane_rows_[run.front()].dtype));
@@ -76,7 +76,7 @@ void PageLayout::PlacePlanes() {
       offset += row.bytes();
     }
   }
-  page_bytes_ = RoundUp(end, record.page_multiple);
+  page_bytes_ = RoundUp(end, packing.page_multiple);
   rows_per_page_ = codec::Divider(static_cast<uint32_t>(spec_.rows_per_page));
 }
 

@@ -51,7 +51,7 @@ class Pool(NamedTuple):
 
 
 class PlannedSequence(NamedTuple):
-    """Its new tokens are [start, length). `unsettled` is compress_store's `drafts`."""
+    """Its new tokens are [start, length). `unsettled` is for compress_store."""
 
     sequence: int
     start: int

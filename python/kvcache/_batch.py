@@ -99,7 +99,7 @@ class Batch(_Arrays):
 
     @property
     def unsettled(self) -> Array:
-        """[sequences]: what compress_store takes as `drafts`."""
+        """[sequences]: for compress_store."""
         return self._whole["unsettled"][: self._sequences]
 
     @property

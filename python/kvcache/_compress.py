@@ -67,18 +67,18 @@ def compress_store(
     ratio: int,
     overlap: bool = False,
     bias: Array | None = None,
-    drafts: Array | None = None,
+    unsettled: Array | None = None,
     **options: Unpack[EncodeOptions],
 ) -> None:
     """Stores every entry that a ragged batch completes, in one kernel.
 
     Sequence i has rows [offsets[i], offsets[i + 1]) of `kv`, the first at position starts[i], and
-    its last drafts[i] tokens may yet be rejected. `state` is the layout (see `state_layout`), pages
+    its last unsettled[i] tokens may be undone. `state` is the layout (see `state_layout`), pages
     and page table where raw rows wait for later calls, by token position.
     """
     if not isinstance(state, tuple) or len(state) != 3:
         raise TypeError(f"state: got {type(state).__name__}, needs (layout, pages, page_table)")
-    inputs = (kv, gate, ratio, overlap, bias, offsets, starts, drafts)
+    inputs = (kv, gate, ratio, overlap, bias, offsets, starts, unsettled)
     launch("compress_store", layout, pages, page_table, *state, *inputs, options)
 
 

@@ -28,7 +28,7 @@ class Plane(NamedTuple):
 class PageLayout:
     """Where every byte of a page is. A slot is `page * rows_per_page + row`.
 
-    A row is one head of one token, `dim` values wide. DeepSeek's records know their own width.
+    A row is one head of one token, `dim` values wide. DeepSeek's formats know their own width.
     """
 
     format: str = "fp8"

@@ -25,7 +25,7 @@ void BindLayout(nb::module_& module) {
   module.def("formats", [] {
     nb::list formats;
     for (const FormatInfo& info : kFormats) {
-      formats.append(nb::make_tuple(info.name, info.traits.code_bits, info.record.tail));
+      formats.append(nb::make_tuple(info.name, info.traits.code_bits, info.packing.tail));
     }
     return formats;
   });

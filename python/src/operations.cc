@@ -157,7 +157,7 @@ void CompressDense(handle kv, handle gate, handle ratio, handle overlap, handle 
 void CompressToPages(handle layout, handle pages, handle page_table, handle state_layout,
                      handle state_pages, handle state_page_table, handle kv, handle gate,
                      handle ratio, handle overlap, handle bias, handle offsets, handle starts,
-                     handle drafts, const dict& options) {
+                     handle unsettled, const dict& options) {
   Call call;
   const std::array inputs{call.In("kv", kv), call.In("gate", gate)};
   const PagedRows entries{LayoutOf(layout), call.Out("pages", pages),
@@ -166,7 +166,7 @@ void CompressToPages(handle layout, handle pages, handle page_table, handle stat
                         call.In("state_page_table", state_page_table)};
   const Compressor compressor = CompressorOf(call, ratio, overlap, bias);
   const CompressBatch batch{call.In("offsets", offsets), call.In("starts", starts),
-                            call.Optional("drafts", drafts)};
+                            call.Optional("unsettled", unsettled)};
   const EncodeOptions encoding = call.OptionsOf(options, Takes::kEncode);
   call.Run([&](const Launch& on) {
     return CompressStore(entries, state, inputs[0], inputs[1], compressor, batch, on, encoding);

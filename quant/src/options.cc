@@ -27,7 +27,7 @@ absl::StatusOr<PerPlane<PlaneRow>> PlaneRowsOf(Format format, int64_t dim, int b
     return Invalid("format: got ", static_cast<int>(format), ", needs a value of kvcache::Format");
   }
   const CodecTraits& traits = InfoOf(format).traits;
-  const Record& record = InfoOf(format).record;
+  const Packing& packing = InfoOf(format).packing;
   if (block_size == 0) block_size = traits.block_size;
   if (block_size != traits.block_size) {
     if (!traits.microscaled) {
@@ -37,11 +37,11 @@ absl::StatusOr<PerPlane<PlaneRow>> PlaneRowsOf(Format format, int64_t dim, int b
       return Invalid("block_size: got ", block_size, ", needs 16, 32, 64 or 128");
     }
   }
-  if (record.dim != 0 && dim != record.dim) {
-    return Invalid("dim: got ", dim, ", but ", format, " needs ", record.dim);
+  if (packing.dim != 0 && dim != packing.dim) {
+    return Invalid("dim: got ", dim, ", but ", format, " needs ", packing.dim);
   }
   const int multiple = std::max(block_size, codec::kChunkValues);
-  const int64_t coded = dim - record.tail;
+  const int64_t coded = dim - packing.tail;
   if (dim <= 0 || dim > kMaxDim || coded % multiple != 0) {
     return Invalid("dim: got ", dim, ", but ", format, " needs a multiple of ", multiple, " from ",
                    multiple, " to ", kMaxDim);
@@ -52,11 +52,11 @@ absl::StatusOr<PerPlane<PlaneRow>> PlaneRowsOf(Format format, int64_t dim, int b
                              coded * traits.code_bits / 8 / SizeOf(traits.code_dtype)};
   if (block_size != 0) {
     rows[PlaneKind::kBlockScales] = {traits.block_scale_dtype,
-                                     (record.inline_scales ? coded : dim) / block_size};
+                                     (packing.inline_scales ? coded : dim) / block_size};
   }
   if (traits.outer_scale == OuterScale::kPerRow) rows[PlaneKind::kRowScales] = {DType::kFp32, 1};
   if (traits.refined) rows[PlaneKind::kRefinement] = {DType::kUint8, coded / 4};
-  if (record.tail != 0) rows[PlaneKind::kTail] = {DType::kBf16, record.tail};
+  if (packing.tail != 0) rows[PlaneKind::kTail] = {DType::kBf16, packing.tail};
   return rows;
 }
 

@@ -122,8 +122,8 @@ def calls():
     def read(kind):
         return lambda a, b, c: kvcache.dequantize(layout, pages, kind(a, b, c))
 
-    def compress_store(pages, table, state_table, kv, offsets, starts, ratio, drafts):
-        batch = {"offsets": offsets, "starts": starts, "ratio": ratio, "drafts": drafts}
+    def compress_store(pages, table, state_table, kv, offsets, starts, ratio, unsettled):
+        batch = {"offsets": offsets, "starts": starts, "ratio": ratio, "unsettled": unsettled}
         kvcache.compress_store(
             layout, pages, table, kv, rows, state=(state, state_pages, state_table), **batch
         )

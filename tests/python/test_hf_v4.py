@@ -134,7 +134,7 @@ def write(cache, plan, batch, model, site, step):
         ),
         offsets=batch.offsets,
         starts=batch.starts,
-        drafts=batch.unsettled,
+        unsettled=batch.unsettled,
         ratio=cache.groups[group].ratio,
         overlap=name != "hca",
         bias=module.position_bias.to(cache.device),

@@ -45,7 +45,7 @@ BACKEND_TEST("Channels are fused into a store and undone on read, in every forma
   const bool per_head = GENERATE(false, true);
   CAPTURE(Name(format), dim, per_head);
   Random random(dim);
-  const int64_t heads = InfoOf(format).record.dim == 0 ? 3 : 1;
+  const int64_t heads = InfoOf(format).packing.dim == 0 ? 3 : 1;
   ModelPages model({.format = format, .dim = dim, .heads = heads, .rows_per_page = 4}, 2, device);
   const Tables tables(per_head ? Shape{heads, dim} : Shape{dim}, random, device);
   const Shape slots{6, 1, 3, -1};

@@ -55,7 +55,7 @@ BACKEND_TEST("All 65,536 bf16 and fp16 inputs encode as the reference says", "[c
   for (const DType dtype : {DType::kBf16, DType::kFp16}) {
     // A NaN's payload survives only a conversion that has room for it.
     Floats values = EveryValue(dtype);
-    if (dtype == DType::kFp16 && (format == Format::kBf16 || InfoOf(format).record.tail != 0)) {
+    if (dtype == DType::kFp16 && (format == Format::kBf16 || InfoOf(format).packing.tail != 0)) {
       std::ranges::replace_if(values, [](float value) { return std::isnan(value); }, NAN);
     }
     CheckAgainstReference(format, values, dtype, dim, device);

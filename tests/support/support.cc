@@ -96,7 +96,7 @@ int64_t Between(int64_t low, int64_t high, Random& random) {
 }
 
 int64_t DimFor(Format format, int64_t dim) {
-  return InfoOf(format).record.dim != 0 ? InfoOf(format).record.dim : dim;
+  return InfoOf(format).packing.dim != 0 ? InfoOf(format).packing.dim : dim;
 }
 
 Scale ScaleFor(Format format, double scale) {

@@ -259,7 +259,7 @@ typedef struct {
   size_t size;
   const kvcache_tensor* offsets;
   const kvcache_tensor* starts;
-  const kvcache_tensor* drafts;
+  const kvcache_tensor* unsettled;
 } kvcache_compress_batch;
 
 /* For unquantized entries, give `out` the format "fp32" or "bf16", and the entries as its codes. */

@@ -70,7 +70,7 @@ struct Batch {
   TensorView lengths;    // [sequences], new tokens included.
   TensorView offsets;    // [sequences + 1]: where each sequence's new tokens are in the batch.
   TensorView starts;     // [sequences]: the position of the first of them.
-  TensorView unsettled;  // [sequences]: what CompressStore takes as `drafts`.
+  TensorView unsettled;  // [sequences]: for CompressStore.
   TensorView positions;  // int64 [tokens]
   std::vector<Group> groups;
 

@@ -50,9 +50,9 @@ KVCACHE_API int64_t FirstStatePosition(const Compressor& compressor, int64_t len
 struct CompressBatch {
   TensorView offsets;  // [sequences + 1]: sequence i has rows [offsets[i], offsets[i + 1]) of kv.
   TensorView starts;   // [sequences]: the position of the first of them.
-  // [sequences]: how many of the last tokens may yet be rejected. Enough state is kept to go on
-  // from any of them: to roll back, pass a smaller start next time.
-  std::optional<TensorView> drafts{};
+  // [sequences]: how many of the last tokens a later call may go back over, such as drafts. Enough
+  // state is kept to go on from any of them: to roll back, pass a smaller start next time.
+  std::optional<TensorView> unsettled{};
 };
 
 // Stores every entry that the batch completes, at position i of its sequence in `entries`. `state`

@@ -21,7 +21,7 @@ KVCACHE_API absl::StatusOr<HeadOrder> ParseHeadOrder(std::string_view name);
 
 struct LayoutSpec {
   Format format = Format::kFp8;
-  int64_t dim = 0;  // Values in a row, which is one head of one token. 0 for a record's own.
+  int64_t dim = 0;  // Values in a row, which is one head of one token. 0 for a format's only one.
   int64_t heads = 1;
   int64_t rows_per_page = 64;
   HeadOrder head_order = HeadOrder::kNhd;

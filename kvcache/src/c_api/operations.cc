@@ -166,7 +166,7 @@ kvcache_status kvcache_compress_store(const kvcache_paged_rows* entries,
     Check(CompressStore(PagedFrom("entries", entries), PagedFrom("state", state), From("kv", kv),
                         From("gate", gate), From(compressor),
                         {From("offsets", given.offsets), From("starts", given.starts),
-                         Optional("drafts", given.drafts)},
+                         Optional("unsettled", given.unsettled)},
                         From(launch), From(options)));
   });
 }

@@ -96,9 +96,9 @@ absl::Status PlanBatch(const CompressBatch& batch, Device device, CompressJob& j
   KVCACHE_ASSIGN_OR_RETURN(job.offsets,
                            PerSequence("offsets", batch.offsets, job.sequences + 1, device));
   KVCACHE_ASSIGN_OR_RETURN(job.starts, PerSequence("starts", batch.starts, job.sequences, device));
-  if (batch.drafts.has_value()) {
-    KVCACHE_ASSIGN_OR_RETURN(job.drafts,
-                             PerSequence("drafts", *batch.drafts, job.sequences, device));
+  if (batch.unsettled.has_value()) {
+    KVCACHE_ASSIGN_OR_RETURN(job.unsettled,
+                             PerSequence("unsettled", *batch.unsettled, job.sequences, device));
   }
   return absl::OkStatus();
 }

@@ -83,8 +83,8 @@ __device__ __forceinline__ void FinishEntry(const CompressArguments& arguments, 
   lane.block_max[0] = codec::MaxMagnitude<codec::kChunkValues>(lane.x);
   const LaneTarget target{address, column, coding.scale.At(0), nullptr};
   switch (coding.format) {
-#define KVCACHE_CASE(id, name, codec_type, record) \
-  case Format::id:                                 \
+#define KVCACHE_CASE(id, name, codec_type, packing) \
+  case Format::id:                                  \
     return EncodeEntry<FormatSpec<Format::id>, kAllOptions>(lane, seat, stores, coding, target);
     KVCACHE_FORMATS(KVCACHE_CASE)
 #undef KVCACHE_CASE

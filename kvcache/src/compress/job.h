@@ -48,7 +48,7 @@ struct CompressJob {
   uint32_t sequences = 1;
   Indices offsets;
   Indices starts;
-  Indices drafts;
+  Indices unsettled;
   PageView entry_pages;
   PageTable entry_table;
   PageView state_pages;
@@ -128,7 +128,7 @@ struct CompressJob {
 
   // The first of the span's positions that a later call can need.
   KVCACHE_HD uint32_t FirstKept(const Span& span) const {
-    const int64_t unsure = drafts.data != nullptr ? drafts.At(0, span.sequence) : 0;
+    const int64_t unsure = unsettled.data != nullptr ? unsettled.At(0, span.sequence) : 0;
     const uint32_t sure =
         unsure >= span.end ? 0 : span.end - static_cast<uint32_t>(unsure > 0 ? unsure : 0);
     const uint32_t window = WindowOf(sure);

@@ -98,9 +98,9 @@ class GroupList {
 
  private:
   Format DefaultFormat() const {
-    const Format record = model_.family == kLatent ? Format::kMlaFp8 : Format::kDsv4Fp8;
-    return model_.family != kHeads && model_.dim == InfoOf(record).record.dim ? record
-                                                                              : Format::kFp8;
+    const Format native = model_.family == kLatent ? Format::kMlaFp8 : Format::kDsv4Fp8;
+    return model_.family != kHeads && model_.dim == InfoOf(native).packing.dim ? native
+                                                                               : Format::kFp8;
   }
 
   void Add(std::string name, const CacheGroup& group, std::initializer_list<LayerKind> kinds) {

@@ -49,7 +49,7 @@ absl::StatusOr<DenseCodes> CodesOf(const Quantized& quantized) {
   int64_t dim = std::min(codes->shape[codes->rank - 1], 2 * kMaxDim);
   if (static_cast<size_t>(quantized.format) < kFormats.size()) {
     const FormatInfo& info = InfoOf(quantized.format);
-    dim = dim * (info.traits.code_bits == 4 ? 2 : 1) + info.record.tail;
+    dim = dim * (info.traits.code_bits == 4 ? 2 : 1) + info.packing.tail;
   }
   KVCACHE_RETURN_IF_ERROR(CheckedPlaneRows(quantized, dim).status());
   return DenseCodes{*codes, {quantized.format, dim, quantized.block_size}};

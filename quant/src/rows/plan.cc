@@ -138,7 +138,7 @@ absl::StatusOr<StridedRows> ClipMaskOf(const RowFormat& row, const RowShape& sha
                                        const EncodeOptions& options) {
   if (!options.clip_mask.has_value()) return StridedRows{};
   const FormatInfo& info = InfoOf(row.format);
-  if (info.traits.code_bits != 4 || info.record.tail != 0) {
+  if (info.traits.code_bits != 4 || info.packing.tail != 0) {
     return Invalid("clip_mask: got one for ", row.format, ", but it needs a plain FP4 format");
   }
   return PlaneOf("clip_mask", *options.clip_mask, shape, {DType::kUint8, row.dim / 8}, true,

@@ -32,7 +32,7 @@ struct StepPlan {
     int32_t index = 0;  // Small, and no other live sequence's: for arrays of your own.
     int32_t start = 0;  // The position of the first new token.
     int32_t length = 0;
-    // For CompressBatch::drafts: the drafts, or the tokens since the last block boundary if that
+    // For CompressBatch: the drafts, or the tokens since the last block boundary if that
     // is to be a checkpoint.
     int32_t unsettled = 0;
   };

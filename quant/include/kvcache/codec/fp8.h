@@ -55,36 +55,30 @@ struct Fp8Static : Fp8Codes {
                                        .outer_scale = OuterScale::kStatic};
 };
 
-// DeepSeek-V3.2: a power of two for each 128 values, stored as a float.
-struct Fp8Mla {
+// A power of two for each block, at least 2^kLeastExponent, stored as E8M0 or as a float.
+template <int kBlockSize, int kLeastExponent, DType kScaleType>
+struct Fp8Blocks {
   static constexpr CodecTraits kTraits{
-      .code_dtype = DType::kE4m3, .block_size = 128, .block_scale_dtype = DType::kFp32};
+      .code_dtype = DType::kE4m3, .block_size = kBlockSize, .block_scale_dtype = kScaleType};
 
   KVCACHE_HD static Chunk<8> Encode(const float* x, float block_max, float /*scale*/,
                                     Rules /*rules*/) {
-    const uint32_t exponent = CeilToE8m0(fmaxf(block_max / kE4m3Max, 1e-4F));
-    return Fp8Codes::Multiply(x, InverseOfE8m0(exponent), exponent << 23);
+    // P2(block_max / 448) with no division: 448 is 1.75 * 2^8, and a larger mantissa carries.
+    constexpr uint32_t kLeast = 127 + kLeastExponent + 8;
+    const uint32_t carried = (BitsOf(block_max) + 0x1FFFFF) >> 23;
+    const uint32_t exponent = (carried > kLeast ? carried : kLeast) - 8;
+    return Fp8Codes::Multiply(x, InverseOfE8m0(exponent),
+                              kScaleType == DType::kFp32 ? exponent << 23 : exponent);
   }
 
   KVCACHE_HD static void Decode(const Piece<8>& piece, float /*scale*/, float* out) {
-    Fp8Codes::Decode(piece, FloatOf(piece.block_scale), out);
+    const uint32_t scale = piece.block_scale;
+    Fp8Codes::Decode(piece, kScaleType == DType::kFp32 ? FloatOf(scale) : FromE8m0(scale), out);
   }
 };
 
-// DeepSeek-V4: an E8M0 scale for each 64 values.
-struct Fp8Dsv4 {
-  static constexpr CodecTraits kTraits{
-      .code_dtype = DType::kE4m3, .block_size = 64, .block_scale_dtype = DType::kE8m0};
-
-  KVCACHE_HD static Chunk<8> Encode(const float* x, float block_max, float /*scale*/,
-                                    Rules /*rules*/) {
-    const uint32_t exponent = CeilToE8m0(Fp8Codes::ScaleFor(block_max));
-    return Fp8Codes::Multiply(x, InverseOfE8m0(exponent), exponent);
-  }
-
-  KVCACHE_HD static void Decode(const Piece<8>& piece, float /*scale*/, float* out) {
-    Fp8Codes::Decode(piece, FromE8m0(piece.block_scale), out);
-  }
-};
+// 2^-13 is the first power of two above 1e-4, and 2^-22 the first above 1e-4 / 448.
+using Fp8Mla = Fp8Blocks<128, -13, DType::kFp32>;
+using Fp8Dsv4 = Fp8Blocks<64, -22, DType::kE8m0>;
 
 }  // namespace kvcache::codec

@@ -35,10 +35,10 @@ struct Row {
   static constexpr bool kSearchable = Spec::kTraits.searchable;
   static constexpr uint32_t kBlockShift = Log2(Spec::kTraits.block_size);
   static constexpr uint32_t kScaleBytes = SizeOf(Spec::kTraits.block_scale_dtype);
-  static constexpr bool kHasTail = Spec::kRecord.tail != 0;
+  static constexpr bool kHasTail = Spec::kPacking.tail != 0;
   static constexpr bool kKeepsNan = !kScaled || kHasTail;
-  static constexpr bool kInlineScales = Spec::kRecord.inline_scales;
-  static constexpr uint32_t kTailStart = Spec::kRecord.dim - Spec::kRecord.tail;
+  static constexpr bool kInlineScales = Spec::kPacking.inline_scales;
+  static constexpr uint32_t kTailStart = Spec::kPacking.dim - Spec::kPacking.tail;
 
   KVCACHE_HD static bool InTail(uint32_t column) {
     if constexpr (kHasTail) return column >= kTailStart;

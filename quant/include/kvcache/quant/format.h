@@ -11,8 +11,8 @@
 
 namespace kvcache {
 
-// How a format's row departs from "every value through the codec, each plane by itself".
-struct Record {
+// How a format departs from "any width, every value through the codec, each plane by itself".
+struct Packing {
   int dim = 0;   // The only width it takes, or 0 for any.
   int tail = 0;  // Last values of a row that stay bf16, stored right after the row's codes.
   // Block scales sit between codes and tail. If not, their plane has zeros for the tail's blocks.
@@ -20,27 +20,27 @@ struct Record {
   int page_multiple = 16;  // A page's size is rounded up to this.
 };
 
-// The one list of formats: enumerator, name, codec, record. Append only: the order is ABI.
+// The one list of formats: enumerator, name, codec, packing. Append only: the order is ABI.
 // clang-format off
 #define KVCACHE_FORMATS(X)                                                            \
-  X(kFp8,          "fp8",           Fp8,          Record())                           \
-  X(kFp8Pow2,      "fp8_pow2",      Fp8Pow2,      Record())                           \
-  X(kFp8Static,    "fp8_static",    Fp8Static,    Record())                           \
-  X(kBf16,         "bf16",          Bf16,         Record())                           \
-  X(kFp16,         "fp16",          Fp16,         Record())                           \
-  X(kFp32,         "fp32",          Fp32,         Record())                           \
-  X(kNvfp4,        "nvfp4",         Nvfp4,        Record())                           \
-  X(kNvfp4Static,  "nvfp4_static",  Nvfp4Static,  Record())                           \
-  X(kNvfp4Refined, "nvfp4_refined", Nvfp4Refined, Record())                           \
-  X(kMxfp4,        "mxfp4",         Mxfp4,        Record())                           \
-  X(kKvfp4,        "kvfp4",         Kvfp4,        Record())                           \
-  X(kMlaFp8,       "mla_fp8",       Fp8Mla,       (Record{576, 64, true}))            \
-  X(kDsv4Fp8,      "dsv4_fp8",      Fp8Dsv4,      (Record{512, 64, false, 576}))      \
-  X(kDsv4Nvfp4,    "dsv4_nvfp4",    Nvfp4Dsv4,    (Record{512, 64}))
+  X(kFp8,          "fp8",           Fp8,          Packing())                          \
+  X(kFp8Pow2,      "fp8_pow2",      Fp8Pow2,      Packing())                          \
+  X(kFp8Static,    "fp8_static",    Fp8Static,    Packing())                          \
+  X(kBf16,         "bf16",          Bf16,         Packing())                          \
+  X(kFp16,         "fp16",          Fp16,         Packing())                          \
+  X(kFp32,         "fp32",          Fp32,         Packing())                          \
+  X(kNvfp4,        "nvfp4",         Nvfp4,        Packing())                          \
+  X(kNvfp4Static,  "nvfp4_static",  Nvfp4Static,  Packing())                          \
+  X(kNvfp4Refined, "nvfp4_refined", Nvfp4Refined, Packing())                          \
+  X(kMxfp4,        "mxfp4",         Mxfp4,        Packing())                          \
+  X(kKvfp4,        "kvfp4",         Kvfp4,        Packing())                          \
+  X(kMlaFp8,       "mla_fp8",       Fp8Mla,       (Packing{576, 64, true}))           \
+  X(kDsv4Fp8,      "dsv4_fp8",      Fp8Dsv4,      (Packing{512, 64, false, 576}))     \
+  X(kDsv4Nvfp4,    "dsv4_nvfp4",    Nvfp4Dsv4,    (Packing{512, 64}))
 // clang-format on
 
 enum class Format : uint8_t {
-#define KVCACHE_ENUMERATOR(id, name, codec_type, record) id,
+#define KVCACHE_ENUMERATOR(id, name, codec_type, packing) id,
   KVCACHE_FORMATS(KVCACHE_ENUMERATOR)
 #undef KVCACHE_ENUMERATOR
 };
@@ -49,12 +49,12 @@ struct FormatInfo {
   Format format;
   std::string_view name;
   CodecTraits traits;
-  Record record;
+  Packing packing;
 };
 
 inline constexpr std::array kFormats{
-#define KVCACHE_INFO(id, name, codec_type, record) \
-  FormatInfo{Format::id, name, codec::codec_type::kTraits, record},
+#define KVCACHE_INFO(id, name, codec_type, packing) \
+  FormatInfo{Format::id, name, codec::codec_type::kTraits, packing},
     KVCACHE_FORMATS(KVCACHE_INFO)
 #undef KVCACHE_INFO
 };
@@ -66,12 +66,12 @@ constexpr std::string_view Name(Format format) { return InfoOf(format).name; }
 template <Format kFormat>
 struct FormatSpec;
 
-#define KVCACHE_SPEC(id, name, codec_type, record)         \
+#define KVCACHE_SPEC(id, name, codec_type, packing)        \
   template <>                                              \
   struct FormatSpec<Format::id> {                          \
     using Codec = codec::codec_type;                       \
     static constexpr CodecTraits kTraits = Codec::kTraits; \
-    static constexpr Record kRecord = record;              \
+    static constexpr Packing kPacking = packing;           \
   };
 KVCACHE_FORMATS(KVCACHE_SPEC)
 #undef KVCACHE_SPEC
@@ -80,8 +80,8 @@ KVCACHE_FORMATS(KVCACHE_SPEC)
 template <class Visitor>
 decltype(auto) VisitFormat(Format format, const Visitor& visit) {
   switch (format) {
-#define KVCACHE_CASE(id, name, codec_type, record) \
-  case Format::id:                                 \
+#define KVCACHE_CASE(id, name, codec_type, packing) \
+  case Format::id:                                  \
     return visit(FormatSpec<Format::id>{});
     KVCACHE_FORMATS(KVCACHE_CASE)
 #undef KVCACHE_CASE
