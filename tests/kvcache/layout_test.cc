@@ -26,6 +26,10 @@ TEST_CASE("Pages cost their stated bytes", "[layout]") {
       {{kDsv4Fp8}, 584, 37440},
       {{kDsv4Fp8, 512, 1, 2}, 584, 1728},
       {{kDsv4Nvfp4}, 384, 24576},
+      {{kDsv41Fp8}, 528, 33792},
+      {{kDsv41Fp8, 512, 1, 2}, 528, 1536},
+      {{kDsv41Fp4}, 288, 18432},
+      {{kDsv41Fp4, 512, 1, 2}, 288, 768},
   }));
   const PageLayout layout = Must(PageLayout::Create(spec));
   CHECK(layout.bytes_per_token() == token_bytes);

@@ -69,8 +69,8 @@ class Encoder {
 
   void Row(std::vector<float> row) {
     if (format_ == kBf16 || format_ == kFp16 || format_ == kFp32) return Unscaled(row, kCodes);
-    const bool record = format_ == kMlaFp8 || format_ == kDsv4Fp8 || format_ == kDsv4Nvfp4;
-    const std::span<float> coded(row.data(), row.size() - (record ? 64 : 0));
+    const bool has_tail = format_ == kMlaFp8 || format_ == kDsv4Fp8 || format_ == kDsv4Nvfp4;
+    const std::span<float> coded(row.data(), row.size() - (has_tail ? 64 : 0));
     if (format_ == kNvfp4 || format_ == kNvfp4Refined) {
       ZeroIfNotFinite(coded);
       options_.scale = std::max(Largest(coded), 1e-8F) / 2688;
@@ -81,8 +81,8 @@ class Encoder {
       ZeroIfNotFinite(coded.subspan(start, size));
       Block(coded.subspan(start, size));
     }
-    if (record) Unscaled(std::span(row).last(64), kTail);
-    if (record && format_ != kMlaFp8) {
+    if (has_tail) Unscaled(std::span(row).last(64), kTail);
+    if (has_tail && format_ != kMlaFp8) {
       out_.planes[kBlockScales].resize(out_.planes[kBlockScales].size() + 64 / size);
     }
   }
@@ -93,7 +93,7 @@ class Encoder {
     if (format_ == kFp8 || format_ == kFp8Pow2 || format_ == kFp8Static) return dim;
     if (format_ == kMlaFp8) return 128;
     if (format_ == kDsv4Fp8) return 64;
-    return format_ == kMxfp4 ? 32 : 16;
+    return format_ == kMxfp4 || format_ == kDsv41Fp8 ? 32 : 16;
   }
 
   void ZeroIfNotFinite(std::span<float> values) {
@@ -124,10 +124,15 @@ class Encoder {
         return Fp8(block, FloatScale(kBlockScales, PowerOfTwoAtLeast(std::max(a / 448, 1e-4F))));
       case kDsv4Fp8:
         return Fp8(block, ExponentScale(std::max(a, 1e-4F) / 448));
+      case kDsv41Fp8:
+        return Fp8(block, ExponentScale(std::max(a / 448, 1e-4F)));
+      case kDsv41Fp4:
+        out_.planes[kBlockScales].push_back(E4m3(std::clamp(a / 6, 0x1p-9F, 448.0F)));
+        return Divided(block, E4m3Value(out_.planes[kBlockScales].back()), Ties::kEven);
       case kMxfp4:
-        return Mx(block, ExponentScale(std::max(a / 6, 0x1p-127F)), Ties::kTowardZero);
+        return Divided(block, ExponentScale(std::max(a / 6, 0x1p-127F)), Ties::kTowardZero);
       case kKvfp4:
-        return Mx(block, ExponentScale(std::max(a / 6, 1e-10F)), Ties::kAwayFromZero);
+        return Divided(block, ExponentScale(std::max(a / 6, 1e-10F)), Ties::kAwayFromZero);
       default:
         return Nvfp4(block, a, format_ == kDsv4Nvfp4 ? 1 : options_.scale);
     }
@@ -157,7 +162,7 @@ class Encoder {
     out_.planes[kind].back() |= value << shift;
   }
 
-  void Mx(std::span<const float> block, float s, Ties own_ties) {
+  void Divided(std::span<const float> block, float s, Ties own_ties) {
     for (size_t i = 0; i < block.size(); ++i) {
       const uint8_t code =
           E2m1(block[i] / s, options_.ties == Ties::kDefault ? own_ties : options_.ties);
@@ -238,12 +243,12 @@ void Place(const LayoutSpec& spec, int64_t page_bytes, int64_t slot, int64_t hea
                                                            : head * rows + slot % rows;
   int64_t start = slot / rows * page_bytes;
   const auto put = [&](std::initializer_list<PlaneKind> interleaved) {
-    std::vector<uint8_t> record;
+    std::vector<uint8_t> bytes;
     for (const PlaneKind kind : interleaved) {
-      record.insert(record.end(), row.planes[kind].begin(), row.planes[kind].end());
+      bytes.insert(bytes.end(), row.planes[kind].begin(), row.planes[kind].end());
     }
-    std::ranges::copy(record, pages.begin() + start + index * std::ssize(record));
-    start += rows * spec.heads * std::ssize(record);
+    std::ranges::copy(bytes, pages.begin() + start + index * std::ssize(bytes));
+    start += rows * spec.heads * std::ssize(bytes);
   };
   if (spec.format == kMlaFp8) return put({kCodes, kBlockScales, kTail});
   put({kCodes, kTail});

@@ -262,6 +262,10 @@ void AddRowCases(std::vector<Case>& cases) {
   add("store.mla_fp8.pages", 0.90, TimeStore, {kMlaFp8});
   add("store.dsv4_fp8.pages", 0.90, TimeStore, {kDsv4Fp8});
   add("dequantize.dsv4_fp8.pages", 0.90, TimeDequantize, {kDsv4Fp8});
+  add("store.dsv41_fp8.pages", 0, TimeStore, {kDsv41Fp8});
+  add("dequantize.dsv41_fp8.pages", 0, TimeDequantize, {kDsv41Fp8});
+  add("store.dsv41_fp4.pages", 0, TimeStore, {kDsv41Fp4});
+  add("dequantize.dsv41_fp4.pages", 0, TimeDequantize, {kDsv41Fp4});
 }
 
 }  // namespace kvcache::tools

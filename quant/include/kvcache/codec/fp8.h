@@ -80,5 +80,6 @@ struct Fp8Blocks {
 // 2^-13 is the first power of two above 1e-4, and 2^-22 the first above 1e-4 / 448.
 using Fp8Mla = Fp8Blocks<128, -13, DType::kFp32>;
 using Fp8Dsv4 = Fp8Blocks<64, -22, DType::kE8m0>;
+using Fp8Dsv41 = Fp8Blocks<32, -13, DType::kE8m0>;
 
 }  // namespace kvcache::codec

@@ -108,4 +108,28 @@ using Nvfp4Static = Nvfp4Family<OuterScale::kStatic, false>;
 using Nvfp4Refined = Nvfp4Family<OuterScale::kPerRow, true>;
 using Nvfp4Dsv4 = Nvfp4Family<OuterScale::kNone, false>;
 
+// DeepSeek-V4.1 reads as Nvfp4Dsv4 does. Its block scale is never 0, and it divides by it: a
+// product with the reciprocal would send some ties the other way.
+struct Fp4Dsv41 : Nvfp4Dsv4 {
+  static constexpr CodecTraits kTraits{
+      .code_bits = 4, .block_size = 16, .block_scale_dtype = DType::kE4m3};
+
+  KVCACHE_HD static Chunk<4> Encode(const float* x, float block_max, float /*scale*/,
+                                    Rules /*rules*/) {
+    Chunk<4> chunk{.block_scale = ToE4m3(fmaxf(block_max / kE2m1Max, 0x1p-9F))};
+    const float divisor = FromE4m3(chunk.block_scale);
+    chunk.multiplier = 1 / divisor;
+    // The reciprocal to 45 bits, which gives the quotient's code. Both terms are positive, so that
+    // a zero keeps its sign.
+    const float high = FloatOf(BitsOf(chunk.multiplier) - 1);
+    const float low = fmaf(-divisor, high, 1) * high;
+    float quotients[kChunkValues];
+    KVCACHE_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) quotients[i] = fmaf(x[i], high, x[i] * low);
+    chunk.codes = {{ToE2m1x8<false>(quotients, 1, Ties::kEven),
+                    ToE2m1x8<false>(quotients + 8, 1, Ties::kEven)}};
+    return chunk;
+  }
+};
+
 }  // namespace kvcache::codec

@@ -36,7 +36,9 @@ struct Packing {
   X(kKvfp4,        "kvfp4",         Kvfp4,        Packing())                          \
   X(kMlaFp8,       "mla_fp8",       Fp8Mla,       (Packing{576, 64, true}))           \
   X(kDsv4Fp8,      "dsv4_fp8",      Fp8Dsv4,      (Packing{512, 64, false, 576}))     \
-  X(kDsv4Nvfp4,    "dsv4_nvfp4",    Nvfp4Dsv4,    (Packing{512, 64}))
+  X(kDsv4Nvfp4,    "dsv4_nvfp4",    Nvfp4Dsv4,    (Packing{512, 64}))                 \
+  X(kDsv41Fp8,     "dsv41_fp8",     Fp8Dsv41,     (Packing{512, 0, false, 512}))      \
+  X(kDsv41Fp4,     "dsv41_fp4",     Fp4Dsv41,     (Packing{512, 0, false, 256}))
 // clang-format on
 
 enum class Format : uint8_t {
