@@ -71,6 +71,12 @@ absl::StatusOr<Device> ParseDevice(std::string_view name) {
   return Invalid("device: got \"", name, "\", needs cpu, cuda or cuda:N");
 }
 
+absl::StatusOr<DType> ParseDType(std::string_view name) {
+  std::array<std::string_view, static_cast<size_t>(DType::kE8m0) + 1> names;
+  for (size_t i = 0; i < names.size(); ++i) names[i] = Name(static_cast<DType>(i));
+  return Parse<DType>("dtype", name, names);
+}
+
 absl::StatusOr<Format> ParseFormat(std::string_view name) {
   std::array<std::string_view, kFormats.size()> names;
   for (size_t i = 0; i < names.size(); ++i) names[i] = kFormats[i].name;

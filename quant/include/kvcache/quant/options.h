@@ -95,6 +95,9 @@ KVCACHE_API absl::StatusOr<PerPlane<PlaneRow>> PlaneRowsOf(Format format, int64_
 // "cpu", "cuda" or "cuda:N".
 KVCACHE_API absl::StatusOr<Device> ParseDevice(std::string_view name);
 
+// The inverse of Name, such as "bfloat16".
+KVCACHE_API absl::StatusOr<DType> ParseDType(std::string_view name);
+
 // Each takes the lower-case name, such as "fp8_pow2", "toward_zero" or "quick".
 KVCACHE_API absl::StatusOr<Format> ParseFormat(std::string_view name);
 KVCACHE_API absl::StatusOr<Ties> ParseTies(std::string_view name);
