@@ -120,7 +120,6 @@ struct Cache::State {
                             const internal::Mover::Payloads& payloads, const Call& call) {
     KVCACHE_RETURN_IF_ERROR(mover->CheckPayloads(entries, payloads.rows));
     KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(device, payloads.stream, name));
-    KVCACHE_RETURN_IF_ERROR(mover->Start());
     return WithTransfers(name, call, &payloads);
   }
 };
@@ -160,7 +159,7 @@ absl::StatusOr<Cache> Cache::Create(const CacheConfig& config) {
   if (config.memory.has_value()) {
     KVCACHE_RETURN_IF_ERROR(internal::CheckMemory(*config.memory, config.device, map.bytes));
   } else {
-    KVCACHE_ASSIGN_OR_RETURN(own_memory, Tensor::Empty(DType::kUint8, {map.bytes}, config.device));
+    KVCACHE_ASSIGN_OR_RETURN(own_memory, Tensor::Zeros(DType::kUint8, {map.bytes}, config.device));
   }
   map.PlaceIn(config.memory.value_or(own_memory.view()));
   std::vector<PoolSpec> pools(config.groups.size());
@@ -168,10 +167,6 @@ absl::StatusOr<Cache> Cache::Create(const CacheConfig& config) {
   KVCACHE_ASSIGN_OR_RETURN(PageAllocator allocator, PageAllocator::Create(pools, config.allocator));
   KVCACHE_ASSIGN_OR_RETURN(internal::BatchTensors batch, internal::BatchTensors::Create(config));
   KVCACHE_ASSIGN_OR_RETURN(FaultRecord faults, FaultRecord::Create(config.device));
-  if (!config.memory.has_value()) {
-    KVCACHE_RETURN_IF_ERROR(FillZeros(own_memory));
-    KVCACHE_RETURN_IF_ERROR(Synchronize(config.device));
-  }
 
   const uint64_t fingerprint = FingerprintOf(config.groups, map);
   auto state = std::make_unique<State>(

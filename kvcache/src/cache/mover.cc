@@ -9,7 +9,7 @@ namespace kvcache::internal {
 namespace {
 
 // The host waits only if it gets this many calls ahead of the copies.
-constexpr size_t kTurns = 64;
+constexpr int64_t kTurns = 64;
 constexpr int64_t kFirstWords = 4096;
 constexpr int64_t kMostStages = 32;
 
@@ -39,7 +39,7 @@ absl::StatusOr<std::unique_ptr<Mover>> Mover::Create(const CacheConfig& config,
     const EntryKind kind = config.groups[index].window ? EntryKind::kCheckpoint : EntryKind::kBlock;
     KVCACHE_ASSIGN_OR_RETURN(const int64_t pages, allocator.PagesInEntry(index));
     int64_t& bytes = mover->payload_bytes_[static_cast<size_t>(kind)];
-    mover->groups_.push_back({kind, pages, bytes});
+    mover->groups_.push_back({pages, bytes});
     for (const Region& region : map.groups[index]) {
       bytes += pages * region.pages.shape[0] * region.layout.page_bytes();
     }
@@ -47,8 +47,8 @@ absl::StatusOr<std::unique_ptr<Mover>> Mover::Create(const CacheConfig& config,
   if (mover->host_.bytes > 0) {
     KVCACHE_ASSIGN_OR_RETURN(mover->host_memory_,
                              Tensor::Pinned(DType::kUint8, {mover->host_.bytes}, config.device));
-    KVCACHE_RETURN_IF_ERROR(mover->Start());
   }
+  KVCACHE_RETURN_IF_ERROR(mover->Start());
   mover->host_.PlaceIn(mover->host_memory_);
   return mover;
 }
@@ -60,20 +60,20 @@ Mover::~Mover() {
 }
 
 absl::Status Mover::Start() {
-  if (!stages_.empty()) return absl::OkStatus();
   KVCACHE_ASSIGN_OR_RETURN(staging_, Staging::Create(device_, kTurns, kFirstWords));
   KVCACHE_ASSIGN_OR_RETURN(caller_, Event::Create(device_));
-  if (device_.is_cuda() && stream_ == nullptr) {
+  if (device_.is_cuda()) {
+    KVCACHE_ASSIGN_OR_RETURN(ids_.emplace_back(),
+                             Tensor::Empty(DType::kInt32, {16 * kFirstWords}, device_));
     KVCACHE_ASSIGN_OR_RETURN(stream_, cuda::OnDevice(device_, cuda::CreateStream));
   }
   int64_t layers = 1;
   for (const std::vector<Region>& group : map_.groups)
     layers = std::max(layers, group[0].pages.shape[0]);
-  std::vector<Event> stages(std::min(layers, kMostStages));
-  for (Event& stage : stages) {
+  stages_.resize(std::min(layers, kMostStages));
+  for (Event& stage : stages_) {
     KVCACHE_ASSIGN_OR_RETURN(stage, Event::Create(device_));
   }
-  stages_ = std::move(stages);
   return absl::OkStatus();
 }
 
@@ -112,12 +112,11 @@ absl::StatusOr<TensorView> Mover::Upload(const Transfers& transfers) {
     }
   }
   if (!device_.is_cuda()) return TensorView(words, DType::kInt32, {count, 2});
-  if (2 * count > ids_.view().shape[0]) {
-    outgrown_.push_back(std::move(ids_));
-    KVCACHE_ASSIGN_OR_RETURN(
-        ids_, Tensor::Empty(DType::kInt32, {std::max(4 * count, 16 * kFirstWords)}, device_));
+  if (2 * count > ids_.back().view().shape[0]) {
+    KVCACHE_ASSIGN_OR_RETURN(Tensor larger, Tensor::Empty(DType::kInt32, {4 * count}, device_));
+    ids_.push_back(std::move(larger));
   }
-  const TensorView ids(ids_.view().data, DType::kInt32, {count, 2}, device_);
+  const TensorView ids(ids_.back().view().data, DType::kInt32, {count, 2}, device_);
   KVCACHE_RETURN_IF_ERROR(Copy(ids, TensorView(words, DType::kInt32, {count, 2}), stream_));
   return ids;
 }

@@ -16,9 +16,6 @@ class Mover {
   Mover& operator=(const Mover&) = delete;
   ~Mover();
 
-  // Makes the stream and its buffers, unless they are there. With a host pool, Create does it.
-  absl::Status Start();
-
   // The caller's side of an export or an import.
   struct Payloads {
     TensorView rows;
@@ -41,13 +38,13 @@ class Mover {
 
  private:
   struct Group {
-    EntryKind kind;
     int64_t entry_pages;
     int64_t payload_offset;
   };
 
   explicit Mover(const MemoryMap& map) : device_(map.memory.device), map_(map) {}
 
+  absl::Status Start();
   // Of int32 [moves, 2]: the device's page and the far one.
   absl::StatusOr<TensorView> Upload(const Transfers& transfers);
   absl::Status CopyHostPages(size_t group, const TensorView& moves, bool inward, int64_t stage,
@@ -64,8 +61,7 @@ class Mover {
 
   Stream stream_ = nullptr;
   Staging staging_;  // A turn for each ticket.
-  Tensor ids_;
-  std::vector<Tensor> outgrown_;  // Freeing would wait for the device.
+  std::vector<Tensor> ids_;  // The last is the largest. Freeing the rest would wait for the device.
   Event caller_;
   // Loads go in stages, each a share of every group's layers. These are of the latest.
   std::vector<Event> stages_;

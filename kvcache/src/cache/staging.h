@@ -11,7 +11,7 @@ namespace kvcache::internal {
 // those before it. Turn n uses buffer n % turns.
 class Staging {
  public:
-  static absl::StatusOr<Staging> Create(Device device, size_t turns, int64_t words);
+  static absl::StatusOr<Staging> Create(Device device, int64_t turns, int64_t words);
 
   // Waits until the device is done with the turn's buffer, and grows it if need be.
   absl::StatusOr<int32_t*> Begin(uint64_t turn, int64_t words);
@@ -22,13 +22,15 @@ class Staging {
 
  private:
   struct Turn {
-    Tensor buffer;
+    int32_t* buffer;
+    int64_t words;
     Event end;
   };
 
   Device device_;
   std::vector<Turn> turns_;
-  std::vector<Tensor> outgrown_;  // Freeing pinned memory would wait for the device.
+  // The first buffers in one piece, then each larger one. Freeing any would wait for the device.
+  std::vector<Tensor> memory_;
 };
 
 }  // namespace kvcache::internal
