@@ -42,6 +42,22 @@ BACKEND_TEST("Fault: overlapping transfers", "[host][faults]") {
   CHECK(ReadHit(cache, 2, side.stream) == Floats(64 * kDim, 2));
 }
 
+BACKEND_TEST("Any number of aborted steps leave an older open one whole", "[cache]") {
+  Cache cache =
+      Must(Cache::Create({.groups = {{.keys = kRows, .num_pages = 2}}, .device = device}));
+  const Tensor rows = Filled(5, device);
+  const SideStream side(device);
+  side.Stall(400);  // The first step's staging is not read until long after the others' is written.
+  const SequenceId other = Must(cache.AddSequence());
+  const Batch batch =
+      Must(cache.Reserve({{Must(cache.AddSequence({Tokens(64, 5)})), 64}}, side.stream));
+  Must(cache.Store({}, batch.slots(), rows, {side.stream}));
+  for (int i = 0; i < 40; ++i)
+    Must(cache.Abort(Must(cache.Reserve({{other, 1}}, side.stream)).step));
+  Must(cache.Commit(batch.step));
+  CHECK(ReadHit(cache, 5, side.stream) == Floats(64 * kDim, 5));
+}
+
 BACKEND_TEST("A payload carries a block to another cache", "[host]") {
   const CacheConfig config{
       .groups = {{.keys = kRows, .values = kRows, .layers = 2, .num_pages = 2}}, .device = device};

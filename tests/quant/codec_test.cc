@@ -111,6 +111,21 @@ BACKEND_TEST("Every E2M1 tie, and its two neighbours, follows its rule", "[codec
   CheckAgainstReference(Format::kNvfp4Refined, UnderPeak(near, 2688), DType::kFp32, 128, device);
 }
 
+BACKEND_TEST("dsv41_fp4 divides: every tie and its neighbours, under every scale", "[codec]") {
+  Floats values;
+  for (uint8_t code = 1; code < 127; ++code) {
+    const float scale = E4m3Value(code);
+    Floats near{0.0F, -0.0F, -FLT_TRUE_MIN};
+    for (const float tie : {0.25F, 0.75F, 1.25F, 1.75F, 2.5F, 3.5F, 5.0F}) {
+      for (const float edge : {tie * scale, -tie * scale}) {
+        near.insert(near.end(), {edge, std::nextafter(edge, 0.0F), std::nextafter(edge, 2 * edge)});
+      }
+    }
+    std::ranges::copy(UnderPeak(near, 6 * scale), std::back_inserter(values));
+  }
+  CheckAgainstReference(Format::kDsv41Fp4, values, DType::kFp32, 512, device);
+}
+
 BACKEND_TEST("Every block size of the MX formats matches the reference", "[codec]") {
   const Format format = GENERATE(Format::kMxfp4, Format::kKvfp4);
   const int block_size = GENERATE(16, 32, 64, 128);

@@ -2,7 +2,8 @@
 
 // Makes a step's tensors on the device, from a few words for each sequence and the table entries
 // that changed. Each sequence has a lasting row of page ids there, which is brought up to date and
-// then copied out in the batch's order. Both back ends run this code.
+// then copied out in the batch's order. The same launch clears the step's new pages, since a launch
+// is most of what a step costs the host. Both back ends run this code.
 
 #include <cstdint>
 
@@ -13,7 +14,7 @@ namespace kvcache::internal {
 
 inline constexpr int kMaxBatchGroups = 16;
 
-// These two are written by the host, in pinned memory that the kernel reads in place.
+// These three are written by the host, in pinned memory that the kernel reads in place.
 struct alignas(16) StagedSequence {
   int32_t start;
   int32_t length;
@@ -32,11 +33,19 @@ struct alignas(16) StagedTable {
   int32_t rows;
 };
 
+// One page, in every layer of a region.
+struct alignas(16) StagedClear {
+  char* page;
+  int64_t layer_stride;
+  uint32_t layers;
+  uint32_t page_bytes;
+};
+
+// It never changes, and stays on the device.
 struct BatchGroupJob {
   codec::Divider ratio;
   codec::Divider rows_per_page;
   int64_t columns;
-  int32_t csr_total;
   int32_t* lasting;  // [rows, columns]
   int32_t* extents;  // [sequences, 2]: the part of each row of the page table that may not be -1.
   int64_t* slots;
@@ -51,6 +60,8 @@ struct BatchJob {
   const int32_t* staged;
   const StagedSequence* sequences;
   const StagedTable* tables;  // [groups, count]
+  const StagedClear* clears;
+  int32_t clear_count;
   int32_t count;
   int32_t tokens;
   // How far the tensors hold anything but padding, in this batch or the last. `touched` is not 0.
@@ -63,7 +74,8 @@ struct BatchJob {
   int32_t* starts;
   int32_t* unsettled;
   int64_t* positions;
-  BatchGroupJob groups[kMaxBatchGroups];
+  const BatchGroupJob* groups;
+  int32_t csr_totals[kMaxBatchGroups];
 };
 
 // The work for place `i` of the batch in one group, shared by `lanes` workers. All must have done
@@ -73,6 +85,7 @@ class BatchPlace {
   KVCACHE_HD BatchPlace(const BatchJob& job, int32_t i, int32_t group, int32_t lane, int32_t lanes)
       : job_(job),
         group_(job.groups[group]),
+        csr_total_(job.csr_totals[group]),
         leads_(group == 0),
         i_(i),
         lane_(lane),
@@ -143,13 +156,14 @@ class BatchPlace {
       if (leads_) job_.positions[token] = 0;
     }
     for (int32_t place = job_.count + worker; place <= job_.max_sequences; place += workers) {
-      group_.csr_offsets[place] = group_.csr_total;
+      group_.csr_offsets[place] = csr_total_;
       if (leads_) job_.offsets[place] = job_.tokens;
     }
   }
 
   const BatchJob& job_;
-  const BatchGroupJob& group_;
+  BatchGroupJob group_;
+  int32_t csr_total_;
   bool leads_;  // The first group also writes what no group owns.
   int32_t i_;
   int32_t lane_;

@@ -1,6 +1,7 @@
 #include "cache/batch_tensors.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "errors.h"
 #include "rounding.h"
@@ -15,8 +16,11 @@ constexpr int64_t kMaxBatchTokens = int64_t{1} << 26;
 constexpr int64_t kMaxTableEntries = int64_t{1} << 26;
 // So that two batches that take turns both keep their rows.
 constexpr int64_t kRowsPerPlace = 2;
+// Twice the open steps, so that Reserve waits only for a device that is as far behind again.
+constexpr int64_t kTurns = int64_t{2} * PageAllocator::kMaxOpenSteps;
 constexpr int64_t kFirstStagedWords = 1 << 16;
 constexpr int64_t kSequenceWords = sizeof(StagedSequence) / sizeof(int32_t);
+constexpr int64_t kClearWords = sizeof(StagedClear) / sizeof(int32_t);
 constexpr int64_t kTableWords = sizeof(StagedTable) / sizeof(int32_t);
 
 absl::Status CheckLimit(const char* name, int64_t value, int64_t most) {
@@ -30,6 +34,11 @@ void RunOnCpu(const BatchJob& job) {
       const BatchPlace place(job, i, group, 0, 1);
       place.Update();
       place.Emit();
+    }
+  }
+  for (const StagedClear& clear : std::span(job.clears, job.clear_count)) {
+    for (uint32_t layer = 0; layer < clear.layers; ++layer) {
+      std::memset(clear.page + layer * clear.layer_stride, 0, clear.page_bytes);
     }
   }
 }
@@ -46,7 +55,8 @@ absl::Status BatchTensors::Make(T*& data, const std::vector<int64_t>& shape, boo
   return absl::OkStatus();
 }
 
-absl::Status BatchTensors::AddGroup(const CacheGroup& spec, BatchGroupJob& group) {
+absl::Status BatchTensors::AddGroup(const CacheGroup& spec) {
+  BatchGroupJob& group = groups_.emplace_back();
   const int64_t sequences = job_.max_sequences;
   group.ratio = codec::Divider(spec.ratio);
   group.rows_per_page = codec::Divider(spec.keys.rows_per_page);
@@ -79,8 +89,13 @@ absl::StatusOr<BatchTensors> BatchTensors::Create(const CacheConfig& config) {
   BatchJob& job = made.job_;
   job.max_sequences = static_cast<int32_t>(sequences);
   for (const CacheGroup& spec : config.groups) {
-    KVCACHE_RETURN_IF_ERROR(made.AddGroup(spec, job.groups[job.group_count++]));
+    KVCACHE_RETURN_IF_ERROR(made.AddGroup(spec));
   }
+  job.group_count = static_cast<int32_t>(made.groups_.size());
+  const TensorView groups(made.groups_.data(), DType::kUint8,
+                          {job.group_count * int64_t{sizeof(BatchGroupJob)}});
+  KVCACHE_ASSIGN_OR_RETURN(made.tensors_.emplace_back(), Tensor::CopyOf(groups, config.device));
+  job.groups = made.tensors_.back().data<BatchGroupJob>();
   for (int32_t** data : {&job.lengths, &job.starts, &job.unsettled}) {
     KVCACHE_RETURN_IF_ERROR(made.Make(*data, {sequences}));
   }
@@ -88,9 +103,9 @@ absl::StatusOr<BatchTensors> BatchTensors::Create(const CacheConfig& config) {
   KVCACHE_RETURN_IF_ERROR(made.Make(job.positions, {made.max_tokens_}));
   made.rows_.resize(kRowsPerPlace * sequences);
   made.seats_.reserve(sequences);
-  KVCACHE_ASSIGN_OR_RETURN(
-      made.staging_,
-      Staging::Create(config.device, PageAllocator::kMaxOpenSteps, kFirstStagedWords));
+  made.unrecorded_.reserve(PageAllocator::kMaxOpenSteps);
+  KVCACHE_ASSIGN_OR_RETURN(made.staging_,
+                           Staging::Create(config.device, kTurns, kFirstStagedWords));
   return made;
 }
 
@@ -128,10 +143,12 @@ void BatchTensors::AssignRows(const StepPlan& plan) {
   }
 }
 
-int64_t BatchTensors::WordsFor(const StepPlan& plan) const {
+int64_t BatchTensors::WordsFor(const StepPlan& plan, const MemoryMap& map) const {
   int64_t words = std::ssize(seats_) * (kSequenceWords + kTableWords * job_.group_count);
-  for (const StepPlan::Group& group : plan.groups) {
-    words += std::ssize(group.clears) + 2 * std::ssize(group.copy_to);
+  for (size_t index = 0; index < plan.groups.size(); ++index) {
+    const StepPlan::Group& group = plan.groups[index];
+    words += kClearWords * std::ssize(group.clears) * std::ssize(map.joined[index]) +
+             2 * std::ssize(group.copy_to);
     for (size_t i = 0; i < seats_.size(); ++i) {
       const StepPlan::Table& table = group.tables[i];
       words += table.end - (seats_[i].is_new ? table.first : table.changed);
@@ -140,7 +157,22 @@ int64_t BatchTensors::WordsFor(const StepPlan& plan) const {
   return words;
 }
 
-void BatchTensors::Stage(const StepPlan& plan, int32_t* words) {
+int32_t* BatchTensors::StageClears(const StepPlan& plan, const MemoryMap& map, int32_t* words) {
+  auto* next = reinterpret_cast<StagedClear*>(words);
+  job_.clears = next;
+  for (size_t group = 0; group < plan.groups.size(); ++group) {
+    for (const PageId page : plan.groups[group].clears) {
+      for (const auto& [layout, pages] : map.joined[group]) {
+        *next++ = {static_cast<char*>(pages.data) + page * pages.strides[1], pages.strides[0],
+                   static_cast<uint32_t>(pages.shape[0]), static_cast<uint32_t>(pages.shape[2])};
+      }
+    }
+  }
+  job_.clear_count = static_cast<int32_t>(next - job_.clears);
+  return reinterpret_cast<int32_t*>(next);
+}
+
+int32_t* BatchTensors::StageTables(const StepPlan& plan, int32_t* words) {
   const auto count = static_cast<int32_t>(seats_.size());
   auto* sequences = reinterpret_cast<StagedSequence*>(words);
   auto* tables = reinterpret_cast<StagedTable*>(sequences + count);
@@ -167,34 +199,55 @@ void BatchTensors::Stage(const StepPlan& plan, int32_t* words) {
         next = std::copy(table.pages + changed, table.pages + table.end, next);
       pages += table.end - table.first;
     }
-    job_.groups[index].csr_total = pages;
-    lists_[index] = next;
-    for (const auto* list : {&group.clears, &group.copy_from, &group.copy_to}) {
-      next = std::ranges::copy(*list, next).out;
-    }
+    job_.csr_totals[index] = pages;
   }
   job_.touched = std::max({job_.count, count, 1});
   job_.touched_tokens = std::max(job_.tokens, tokens);
   job_.count = count;
   job_.tokens = tokens;
+  return next;
 }
 
-absl::Status BatchTensors::Begin(const StepPlan& plan, Stream stream) {
-  ++turn_;
-  AssignRows(plan);
-  KVCACHE_ASSIGN_OR_RETURN(int32_t* words, staging_.Begin(turn_, WordsFor(plan)));
-  Stage(plan, words);
-  if (device_.is_cuda()) return cuda::Run(device_, [&] { return LaunchBatchJob(job_, stream); });
-  RunOnCpu(job_);
+absl::Status BatchTensors::Copy(const StepPlan& plan, const MemoryMap& map, int32_t* words,
+                                const Launch& launch) const {
+  const auto stage = [&](const std::vector<PageId>& ids) {
+    const TensorView staged(words, DType::kInt32, {std::ssize(ids)}, device_);
+    words = std::ranges::copy(ids, words).out;
+    return staged;
+  };
+  for (size_t group = 0; group < plan.groups.size(); ++group) {
+    if (plan.groups[group].copy_to.empty()) continue;
+    const TensorView to = stage(plan.groups[group].copy_to);
+    const TensorView from = stage(plan.groups[group].copy_from);
+    for (const auto& [layout, pages] : map.joined[group]) {
+      KVCACHE_RETURN_IF_ERROR(CopyPages(layout, pages, to, pages, from, launch));
+    }
+  }
   return absl::OkStatus();
 }
 
-BatchTensors::PageLists BatchTensors::lists(const StepPlan& plan, size_t group) const {
-  const int64_t clears = std::ssize(plan.groups[group].clears);
-  const int64_t copies = std::ssize(plan.groups[group].copy_to);
-  const TensorView all(lists_[group], DType::kInt32, {clears + 2 * copies}, device_);
-  return {all.Slice(0, 0, clears), all.Slice(0, clears, copies),
-          all.Slice(0, clears + copies, copies)};
+absl::StatusOr<const Event*> BatchTensors::Begin(const StepPlan& plan, const MemoryMap& map,
+                                                 const Launch& launch) {
+  // Aborts can use up any number of turns while an older step stays open.
+  do {
+    ++turn_;
+  } while (device_.is_cuda() && std::ranges::count(unrecorded_, &staging_.EndOf(turn_)) > 0);
+  AssignRows(plan);
+  KVCACHE_ASSIGN_OR_RETURN(int32_t* words, staging_.Begin(turn_, WordsFor(plan, map)));
+  words = StageTables(plan, StageClears(plan, map, words));
+  if (device_.is_cuda()) {
+    KVCACHE_RETURN_IF_ERROR(
+        cuda::Run(device_, [&] { return LaunchBatchJob(job_, launch.stream); }));
+  } else {
+    RunOnCpu(job_);
+  }
+  KVCACHE_RETURN_IF_ERROR(Copy(plan, map, words, launch));
+  return unrecorded_.emplace_back(&staging_.EndOf(turn_));
+}
+
+absl::Status BatchTensors::End(const Event* end, Stream stream) {
+  unrecorded_.erase(std::ranges::find(unrecorded_, end));
+  return end->Record(stream);
 }
 
 absl::StatusOr<Batch> BatchTensors::View(int64_t sequences, int64_t tokens) const {
@@ -216,7 +269,7 @@ absl::StatusOr<Batch> BatchTensors::View(int64_t sequences, int64_t tokens) cons
               view(job_.positions, {tokens}),
               {}};
   batch.groups.reserve(job_.group_count);
-  for (const BatchGroupJob& group : std::span(job_.groups, job_.group_count)) {
+  for (const BatchGroupJob& group : groups_) {
     batch.groups.push_back({view(group.slots, {tokens}),
                             view(group.page_table, {sequences, group.columns}),
                             view(group.rows, {sequences}), view(group.csr_offsets, {sequences + 1}),

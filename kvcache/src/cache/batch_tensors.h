@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "cache/batch_job.h"
+#include "cache/memory_map.h"
 #include "cache/staging.h"
 #include "kvcache/cache.h"
 
@@ -17,17 +18,13 @@ class BatchTensors {
   absl::Status Check(std::span<const Growth> batch) const;
   int64_t max_length() const { return max_length_; }
 
-  // int32 page ids in staging memory, which kernels of the cache's device can read.
-  struct PageLists {
-    TensorView clears;
-    TensorView copy_from;
-    TensorView copy_to;
-  };
-
-  // Enqueues the making of a plan's tensors. Then enqueue the work on lists(), and call End.
-  absl::Status Begin(const StepPlan& plan, Stream stream);
-  PageLists lists(const StepPlan& plan, size_t group) const;
-  absl::Status End(Stream stream) const { return staging_.EndOf(turn_).Record(stream); }
+  // Enqueues the making of a plan's tensors, and the clearing and copying of its pages. The step's
+  // staging is in use until End has recorded the event that this returns, and it has passed.
+  absl::StatusOr<const Event*> Begin(const StepPlan& plan, const MemoryMap& map,
+                                     const Launch& launch);
+  absl::Status End(const Event* end, Stream stream);
+  // Before the first step, an event that has passed.
+  const Event& latest_end() const { return staging_.EndOf(turn_); }
 
   absl::StatusOr<Batch> View(int64_t sequences, int64_t tokens) const;
 
@@ -44,19 +41,24 @@ class BatchTensors {
 
   template <class T>
   absl::Status Make(T*& data, const std::vector<int64_t>& shape, bool minus_one = false);
-  absl::Status AddGroup(const CacheGroup& spec, BatchGroupJob& group);
+  absl::Status AddGroup(const CacheGroup& spec);
   void AssignRows(const StepPlan& plan);
-  int64_t WordsFor(const StepPlan& plan) const;
-  void Stage(const StepPlan& plan, int32_t* words);
+  int64_t WordsFor(const StepPlan& plan, const MemoryMap& map) const;
+  // Each fills `words` from the start, and returns the next free one.
+  int32_t* StageClears(const StepPlan& plan, const MemoryMap& map, int32_t* words);
+  int32_t* StageTables(const StepPlan& plan, int32_t* words);
+  absl::Status Copy(const StepPlan& plan, const MemoryMap& map, int32_t* words,
+                    const Launch& launch) const;
 
   Device device_;
   int64_t max_tokens_ = 0;
   int64_t max_length_ = 0;
   std::vector<Tensor> tensors_;
+  std::vector<BatchGroupJob> groups_;
   BatchJob job_{};  // Its pointers to outputs never change.
   Staging staging_;
   uint64_t turn_ = 0;
-  std::array<const PageId*, kMaxBatchGroups> lists_{};
+  std::vector<const Event*> unrecorded_;  // Of the open steps, whose staging is not to be taken.
 
   std::vector<Row> rows_;
   std::vector<int32_t> row_of_;  // By the sequence's index. A hint, until rows_ agrees.

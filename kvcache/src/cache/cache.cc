@@ -20,6 +20,7 @@ struct Cache::State {
     StepId id;
     Stream stream;
     Ticket by_layer;  // The loads that it has not waited for.
+    const Event* end;
   };
 
   Device device;
@@ -33,10 +34,10 @@ struct Cache::State {
   std::unique_ptr<internal::Mover> mover{};
 
   std::vector<OpenStep> open{};
-  // After the work of every step that has ended, on the stream of the last of them.
-  Event ended{};
-  Stream ended_on = nullptr;
   Event handover{};
+  // After the work of every step that has ended, on the stream of the last of them.
+  const Event* ended = nullptr;
+  Stream ended_on = nullptr;
   // Once the device has refused planned work, pages may not hold what the allocator believes.
   absl::Status broken{};
 
@@ -68,33 +69,23 @@ struct Cache::State {
     auto result = call();
     if (!result.ok()) return result;
     KVCACHE_RETURN_IF_ERROR(
-        CarryOut([&] { return mover->Run(allocator.transfers(), ended, payloads); }));
+        CarryOut([&] { return mover->Run(allocator.transfers(), *ended, payloads); }));
     return result;
   }
 
   absl::Status Enqueue(const StepPlan& plan, Stream stream, Loads loads) {
     // The batch tensors and recycled pages may still be in use on another stream.
-    if (ended_on != stream) KVCACHE_RETURN_IF_ERROR(ended.HoldBack(stream));
+    if (ended_on != stream) KVCACHE_RETURN_IF_ERROR(ended->HoldBack(stream));
     if (!open.empty() && open.back().stream != stream) {
       KVCACHE_RETURN_IF_ERROR(handover.Record(open.back().stream));
       KVCACHE_RETURN_IF_ERROR(handover.HoldBack(stream));
     }
     const bool by_layer = loads == Loads::kByLayer && mover->CanWaitByLayer(plan.loads);
-    open.push_back({plan.id, stream, by_layer ? plan.loads : 0});
     KVCACHE_RETURN_IF_ERROR(
         mover->HoldBack(std::max(plan.after, by_layer ? 0 : plan.loads), stream));
-    KVCACHE_RETURN_IF_ERROR(batch.Begin(plan, stream));
-    for (size_t group = 0; group < map.groups.size(); ++group) {
-      if (plan.groups[group].clears.empty() && plan.groups[group].copy_to.empty()) continue;
-      const auto [clears, from, to] = batch.lists(plan, group);
-      for (const auto& [layout, pages] : map.joined[group]) {
-        if (clears.shape[0] > 0)
-          KVCACHE_RETURN_IF_ERROR(ClearPages(layout, pages, clears, {stream, &faults}));
-        if (to.shape[0] > 0)
-          KVCACHE_RETURN_IF_ERROR(CopyPages(layout, pages, to, pages, from, {stream, &faults}));
-      }
-    }
-    return batch.End(stream);
+    KVCACHE_ASSIGN_OR_RETURN(const Event* end, batch.Begin(plan, map, {stream, &faults}));
+    open.push_back({plan.id, stream, by_layer ? plan.loads : 0, end});
+    return absl::OkStatus();
   }
 
   template <class Call>
@@ -109,9 +100,10 @@ struct Cache::State {
     open.erase(place);
     return CarryOut([&] {
       KVCACHE_RETURN_IF_ERROR(mover->HoldBack(step.by_layer, step.stream));
-      if (ended_on != step.stream) KVCACHE_RETURN_IF_ERROR(ended.HoldBack(step.stream));
+      if (ended_on != step.stream) KVCACHE_RETURN_IF_ERROR(ended->HoldBack(step.stream));
       ended_on = step.stream;
-      return ended.Record(step.stream);
+      ended = step.end;
+      return batch.End(step.end, step.stream);
     });
   }
 
@@ -174,8 +166,8 @@ absl::StatusOr<Cache> Cache::Create(const CacheConfig& config) {
             std::move(batch), std::move(faults), internal::Logger(config.log)});
   KVCACHE_ASSIGN_OR_RETURN(state->mover,
                            internal::Mover::Create(config, state->map, state->allocator));
-  KVCACHE_ASSIGN_OR_RETURN(state->ended, Event::Create(config.device));
   KVCACHE_ASSIGN_OR_RETURN(state->handover, Event::Create(config.device));
+  state->ended = &state->batch.latest_end();
   state->open.reserve(PageAllocator::kMaxOpenSteps);
   state->logger.Log(LogLevel::kInfo,
                     absl::StrCat("cache on ", Name(config.device), ": ", state->map.bytes,
@@ -245,7 +237,7 @@ absl::StatusOr<Batch> Cache::Reserve(std::span<const Growth> batch, Stream strea
   }
   absl::StatusOr<Batch> tensors;
   KVCACHE_RETURN_IF_ERROR(state.CarryOut([&] {
-    KVCACHE_RETURN_IF_ERROR(state.mover->Run(state.allocator.transfers(), state.ended));
+    KVCACHE_RETURN_IF_ERROR(state.mover->Run(state.allocator.transfers(), *state.ended));
     KVCACHE_RETURN_IF_ERROR(state.Enqueue(**plan, stream, loads));
     tensors = state.batch.View(std::ssize(batch), (*plan)->tokens);
     return tensors.status();
