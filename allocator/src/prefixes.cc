@@ -1,5 +1,6 @@
 // Between sequences and the prefix cache: finding a prompt's prefix, and publishing blocks.
 
+#include "kvcache/allocator/hit_rule.h"
 #include "state.h"
 
 namespace kvcache {
@@ -8,39 +9,23 @@ namespace {
 
 using enum EntryKind;
 
-// In blocks.
-struct Reach {
-  int64_t hit = 0;
-  int64_t shared = 0;
-};
-
-template <class KeyAt>
-Reach ReachOf(const PrefixCache& cache, int64_t blocks, Tier deepest, const KeyAt& key_at) {
-  const auto found = [&](EntryKind kind, int64_t block) {
-    const std::optional<Tier> tier = cache.Find({kind, key_at(block)});
-    return tier.has_value() && *tier <= deepest;
-  };
-  if (!cache.Has(kBlock) && !cache.Has(kCheckpoint)) return {};
-  Reach reach{0, cache.Has(kBlock) ? 0 : blocks};
-  while (reach.shared < blocks && found(kBlock, reach.shared)) ++reach.shared;
-  reach.hit = reach.shared;
-  while (cache.Has(kCheckpoint) && reach.hit > 0 && !found(kCheckpoint, reach.hit - 1)) --reach.hit;
-  if (!cache.Has(kBlock)) reach.shared = reach.hit;
-  return reach;
-}
-
 template <class KeyAt>
 Match MatchOf(const AllocatorState& state, const Prompt& prompt, bool with_last,
               const KeyAt& key_at) {
-  const int64_t tokens = std::ssize(prompt.tokens);
-  const int64_t most = prompt.max_hit.value_or(with_last ? tokens : tokens - 1);
-  const int64_t blocks = state.block_tokens.Floor(std::clamp<int64_t>(most, 0, tokens));
-  const Reach reach = ReachOf(state.cache, blocks, Tier::kHost, key_at);
-  const int64_t on_device = state.cache.has_host()
-                                ? ReachOf(state.cache, reach.hit, Tier::kDevice, key_at).hit
-                                : reach.hit;
+  const PrefixCache& cache = state.cache;
+  if (!cache.Has(kBlock) && !cache.Has(kCheckpoint)) return {};
+  const auto reach_in = [&](Tier deepest, int64_t blocks) {
+    return ReachOf(blocks, [&](EntryKind kind, int64_t block) {
+      if (!cache.Has(kind)) return false;
+      const std::optional<Tier> tier = cache.Find({kind, key_at(block)});
+      return !tier.has_value() || *tier > deepest;
+    });
+  };
+  const auto [unbroken, hit] =
+      reach_in(Tier::kHost, state.block_tokens.Floor(MostHitTokens(prompt, with_last)));
+  const int64_t on_device = cache.has_host() ? reach_in(Tier::kDevice, hit).hit : hit;
   const int64_t size = state.block_tokens.value();
-  return {reach.hit * size, (reach.hit - on_device) * size, reach.shared * size};
+  return {hit * size, (hit - on_device) * size, (cache.Has(kBlock) ? unbroken : hit) * size};
 }
 
 // An entry of a hit, and its number in the tier that has it.

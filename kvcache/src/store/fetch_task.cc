@@ -31,14 +31,11 @@ Holdings Holdings::Of(const PageAllocator& allocator, const RecordFormat& format
   return {std::ssize(keys), held(kBlock), held(kCheckpoint)};
 }
 
-int64_t Holdings::Unbroken() const {
-  return blocks.empty() ? count : std::find(blocks.begin(), blocks.end(), false) - blocks.begin();
-}
-
-int64_t Holdings::Hit() const {
-  int64_t hit = Unbroken();
-  while (!checkpoints.empty() && hit > 0 && !checkpoints[hit - 1]) --hit;
-  return hit;
+Reach Holdings::reach() const {
+  return ReachOf(count, [&](EntryKind kind, int64_t block) {
+    const std::vector<bool>& held = kind == kBlock ? blocks : checkpoints;
+    return !held.empty() && !held[block];
+  });
 }
 
 FetchTask::FetchTask(std::shared_ptr<StoreLink> link, std::shared_ptr<RecordPool> pool, Plan plan)
@@ -46,12 +43,12 @@ FetchTask::FetchTask(std::shared_ptr<StoreLink> link, std::shared_ptr<RecordPool
       pool_(std::move(pool)),
       plan_(std::move(plan)),
       at_hand_(plan_.cached),
-      awaited_(plan_.cached.count - plan_.cached.Hit()) {}
+      awaited_(plan_.cached.count - plan_.cached.reach().hit) {}
 
 StoreFetch::Progress FetchTask::Progress() {
   const bool done = Poll() != State::kPending;
   const std::scoped_lock lock(mutex_);
-  return {done, at_hand_.Hit() * plan_.block_tokens, more_};
+  return {done, at_hand_.reach().hit * plan_.block_tokens, more_};
 }
 
 int64_t FetchTask::Awaited() {
@@ -66,13 +63,13 @@ std::optional<Arrivals> FetchTask::End() {
 }
 
 void FetchTask::Run() {
-  const int64_t hit = plan_.cached.Hit();
+  const int64_t hit = plan_.cached.reach().hit;
   Holdings offered = plan_.cached;
   for (const int64_t i : Stored(kBlock, Lacking(offered.blocks, hit, offered.count))) {
     offered.blocks[i] = true;
   }
   const std::vector<int64_t> checkpoints =
-      Stored(kCheckpoint, Lacking(offered.checkpoints, hit, offered.Unbroken()));
+      Stored(kCheckpoint, Lacking(offered.checkpoints, hit, offered.reach().unbroken));
   for (const int64_t i : checkpoints) offered.checkpoints[i] = true;
 
   // Blocks are of no use without a checkpoint, so its staging is taken first.
@@ -82,9 +79,9 @@ void FetchTask::Run() {
     const int64_t affordable = std::max<int64_t>(1, pool_->bytes() / 4 / bytes);
     checkpoint_rows =
         pool_->Take(bytes, std::min({plan_.checkpoints, std::ssize(checkpoints), affordable}));
-    if (checkpoint_rows == nullptr) return RanOutOfStaging(offered.Hit() - hit);
+    if (checkpoint_rows == nullptr) return RanOutOfStaging(offered.reach().hit - hit);
   }
-  GetBlocks(Lacking(plan_.cached.blocks, hit, offered.Hit()));
+  GetBlocks(Lacking(plan_.cached.blocks, hit, offered.reach().hit));
   if (checkpoint_rows != nullptr) GetCheckpoints(checkpoints, checkpoint_rows);
 }
 
@@ -102,8 +99,8 @@ void FetchTask::GetBlocks(std::span<const int64_t> indices) {
 
 void FetchTask::GetCheckpoints(std::span<const int64_t> indices,
                                const std::shared_ptr<RecordRows>& rows) {
-  const int64_t unbroken = at_hand_.Unbroken();
-  const int64_t hit = at_hand_.Hit();
+  const int64_t unbroken = at_hand_.reach().unbroken;
+  const int64_t hit = at_hand_.reach().hit;
   int64_t row = 0;
   for (int64_t i = std::ssize(indices) - 1; i >= 0 && row < rows->count() && indices[i] >= hit;
        --i) {

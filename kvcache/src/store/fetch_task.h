@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kvcache/allocator/hit_rule.h"
 #include "kvcache/store_tier.h"
 #include "store/record_pool.h"
 #include "store/store_link.h"
@@ -13,9 +14,7 @@ struct Holdings {
   static Holdings Of(const PageAllocator& allocator, const RecordFormat& format,
                      std::span<const PrefixKey> keys);
 
-  // In blocks: how far the blocks run unbroken, and the longest hit.
-  int64_t Unbroken() const;
-  int64_t Hit() const;
+  Reach reach() const;
 
   int64_t count = 0;
   std::vector<bool> blocks;

@@ -177,12 +177,11 @@ absl::StatusOr<StoreFetch> StoreTier::Fetch(const Prompt& prompt) {
   State& state = *state_;
   const int64_t block_tokens = state.cache.allocator().block_tokens();
   KVCACHE_ASSIGN_OR_RETURN(std::vector<PrefixKey> keys, state.cache.allocator().KeysOf(prompt));
-  const int64_t most = prompt.max_hit.value_or(std::ssize(prompt.tokens) - 1);
-  keys.resize(std::clamp<int64_t>(most / block_tokens, 0, std::ssize(keys)));
+  keys.resize(internal::MostHitTokens(prompt) / block_tokens);
   KVCACHE_RETURN_IF_ERROR(state.Tidy());
 
   Holdings cached = state.Cached(keys);
-  const bool complete = cached.Hit() == cached.count;
+  const bool complete = cached.reach().hit == cached.count;
   const auto task =
       std::make_shared<FetchTask>(state.link, state.fetch_pool,
                                   FetchTask::Plan{std::move(keys), std::move(cached), block_tokens,
@@ -219,12 +218,12 @@ absl::StatusOr<int64_t> StoreTier::Import(StoreFetch& fetch, std::optional<int64
 
   // The cache may have changed since the fetch began, and blocks past a gap are of no use.
   Holdings held = state.Cached(keys);
-  const int64_t before = held.Hit();
+  const int64_t before = held.reach().hit;
   const Arrived& blocks = arrivals->blocks;
   for (const int64_t index : blocks.indices) {
     if (index < held.count) held.blocks[index] = true;
   }
-  const int64_t unbroken = held.Unbroken();
+  const int64_t unbroken = held.reach().unbroken;
   if (const int64_t count =
           std::ranges::lower_bound(blocks.indices, unbroken) - blocks.indices.begin()) {
     KVCACHE_RETURN_IF_ERROR(state.Refresh(keys.first(unbroken), *blocks.rows, stream));
@@ -232,14 +231,14 @@ absl::StatusOr<int64_t> StoreTier::Import(StoreFetch& fetch, std::optional<int64
   }
 
   const Arrived& checkpoints = arrivals->checkpoints;
-  const int64_t reach = state.Cached(keys).Unbroken();
+  const int64_t reach = state.Cached(keys).reach().unbroken;
   const auto last = std::ranges::find_if(checkpoints.indices, [&](int64_t i) { return i < reach; });
   if (last != checkpoints.indices.end()) {
     KVCACHE_RETURN_IF_ERROR(state.ImportRows(kCheckpoint, keys, checkpoints,
                                              last - checkpoints.indices.begin(), 1, stream));
   }
 
-  const int64_t after = state.Cached(keys).Hit();
+  const int64_t after = state.Cached(keys).reach().hit;
   state.link->NoteHit(std::max<int64_t>(after - before, 0) * block_tokens);
   KVCACHE_RETURN_IF_ERROR(state.Tidy());
   return after * block_tokens;
