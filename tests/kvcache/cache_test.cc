@@ -45,17 +45,23 @@ BACKEND_TEST("Random programs read back what each sequence stored", "[cache]") {
     Must(cache.StoreKv({1}, batch->slots(), rows, rows));
     Must(cache.Store({.group = 1}, batch->slots(1), rows));
     Floats padded;
+    int64_t longest = 0;
     auto next = values.begin();
     for (const Growth& growth : growths) {
       Floats& own = stored[growth.sequence];
       own.insert(own.end(), next, next + growth.tokens * kDim);
       next += growth.tokens * kDim;
+      longest = std::max(longest, std::ssize(own) / kDim);
+      REQUIRE(Must(cache.ReservedLength(growth.sequence)) == std::ssize(own) / kDim);
+      REQUIRE(Must(cache.Length(growth.sequence)) == std::ssize(own) / kDim - growth.tokens);
       padded.insert(padded.end(), own.begin(), own.end());
       padded.resize(padded.size() - own.size() + 96 * kDim);
     }
     padded.resize(kDim * 4 * 96);
 
     const Batch whole = Must(cache.PaddedBatch(4, 64));
+    REQUIRE(batch->max_length == longest);
+    REQUIRE(whole.max_length == CacheConfig().max_sequence_tokens);
     const Shape slots = Download<int64_t>(whole.slots());
     REQUIRE(std::ranges::count(slots, -1) == 64 - tokens);
     for (const auto& [site, format] :

@@ -67,6 +67,8 @@ struct Batch {
   };
 
   StepId step{};
+  // The greatest of `lengths`, on the host. In a PaddedBatch it is the most that one can be.
+  int64_t max_length = 0;
   TensorView lengths;    // [sequences], new tokens included.
   TensorView offsets;    // [sequences + 1]: where each sequence's new tokens are in the batch.
   TensorView starts;     // [sequences]: the position of the first of them.
@@ -117,7 +119,7 @@ class KVCACHE_API Cache {
 
   // Opens a step, and enqueues its tensors, the clearing of new pages and the copying of shared
   // ones. It plans on the host, so call it, Commit and Abort outside graph capture. It waits for
-  // the device only if that is kMaxOpenSteps behind.
+  // the device only if that is twice kMaxOpenSteps behind.
   absl::StatusOr<Batch> Reserve(std::span<const Growth> batch, Stream stream = nullptr,
                                 Loads loads = Loads::kBeforeStep);
   absl::StatusOr<Batch> Reserve(std::initializer_list<Growth> batch, Stream stream = nullptr,
@@ -170,7 +172,12 @@ class KVCACHE_API Cache {
   // All of a tier's pages as one contiguous uint8 tensor, to register with a transport.
   TensorView memory(Tier tier = Tier::kDevice) const;
 
-  // Lookups, lengths, page tables on the host, metrics and the audit.
+  absl::StatusOr<Match> Lookup(const Prompt& prompt) const;
+  absl::StatusOr<int64_t> Length(SequenceId sequence) const;
+  absl::StatusOr<int64_t> ReservedLength(SequenceId sequence) const;
+  absl::StatusOr<int64_t> FreePages(int group = 0) const;
+
+  // For the rest: keys, page tables on the host, metrics and the audit.
   const PageAllocator& allocator() const;
   FaultRecord& faults() const;
   Device device() const;

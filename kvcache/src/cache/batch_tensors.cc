@@ -182,7 +182,9 @@ int32_t* BatchTensors::StageTables(const StepPlan& plan, int32_t* words) {
   job_.tables = tables;
 
   int32_t tokens = 0;
+  int32_t longest = 0;
   for (const StepPlan::Sequence& sequence : plan.sequences) {
+    longest = std::max(longest, sequence.length);
     *sequences++ = {sequence.start, sequence.length, sequence.unsettled, tokens};
     tokens += sequence.length - sequence.start;
   }
@@ -205,6 +207,7 @@ int32_t* BatchTensors::StageTables(const StepPlan& plan, int32_t* words) {
   job_.touched_tokens = std::max(job_.tokens, tokens);
   job_.count = count;
   job_.tokens = tokens;
+  longest_ = longest;
   return next;
 }
 
@@ -262,6 +265,7 @@ absl::StatusOr<Batch> BatchTensors::View(int64_t sequences, int64_t tokens) cons
     return TensorView(data, sizeof(*data) == 8 ? DType::kInt64 : DType::kInt32, shape, device_);
   };
   Batch batch{{},
+              max_length_,
               view(job_.lengths, {sequences}),
               view(job_.offsets, {sequences + 1}),
               view(job_.starts, {sequences}),

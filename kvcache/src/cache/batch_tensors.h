@@ -17,6 +17,7 @@ class BatchTensors {
   // Refuses a batch past the limits. What else is wrong with it is for the allocator to say.
   absl::Status Check(std::span<const Growth> batch) const;
   int64_t max_length() const { return max_length_; }
+  int64_t longest() const { return longest_; }  // In the latest batch.
 
   // Enqueues the making of a plan's tensors, and the clearing and copying of its pages. The step's
   // staging is in use until End has recorded the event that this returns, and it has passed.
@@ -53,6 +54,7 @@ class BatchTensors {
   Device device_;
   int64_t max_tokens_ = 0;
   int64_t max_length_ = 0;
+  int64_t longest_ = 0;
   std::vector<Tensor> tensors_;
   std::vector<BatchGroupJob> groups_;
   BatchJob job_{};  // Its pointers to outputs never change.

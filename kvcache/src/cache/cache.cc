@@ -243,6 +243,7 @@ absl::StatusOr<Batch> Cache::Reserve(std::span<const Growth> batch, Stream strea
     return tensors.status();
   }));
   tensors->step = (*plan)->id;
+  tensors->max_length = state.batch.longest();
   return tensors;
 }
 
@@ -319,6 +320,17 @@ TensorView Cache::memory(Tier tier) const {
 int64_t Cache::PayloadBytes(EntryKind kind) const {
   return kind <= EntryKind::kCheckpoint ? state_->mover->PayloadBytes(kind) : 0;
 }
+
+absl::StatusOr<Match> Cache::Lookup(const Prompt& prompt) const {
+  return allocator().Lookup(prompt);
+}
+absl::StatusOr<int64_t> Cache::Length(SequenceId sequence) const {
+  return allocator().Length(sequence);
+}
+absl::StatusOr<int64_t> Cache::ReservedLength(SequenceId sequence) const {
+  return allocator().ReservedLength(sequence);
+}
+absl::StatusOr<int64_t> Cache::FreePages(int group) const { return allocator().FreePages(group); }
 
 uint64_t Cache::Fingerprint() const { return state_->fingerprint; }
 const PageAllocator& Cache::allocator() const { return state_->allocator; }

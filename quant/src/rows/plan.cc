@@ -98,12 +98,18 @@ absl::StatusOr<ChannelTable> ChannelTableOf(std::string_view name, const TensorV
 
 }  // namespace
 
+struct FaultAccess {
+  static FaultCounts* CountsOf(const FaultRecord& record) {
+    return record.counts_.data<FaultCounts>();
+  }
+};
+
 absl::StatusOr<FaultSink> FaultSinkOf(const Launch& launch, Device device) {
   if (launch.faults == nullptr) return FaultSink{};
   if (launch.faults->device() != device) {
     return Invalid("faults: got a record on ", launch.faults->device(), ", needs one on ", device);
   }
-  return FaultSink{launch.faults->device_counts()};
+  return FaultSink{FaultAccess::CountsOf(*launch.faults)};
 }
 
 absl::StatusOr<Coding> CodingOf(const RowFormat& row, const RowShape& shape, const Launch& launch,

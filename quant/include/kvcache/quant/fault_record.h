@@ -8,6 +8,10 @@
 
 namespace kvcache {
 
+namespace internal {
+struct FaultAccess;
+}
+
 // Counters in device memory that operations add to. The address never changes, so a captured graph
 // keeps reporting here. It must outlive the work that was given it.
 class KVCACHE_API FaultRecord {
@@ -24,9 +28,9 @@ class KVCACHE_API FaultRecord {
   absl::Status Reset(Stream stream = nullptr);
 
   Device device() const { return counts_.view().device; }
-  FaultCounts* device_counts() const { return counts_.data<FaultCounts>(); }
 
  private:
+  friend struct internal::FaultAccess;
   explicit FaultRecord(Tensor counts) : counts_(std::move(counts)) {}
 
   Tensor counts_;
