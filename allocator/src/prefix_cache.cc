@@ -70,10 +70,20 @@ void PrefixCache::MakeRoom(const Demand& demand, Tier tier) {
     const int64_t wanted = std::min<int64_t>(
         demand[group] + (offloads ? pool.size() / kHeadroomDivisor : 0), pool.available());
     while (pool.free() < wanted) {
-      const int32_t victim = entries.ChooseVictim();
-      if (offloads) CopyToHost(entries, victim);
-      Erase(entries, victim);
-      ++counters.evicted_entries;
+      // At least this many must go. Choosing them together overlaps their cache misses.
+      std::array<int32_t, 8> chosen;
+      const int64_t pages = groups[group].entry_pages;
+      const std::span victims = std::span(chosen).first(
+          std::min((wanted - pool.free() + pages - 1) / pages, std::ssize(chosen)));
+      for (int32_t& victim : victims) {
+        victim = entries.ChooseVictim();
+        entries.Prefetch(entries.KeyOf(victim));
+      }
+      for (const int32_t victim : victims) {
+        if (offloads) CopyToHost(entries, victim);
+        Erase(entries, victim);
+        ++counters.evicted_entries;
+      }
     }
   }
 }

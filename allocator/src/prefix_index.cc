@@ -33,7 +33,7 @@ PrefixIndex::PrefixIndex(std::span<Group> groups, EntryKind kind, Tier tier,
   pages_.resize(capacity * slots_.size());
   unused_.resize(capacity);
   std::iota(unused_.rbegin(), unused_.rend(), 0);
-  buckets_.assign(size_t{2} * capacity + 1, -1);
+  buckets_.resize(size_t{2} * capacity + 1);
   policy_ = capacity > 0 ? eviction(capacity) : MakeLru(0);
 }
 
@@ -42,17 +42,26 @@ size_t PrefixIndex::HomeOf(const PrefixKey& key) const {
 }
 
 int32_t PrefixIndex::Find(const PrefixKey& key) const {
-  size_t bucket = HomeOf(key);
-  while (buckets_[bucket] >= 0 && keys_[buckets_[bucket]] != key) bucket = After(bucket);
-  return buckets_[bucket];
+  uint32_t distance = 0;
+  for (size_t at = HomeOf(key); buckets_[at].entry >= 0; at = After(at)) {
+    const Bucket bucket = buckets_[at];
+    if (bucket.distance == distance && keys_[bucket.entry] == key) return bucket.entry;
+    distance = std::min(distance + 1, Bucket::kFar);
+  }
+  return -1;
+}
+
+void PrefixIndex::Place(int32_t entry, size_t bucket, size_t distance) {
+  buckets_[bucket] = {entry, static_cast<uint32_t>(std::min<size_t>(distance, Bucket::kFar))};
 }
 
 int32_t PrefixIndex::Link(const PrefixKey& key, int32_t parent) {
   const int32_t entry = unused_.back();
   unused_.pop_back();
-  size_t bucket = HomeOf(key);
-  while (buckets_[bucket] >= 0) bucket = After(bucket);
-  buckets_[bucket] = entry;
+  const size_t home = HomeOf(key);
+  size_t bucket = home;
+  while (buckets_[bucket].entry >= 0) bucket = After(bucket);
+  Place(entry, bucket, Distance(home, bucket));
   keys_[entry] = key;
   states_[entry] = {.holds = 1, .exists = 1};
   policy_->Add(entry, WordOf(key, 1), parent);
@@ -83,16 +92,18 @@ void PrefixIndex::Unhold(std::span<int32_t> entries) {
 
 void PrefixIndex::Erase(int32_t entry) {
   size_t hole = HomeOf(keys_[entry]);
-  while (buckets_[hole] != entry) hole = After(hole);
+  while (buckets_[hole].entry != entry) hole = After(hole);
   // Later entries of the run move back, unless that would put them before their home.
-  for (size_t bucket = After(hole); buckets_[bucket] >= 0; bucket = After(bucket)) {
-    const size_t home = HomeOf(keys_[buckets_[bucket]]);
-    if (hole < bucket ? home <= hole || home > bucket : home <= hole && home > bucket) {
-      buckets_[hole] = buckets_[bucket];
-      hole = bucket;
+  for (size_t at = After(hole); buckets_[at].entry >= 0; at = After(at)) {
+    const Bucket later = buckets_[at];
+    const size_t distance =
+        later.distance < Bucket::kFar ? later.distance : Distance(HomeOf(keys_[later.entry]), at);
+    if (const size_t back = Distance(hole, at); back <= distance) {
+      Place(later.entry, hole, distance - back);
+      hole = at;
     }
   }
-  buckets_[hole] = -1;
+  buckets_[hole] = {};
   for (size_t slot = 0; slot < slots_.size(); ++slot) {
     slots_[slot].pool->Uncache(PagesOf(entry)[slot]);
   }

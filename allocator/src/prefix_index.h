@@ -26,6 +26,8 @@ class PrefixIndex {
 
   // -1 if there is none.
   int32_t Find(const PrefixKey& key) const;
+  // Starts the cache miss that finding, inserting or erasing this key would wait for.
+  void Prefetch(const PrefixKey& key) const { __builtin_prefetch(&buckets_[HomeOf(key)]); }
 
   // Needs a new key. `page_of(slot's index)` gives -1, or a page with a live reference that the
   // entry takes over. It starts with one hold. There is always room, as long as no entry's last
@@ -81,6 +83,14 @@ class PrefixIndex {
     uint32_t reused : 1 = 0;
   };
 
+  // How far an entry is from its home spares most looks at its key, each of them a cache miss.
+  struct Bucket {
+    static constexpr uint32_t kFar = 7;
+
+    int32_t entry : 29 = -1;
+    uint32_t distance : 3 = 0;  // kFar stands for any more, too.
+  };
+
   template <class PageOf>
   void Attach(int32_t entry, const PageOf& page_of) {
     for (size_t slot = 0; slot < slots_.size(); ++slot) {
@@ -91,6 +101,10 @@ class PrefixIndex {
 
   int32_t Link(const PrefixKey& key, int32_t parent);
   size_t HomeOf(const PrefixKey& key) const;
+  void Place(int32_t entry, size_t bucket, size_t distance);
+  size_t Distance(size_t from, size_t to) const {
+    return to - from + (to < from ? buckets_.size() : 0);
+  }
   size_t After(size_t bucket) const { return bucket + 1 == buckets_.size() ? 0 : bucket + 1; }
 
   EntryKind kind_;
@@ -102,7 +116,7 @@ class PrefixIndex {
   std::vector<int32_t> unused_;
   // Entries by key, with linear probing, at most half full. Abseil's tables allocate to purge
   // their tombstones, and Commit and Release must not.
-  std::vector<int32_t> buckets_;
+  std::vector<Bucket> buckets_;
   std::unique_ptr<EvictionPolicy> policy_;
   int32_t idle_ = 0;
 };

@@ -228,6 +228,9 @@ absl::Status PageAllocator::AppendTokens(SequenceId id, int64_t position,
                            state_->block_tokens.Floor(position + std::ssize(tokens)));
     sequence.ids.Append(tokens, media);
     if (!sequence.suspended) state_->Publish(sequence);
+    if (const auto keys = sequence.ids.keys(); keys.size() > sequence.blocks.size()) {
+      state_->cache.index(EntryKind::kBlock).Prefetch(keys[sequence.blocks.size()]);
+    }
     return absl::OkStatus();
   });
 }

@@ -2,6 +2,7 @@
 // queue's oldest is worth least. Time is the count of entries that have gone idle.
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "eviction/queues.h"
@@ -47,22 +48,15 @@ class Adaptive final : public EvictionPolicy {
         fit_period_(std::max(capacity / 8, 4096)) {}
 
   void Add(int32_t entry, uint64_t hash, int32_t parent) override {
-    Resident& added = entries_[entry];
-    added.set = static_cast<uint32_t>(((hash & UINT32_MAX) * (history_.size() / kWays)) >> 32);
-    added.past = {.tag = static_cast<uint32_t>(hash >> 41), .uses = 1, .turns = 1};
-    for (Past& past : SetOf(added)) {
-      if (past.uses == 0 || past.tag != added.past.tag) continue;
-      added.past = past;
-      past.uses = 0;
-      return CountReuse(added.past);
-    }
-    // A parent on its second use is the end of the turn before. One used more is a shared prompt.
-    if (parent >= 0 && entries_[parent].past.uses < kMostUses) {
-      added.past.turns = entries_[parent].past.turns;
-    }
+    if (arrival_count_ == arrivals_.size()) Admit();
+    const auto set = static_cast<uint32_t>(((hash & UINT32_MAX) * (history_.size() / kWays)) >> 32);
+    arrivals_[arrival_count_++] = {entry, parent, set, static_cast<uint32_t>(hash >> 41)};
+    __builtin_prefetch(&history_[kWays * set]);
+    if (parent >= 0) __builtin_prefetch(&entries_[parent]);
   }
 
   void Idle(std::span<const int32_t> run) override {
+    Admit();
     const bool long_addition = std::ranges::count_if(run, [&](int32_t entry) {
                                  return entries_[entry].past.uses == 1;
                                }) > kLongAddition;
@@ -89,17 +83,22 @@ class Adaptive final : public EvictionPolicy {
   }
 
   void Remove(int32_t entry) override {
+    Admit();
     idle_.Remove(entry);
     entries_[entry].idle = false;
   }
 
   int32_t Evict() override {
+    Admit();
     const int32_t victim = Choose();
     const Resident& leaving = entries_[victim];
     *std::ranges::max_element(SetOf(leaving), {}, [&](const Past& past) {
       return past.uses == 0 ? UINT32_MAX : AgeOf(past);
     }) = leaving.past;
     Remove(victim);
+    if (const int32_t next = idle_.Oldest(leaving.past.kind()); next >= 0) {
+      __builtin_prefetch(SetOf(entries_[next]).data());
+    }
     return victim;
   }
 
@@ -111,6 +110,35 @@ class Adaptive final : public EvictionPolicy {
     uint32_t set : 31 = 0;  // Its place in the history.
     uint32_t idle : 1 = 0;
   };
+
+  // An added entry waits for the next other call, while its history is fetched from memory.
+  struct Arrival {
+    int32_t entry;
+    int32_t parent;
+    uint32_t set;
+    uint32_t tag;
+  };
+
+  void Admit() {
+    for (const Arrival& arrival : std::span(arrivals_).first(arrival_count_)) Admit(arrival);
+    arrival_count_ = 0;
+  }
+
+  void Admit(const Arrival& arrival) {
+    Resident& added = entries_[arrival.entry];
+    added.set = arrival.set;
+    added.past = {.tag = arrival.tag, .uses = 1, .turns = 1};
+    for (Past& past : SetOf(added)) {
+      if (past.uses == 0 || past.tag != added.past.tag) continue;
+      added.past = past;
+      past.uses = 0;
+      return CountReuse(added.past);
+    }
+    // A parent on its second use is the end of the turn before. One used more is a shared prompt.
+    if (arrival.parent >= 0 && entries_[arrival.parent].past.uses < kMostUses) {
+      added.past.turns = entries_[arrival.parent].past.turns;
+    }
+  }
 
   uint32_t AgeOf(const Past& past) const { return now_ - past.idle_since; }
   std::span<Past> SetOf(const Resident& entry) { return {&history_[kWays * entry.set], kWays}; }
@@ -156,6 +184,8 @@ class Adaptive final : public EvictionPolicy {
   std::vector<Resident> entries_;
   // Of evicted entries, by hash: 4 for each entry of a large cache, and up to 32 for a small one.
   std::vector<Past> history_;
+  std::array<Arrival, 16> arrivals_{};
+  size_t arrival_count_ = 0;
   ReuseModel model_;
   uint32_t fit_period_;
   uint32_t now_ = 0;
