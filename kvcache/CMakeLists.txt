@@ -58,7 +58,8 @@ foreach(module quant allocator kvcache)
   target_include_directories(kvcache INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${module}/include>)
 endforeach()
 target_link_options(kvcache PRIVATE
-  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--as-needed)
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--as-needed
+  LINKER:-Bsymbolic-functions)  # Its calls to itself skip the PLT, and never reach another copy.
 set_target_properties(kvcache PROPERTIES
   LINKER_LANGUAGE CXX LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 # A wheel cannot hold the symbolic links of a versioned library.

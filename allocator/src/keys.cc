@@ -110,12 +110,18 @@ void KeyChain::Append(std::span<const Token> tokens, std::span<const Media> medi
     keys_.push_back(BlockKey(keys_.empty() ? root_ : keys_.back(), tokens_, media_,
                              std::ssize(keys_), block_tokens_));
   }
+  NoteKeys();
+}
+
+void KeyChain::NoteKeys() {
+  plain_until_ = std::min((std::ssize(keys_) + 1) * block_tokens_ - 1, PageAllocator::kMaxLength);
 }
 
 void KeyChain::Truncate(int64_t length) {
   if (length >= this->length()) return;
   tokens_.resize(length);
   keys_.resize(length / block_tokens_);
+  NoteKeys();
   while (!media_.empty() && media_.back().position >= length) media_.pop_back();
 }
 

@@ -28,10 +28,7 @@ class KeyChain {
   void Append(std::span<const Token> tokens, std::span<const Media> media);
   // A decode step's usual case: false, and no change, if it would end a block or allocate.
   bool TryAppend(Token token) {
-    if (tokens_.size() == tokens_.capacity() ||
-        length() + 1 == (std::ssize(keys_) + 1) * block_tokens_ || length() == INT32_MAX) {
-      return false;
-    }
+    if (length() >= plain_until_ || tokens_.size() == tokens_.capacity()) return false;
     tokens_.push_back(token);
     return true;
   }
@@ -41,11 +38,14 @@ class KeyChain {
   std::span<const PrefixKey> keys() const { return keys_; }
 
  private:
+  void NoteKeys();
+
+  std::vector<Token> tokens_;
+  int64_t plain_until_ = 0;  // The length at which the next token ends a block, or is too many.
+  std::vector<PrefixKey> keys_;
+  std::vector<Media> media_;
   int64_t block_tokens_ = 1;
   PrefixKey root_;
-  std::vector<Token> tokens_;
-  std::vector<Media> media_;
-  std::vector<PrefixKey> keys_;
 };
 
 }  // namespace kvcache::internal

@@ -192,6 +192,26 @@ void AllocatorState::Publish(Sequence& sequence) {
   }
 }
 
+absl::Status AllocatorState::Append(SequenceId id, int64_t position, std::span<const Token> tokens,
+                                    std::span<const Media> media) {
+  return CatchNoMemory([&]() -> absl::Status {
+    ALLOCATOR_TRY(Check(id));
+    Sequence& sequence = (*this)[id];
+    if (position != sequence.ids.length()) {
+      return BadArgument("position: got ", position, ", needs ", sequence.ids.length(),
+                         ", where the sequence's ids end");
+    }
+    ALLOCATOR_TRY(CheckTokens(position, tokens, media));
+    MakeCapacity(sequence.blocks, block_tokens.Floor(position + std::ssize(tokens)));
+    sequence.ids.Append(tokens, media);
+    if (!sequence.suspended) Publish(sequence);
+    if (const auto keys = sequence.ids.keys(); keys.size() > sequence.blocks.size()) {
+      cache.index(EntryKind::kBlock).Prefetch(keys[sequence.blocks.size()]);
+    }
+    return absl::OkStatus();
+  });
+}
+
 void AllocatorState::UnholdCheckpoint(Sequence& sequence) {
   if (sequence.checkpoint >= 0)
     cache.index(kCheckpoint).Unhold(std::exchange(sequence.checkpoint, -1));
@@ -216,23 +236,7 @@ absl::Status PageAllocator::AppendTokens(SequenceId id, int64_t position,
     internal::KeyChain& ids = (*state_)[id].ids;
     if (position == ids.length() && ids.TryAppend(tokens[0])) return absl::OkStatus();
   }
-  return CatchNoMemory([&]() -> absl::Status {
-    ALLOCATOR_TRY(state_->Check(id));
-    internal::Sequence& sequence = (*state_)[id];
-    if (position != sequence.ids.length()) {
-      return internal::BadArgument("position: got ", position, ", needs ", sequence.ids.length(),
-                                   ", where the sequence's ids end");
-    }
-    ALLOCATOR_TRY(internal::CheckTokens(position, tokens, media));
-    internal::MakeCapacity(sequence.blocks,
-                           state_->block_tokens.Floor(position + std::ssize(tokens)));
-    sequence.ids.Append(tokens, media);
-    if (!sequence.suspended) state_->Publish(sequence);
-    if (const auto keys = sequence.ids.keys(); keys.size() > sequence.blocks.size()) {
-      state_->cache.index(EntryKind::kBlock).Prefetch(keys[sequence.blocks.size()]);
-    }
-    return absl::OkStatus();
-  });
+  return state_->Append(id, position, tokens, media);
 }
 
 absl::StatusOr<Match> PageAllocator::Lookup(const Prompt& prompt) const {

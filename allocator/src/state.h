@@ -101,6 +101,10 @@ struct AllocatorState {
   absl::StatusOr<SequenceId> Start(const Prompt& prompt, bool pin);
   // Points a table's entries before position `end` at an entry's pages, in place of -1.
   void Attach(Sequence& sequence, EntryKind kind, int32_t entry, int64_t end);
+  // Out of line, so that AppendTokens' usual case saves no registers for it.
+  [[gnu::noinline]] absl::Status Append(SequenceId id, int64_t position,
+                                        std::span<const Token> tokens,
+                                        std::span<const Media> media);
   void Publish(Sequence& sequence);
   void UnholdCheckpoint(Sequence& sequence);
 

@@ -126,14 +126,17 @@ absl::Status BatchTensors::Check(std::span<const Growth> batch) const {
 
 void BatchTensors::AssignRows(const StepPlan& plan) {
   seats_.resize(plan.sequences.size());
+  bool any_new = false;
   for (size_t i = 0; i < seats_.size(); ++i) {
     const StepPlan::Sequence& sequence = plan.sequences[i];
     if (sequence.index >= std::ssize(row_of_)) row_of_.resize(2 * (sequence.index + size_t{1}));
     const int32_t row = row_of_[sequence.index];
-    seats_[i] = {row, rows_[row].owner != sequence.id};
-    if (!seats_[i].is_new) rows_[row].turn = turn_;
+    const bool is_new = rows_[row].owner != sequence.id;
+    if (!is_new) rows_[row].turn = turn_;
+    seats_[i] = {row, is_new};
+    any_new = any_new || is_new;
   }
-  for (size_t i = 0; i < seats_.size(); ++i) {
+  for (size_t i = 0; any_new && i < seats_.size(); ++i) {
     if (!seats_[i].is_new) continue;
     do {
       next_row_ = (next_row_ + 1) % rows_.size();
