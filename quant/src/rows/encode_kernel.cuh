@@ -11,10 +11,20 @@ namespace kvcache::internal {
 // Each mode leaves out what would cost the one before it registers.
 enum class EncodeMode : uint8_t { kPlain, kHadamard, kGeneral };
 
-// A tuned lane writes one 16-byte run of codes, which takes two chunks of a four-bit format.
+// A tuned lane writes one 16-byte run of codes, which takes two chunks of a four-bit format. Rows
+// that can only be 576 wide leave lanes idle, and two chunks keep enough loads in flight.
 template <class Spec, EncodeMode kMode>
 inline constexpr int kChunksPerLane =
-    kMode != EncodeMode::kGeneral && codec::Row<Spec>::kCodeBits == 4 ? 2 : 1;
+    (kMode != EncodeMode::kGeneral && Spec::kTraits.code_bits == 4) ||
+            (kMode == EncodeMode::kPlain && Spec::kPacking.dim == 576)
+        ? 2
+        : 1;
+
+// Keeping a tail's NaNs would cost a lane of two chunks over 64 registers. 0 leaves it to nvcc.
+template <class Spec, EncodeMode kMode>
+inline constexpr int kLeastBlocks =
+    kMode == EncodeMode::kPlain && kChunksPerLane<Spec, kMode> == 2 && Spec::kPacking.tail != 0 ? 4
+                                                                                                : 0;
 
 template <EncodeMode kMode, int kValues, bool kKeepNan>
 __device__ __forceinline__ void LoadLane(const ValueRows& source, const char* row, uint32_t column,
@@ -40,7 +50,7 @@ struct EncodeArguments {
 };
 
 template <class Spec, class Locator, EncodeMode kMode>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, kLeastBlocks<Spec, kMode>)
     EncodeKernel(const __grid_constant__ EncodeArguments<Locator> arguments) {
   using Row = codec::Row<Spec>;
   constexpr bool kGeneral = kMode == EncodeMode::kGeneral;

@@ -21,8 +21,8 @@ __device__ __forceinline__ void Butterflies(float* x, int distance) {
 }
 
 // The 128-point transform of a quad's 16-bit values, still packed. Shuffles would make it slower
-// than memory, so tensor cores do the two stages across the quad and two more within each lane, as
-// a product with a 16 x 16 matrix of signs.
+// than memory, so tensor cores do six of its seven stages: four in a product with a 16 x 16 matrix
+// of signs, and two in a signed sum of four such products.
 template <DType kType>
 __device__ __forceinline__ void Hadamard128(const char* address, const Rotator& rotator, float* x) {
   constexpr uint32_t kOnes = kType == DType::kBf16 ? 0x3F803F80 : 0x3C003C00;
@@ -35,13 +35,21 @@ __device__ __forceinline__ void Hadamard128(const char* address, const Rotator& 
   for (int i = 0; i < 4; ++i) packed[i] = codec::Load<codec::Words<4>>(address + 16 * i);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    cuda::Mma<kType>(x + 4 * i, packed[i / 2], signs, i % 2 == 0 ? signs : signs ^ kBothSigns, {});
-  }
-  Butterflies<32>(x, 2);
-  Butterflies<32>(x, 8);
-  Butterflies<32>(x, 16);
+    float* sums = x + 4 * i;
 #pragma unroll
-  for (int i = 0; i < 32; ++i) x[i] *= rotator.hadamard_scale;
+    for (int part = 0; part < 4; ++part) {
+      const uint32_t first = __popc(i / 2 & part) % 2 == 0 ? signs : signs ^ kBothSigns;
+      cuda::Mma<kType>(sums, packed[part], first, i % 2 == 0 ? first : first ^ kBothSigns,
+                       part == 0 ? float4{} : float4{sums[0], sums[1], sums[2], sums[3]});
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    if ((i & 2) != 0) continue;
+    const float scaled = x[i] * rotator.hadamard_scale;
+    x[i] = __fmaf_rn(x[i + 2], rotator.hadamard_scale, scaled);
+    x[i + 2] = __fmaf_rn(x[i + 2], -rotator.hadamard_scale, scaled);
+  }
 }
 
 // Hadamard's matrix is its own inverse.

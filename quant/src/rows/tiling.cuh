@@ -25,7 +25,8 @@ struct Tiling {
     const uint32_t lanes = cuda::RoundUp(cuda::CeilDiv(lanes_needed, tiles),
                                          tiles > 1 ? std::max(lane_group, 32U) : lane_group);
     // Small blocks measure faster, until too few rows fit to fill one.
-    const uint32_t threads = lanes <= kMaxThreads / 6 ? kMaxThreads / 2 : kMaxThreads;
+    constexpr uint32_t kSmall = kMaxThreads / 2;
+    const uint32_t threads = lanes <= kSmall / 3 || kSmall % lanes == 0 ? kSmall : kMaxThreads;
     return {codec::Divider(lanes), threads / lanes, tiles, cuda::BlocksInWave(threads)};
   }
 

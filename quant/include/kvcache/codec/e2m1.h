@@ -10,31 +10,41 @@ namespace kvcache::codec {
 
 inline constexpr float kE2m1Max = 6;
 
+// What a codec knows of the multiplier that it encodes with. The more, the fewer instructions.
+enum class Multiplier : uint8_t {
+  kFitted,    // A power of two that takes no value past 6. Only this allows other ties than kEven.
+  kModerate,  // 0, or at least 2^-120.
+  kAny,
+};
+
 #if defined(__CUDACC__)
 
-// The code of a magnitude v is the least of 2v, v + 2, v/2 + 4 and 7, rounded. Each line is one FMA
-// onto a base just under 1.0, which leaves the code in the low bits, rounded once.
-//  - The third line starts one step higher, so that the FMA's free clamp at 1.0 is the cap of 7.
+// The code of a magnitude v up to 8 is the least of 2v, v + 2 and v/10 + 6, rounded. Each line is
+// one FMA onto a base just under 1.0, which leaves the code in the low bits, rounded once.
 //  - A slope one ulp short sends ties toward zero and moves nothing else. The third line's only
 //    tie, at 5, goes down under ties-to-even too.
 //  - For ties away from zero, v first moves up one ulp. That needs an exact product.
-template <bool kExactProduct>
+//  - Counted in eighths, v gets its cap from the multiplication's free clamp at 1.
+template <Multiplier kKind>
 __device__ __forceinline__ uint32_t ToE2m1x8ByFma(const float* x, float multiplier, Ties ties) {
   constexpr uint32_t kBase = 0x3F7FFFF8;
-  constexpr float kShort = 1 - 0x1p-24F;
-  const float step = ties == Ties::kEven ? 0x1p-24F : kShort * 0x1p-24F;
+  constexpr float kUnit = kKind == Multiplier::kModerate ? 0x1p-21F : 0x1p-24F;
+  constexpr float kShortTenth = 0x1.999998p-4F;
+  const float step = ties == Ties::kEven ? kUnit : (1 - 0x1p-24F) * kUnit;
   const float nudge = FloatOf(ties == Ties::kAwayFromZero ? 1 : 0);
   uint32_t magnitudes = 0;
   uint32_t signs = 0;
   KVCACHE_UNROLL
   for (int i = 7; i >= 0; --i) {
-    const float v = kExactProduct ? __fmaf_ru(fabsf(x[i]), multiplier, nudge)
-                                  : __fmul_rn(fabsf(x[i]), multiplier);
+    const float size = fabsf(x[i]);
+    const float v = kKind == Multiplier::kFitted ? __fmaf_ru(size, multiplier, nudge)
+                    : kKind == Multiplier::kModerate
+                        ? __saturatef(__fmul_rn(size, multiplier * 0.125F))
+                        : fminf(__fmul_rn(size, multiplier), 8);
     const int low = __float_as_int(__fmaf_rn(v, 2 * step, FloatOf(kBase)));
     const int middle = __float_as_int(__fmaf_rn(v, step, FloatOf(kBase + 2)));
-    const int high =
-        __float_as_int(__saturatef(__fmaf_rn(v, kShort * 0x1p-25F, FloatOf(kBase + 5))));
-    magnitudes = magnitudes * 16 + static_cast<uint32_t>(min(min(low, middle), high - 1));
+    const int high = __float_as_int(__fmaf_rn(v, kShortTenth * kUnit, FloatOf(kBase + 6)));
+    magnitudes = magnitudes * 16 + static_cast<uint32_t>(min(min(low, middle), high));
     signs = __funnelshift_l(BitsOf(x[i]), signs, 4);
   }
   return (magnitudes - kBase * 0x11111111U) | (signs & 0x88888888);
@@ -50,9 +60,8 @@ __device__ __forceinline__ Words<4> E2m1x8ToFp16(uint32_t codes) {
 
 #endif
 
-// Encodes x[0..8) * multiplier. Ties other than kEven need kExactProduct: a power-of-two
-// multiplier.
-template <bool kExactProduct>
+// Encodes x[0..8) * multiplier.
+template <Multiplier kKind>
 KVCACHE_HD uint32_t ToE2m1x8(const float* x, float multiplier, Ties ties) {
 #if defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM120_ALL) || \
     __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000
@@ -72,7 +81,7 @@ KVCACHE_HD uint32_t ToE2m1x8(const float* x, float multiplier, Ties ties) {
   }
 #endif
 #if defined(__CUDA_ARCH__)
-  return ToE2m1x8ByFma<kExactProduct>(x, multiplier, ties);
+  return ToE2m1x8ByFma<kKind>(x, multiplier, ties);
 #else
   // One more than a magnitude's bits passes an edge that the magnitude only meets.
   const uint32_t to_odd = ties == Ties::kAwayFromZero ? 1 : 0;

@@ -18,8 +18,8 @@ struct Microscaled {
     const uint32_t exponent = needed > kSmallestScale ? needed : kSmallestScale;
     const Ties ties = rules.ties == Ties::kDefault ? kTies : rules.ties;
     Chunk<4> chunk{.block_scale = exponent, .multiplier = InverseOfE8m0(exponent)};
-    chunk.codes = {
-        {ToE2m1x8<true>(x, chunk.multiplier, ties), ToE2m1x8<true>(x + 8, chunk.multiplier, ties)}};
+    chunk.codes = {{ToE2m1x8<Multiplier::kFitted>(x, chunk.multiplier, ties),
+                    ToE2m1x8<Multiplier::kFitted>(x + 8, chunk.multiplier, ties)}};
     return chunk;
   }
 

@@ -38,6 +38,10 @@ struct Nvfp4Family {
   }
 
  private:
+  // A static scale is at most 1e30, but a row's own can be far larger.
+  static constexpr Multiplier kMultiplier =
+      kOuter == OuterScale::kPerRow ? Multiplier::kAny : Multiplier::kModerate;
+
   KVCACHE_HD static void Unscaled(uint32_t codes, uint32_t refinement, float* out) {
     if constexpr (kRefined) {
       FromRefined(codes, refinement, out);
@@ -52,7 +56,7 @@ struct Nvfp4Family {
                    .multiplier = live ? 1 / (FromE4m3(block_scale) * scale) : 0};
     KVCACHE_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const uint32_t codes = ToE2m1x8<false>(x + 8 * i, chunk.multiplier, Ties::kEven);
+      const uint32_t codes = ToE2m1x8<kMultiplier>(x + 8 * i, chunk.multiplier, Ties::kEven);
       chunk.codes.word[i] = live ? codes : 0;
       if constexpr (kRefined) {
         chunk.refinement |= Refine(x + 8 * i, chunk.multiplier, codes) << (16 * i);
@@ -126,8 +130,8 @@ struct Fp4Dsv41 : Nvfp4Dsv4 {
     float quotients[kChunkValues];
     KVCACHE_UNROLL
     for (int i = 0; i < kChunkValues; ++i) quotients[i] = fmaf(x[i], high, x[i] * low);
-    chunk.codes = {{ToE2m1x8<false>(quotients, 1, Ties::kEven),
-                    ToE2m1x8<false>(quotients + 8, 1, Ties::kEven)}};
+    chunk.codes = {{ToE2m1x8<Multiplier::kModerate>(quotients, 1, Ties::kEven),
+                    ToE2m1x8<Multiplier::kModerate>(quotients + 8, 1, Ties::kEven)}};
     return chunk;
   }
 };
