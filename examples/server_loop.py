@@ -1,0 +1,121 @@
+"""Continuous batching in small: admission, prefix hits, chunked prefill, decode and preemption.
+
+The stand-in model's rows depend on every token so far, so a read of a wrong page shows.
+"""
+
+import argparse
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import kvcache
+
+LAYERS, HEADS, DIM = 2, 2, 64
+MAX_RUNNING, STEP_TOKENS = 4, 96
+
+
+@dataclass
+class Request:
+    tokens: list[int]  # The prompt, and then what is sampled.
+    final_length: int
+
+
+def keys_of(tokens: list[int], layer: int) -> Any:
+    """[tokens, HEADS, DIM]. The values are these, negated."""
+    phase = np.cumsum(tokens) % 1009 + layer
+    rows = np.sin(np.outer(phase, np.arange(1, HEADS * DIM + 1)), dtype=np.float32)
+    return rows.reshape(-1, HEADS, DIM)
+
+
+class Server:
+    def __init__(self, device: str) -> None:
+        layout = kvcache.PageLayout("fp8", dim=DIM, heads=HEADS, rows_per_page=16)
+        self.cache = kvcache.Cache(layout, values=layout, layers=LAYERS, num_pages=32, device=device)
+        self.device = device
+        self.waiting: deque[Request] = deque()
+        self.running: dict[int, Request] = {}  # By sequence, oldest first.
+        self.steps = self.hit_tokens = self.preemptions = 0
+
+    def admit(self) -> None:
+        while self.waiting and len(self.running) < MAX_RUNNING:
+            request = self.waiting.popleft()
+            sequence = self.cache.add_sequence(request.tokens)
+            self.hit_tokens += self.cache.length(sequence)
+            self.running[sequence] = request
+
+    def reserve(self) -> tuple[dict[int, int], kvcache.Batch]:
+        """Shares out a step's tokens, and preempts the newest sequences until the rest fit."""
+        while True:
+            growths: dict[int, int] = {}
+            for sequence, request in self.running.items():
+                left = len(request.tokens) - self.cache.length(sequence)  # 1 while it decodes.
+                if tokens := min(left, STEP_TOKENS - sum(growths.values())):
+                    growths[sequence] = tokens
+            try:
+                return growths, self.cache.reserve(growths)
+            except kvcache.OutOfPagesError:
+                if len(self.running) == 1:
+                    raise
+                sequence, request = self.running.popitem()
+                self.cache.release(sequence)  # Its whole blocks stay cached while there is room.
+                self.waiting.appendleft(request)
+                self.preemptions += 1
+
+    def forward(self, growths: dict[int, int], batch: kvcache.Batch) -> None:
+        """Stores the new rows, and reads every sequence back where attention would."""
+        starts = [self.cache.length(sequence) for sequence in growths]
+        seen = [self.running[s].tokens[: self.cache.reserved_length(s)] for s in growths]
+        everything = kvcache.PaddedSequences(batch.page_table, batch.lengths, max(map(len, seen)))
+        for layer in range(LAYERS):
+            keys = [keys_of(tokens, layer) for tokens in seen]
+            new = np.concatenate([rows[start:] for rows, start in zip(keys, starts, strict=True)])
+            if self.device != "cpu":
+                import torch
+
+                new = torch.from_numpy(new).to(self.device)
+            self.cache.store_kv(layer, batch.slots, new, -new)
+            for part, sign in ("keys", 1), ("values", -1):
+                read = self.cache.dequantize(layer, everything, part=part)
+                read = read if self.device == "cpu" else read.cpu().numpy()
+                for got, rows in zip(read, keys, strict=True):
+                    np.testing.assert_allclose(got[: len(rows)], sign * rows, atol=0.04)
+
+    def sample(self, sequence: int) -> None:
+        request = self.running[sequence]
+        if self.cache.length(sequence) < len(request.tokens):
+            return  # More of the prompt is to come.
+        token = sum(request.tokens) % 50000
+        self.cache.append_tokens(sequence, len(request.tokens), [token])
+        request.tokens.append(token)
+        if len(request.tokens) == request.final_length:
+            self.cache.release(sequence)
+            del self.running[sequence]
+
+    def step(self) -> None:
+        self.admit()
+        growths, batch = self.reserve()
+        self.forward(growths, batch)
+        self.cache.commit(batch)
+        for sequence in growths:
+            self.sample(sequence)
+        self.steps += 1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", help="cpu with NumPy, or cuda with PyTorch")
+    server = Server(parser.parse_args().device)
+    for user in range(12):
+        prompt = [*range(64), *range(1000 * user, 1000 * user + 40 + 9 * user)]  # One system prompt.
+        server.waiting.append(Request(prompt, len(prompt) + 40))
+    while server.waiting or server.running:
+        server.step()
+    server.cache.faults.check()
+    server.cache.audit()
+    print(f"{server.steps} steps, {server.hit_tokens} tokens hit, {server.preemptions} preemptions")
+
+
+if __name__ == "__main__":
+    main()
