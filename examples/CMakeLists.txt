@@ -12,7 +12,14 @@ endfunction()
 kvcache_add_example(quickstart.cc "^OK, cosine 1\n$")
 kvcache_add_example(c_example.c "^8448 bytes a page, cosine 1.000\n$")
 target_compile_options(c_example PRIVATE -pedantic-errors)
-kvcache_add_example(server_loop.cc "^6 requests on .*: [1-9][0-9]* tokens hit, .* [1-9][0-9]* preemptions, the same bytes\n$")
+kvcache_add_example(server_loop.cc "^[0-9]+ steps, [1-9][0-9]* tokens hit, [1-9][0-9]* preemptions\n$")
+kvcache_add_example(v4_scheduler.cc "^6 requests on .*: [1-9][0-9]* tokens hit, .* [1-9][0-9]* preemptions, the same bytes\n$")
 if(KVCACHE_HAS_CUDA)
-  target_link_libraries(server_loop PRIVATE CUDA::cudart_static)
+  target_link_libraries(v4_scheduler PRIVATE CUDA::cudart_static)
 endif()
+
+# Each C header is C11 by itself.
+file(GLOB c_headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kvcache/include/kvcache/c/*.h)
+add_test(NAME "C headers stand alone"
+         COMMAND ${CMAKE_C_COMPILER} -std=c11 -pedantic-errors -Wall -Werror -fsyntax-only
+                 -I${PROJECT_SOURCE_DIR}/kvcache/include ${c_headers})

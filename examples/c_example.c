@@ -17,12 +17,12 @@ int main(void) {
   static float decoded[kTokens][kDim];
   for (int i = 0; i < kTokens * kDim; ++i) keys[i / kDim][i % kDim] = (float)(i % 17 - 8);
   const int64_t shape[] = {kTokens, kDim};
-  const kvcache_tensor rows = kvcache_tensor_of(keys, KVCACHE_FP32, KVCACHE_CPU, 2, shape);
-  const kvcache_tensor out = kvcache_tensor_of(decoded, KVCACHE_FP32, KVCACHE_CPU, 2, shape);
+  const kvcache_tensor_view rows = kvcache_tensor_view_of(keys, KVCACHE_FP32, KVCACHE_CPU, 2, shape);
+  const kvcache_tensor_view out = kvcache_tensor_view_of(decoded, KVCACHE_FP32, KVCACHE_CPU, 2, shape);
 
   const kvcache_layout_spec spec = {.size = sizeof spec, .format = "fp8", .dim = kDim};
-  kvcache_layout* layout = NULL;
-  check(kvcache_layout_create(&spec, &layout));
+  kvcache_page_layout* layout = NULL;
+  check(kvcache_page_layout_create(&spec, &layout));
   const kvcache_cache_group group = {.size = sizeof group, .keys = layout, .num_pages = 16};
   const kvcache_cache_group* groups[] = {&group};
   const kvcache_cache_config config = {
@@ -30,16 +30,16 @@ int main(void) {
   kvcache_cache* cache = NULL;
   check(kvcache_cache_create(&config, &cache));
 
-  kvcache_allocator* allocator = kvcache_cache_allocator(cache);
+  kvcache_page_allocator* allocator = kvcache_cache_allocator(cache);
   kvcache_growth growth = {.tokens = kTokens};
   uint64_t step = 0;
-  kvcache_tensor slots = {.size = sizeof slots};
-  kvcache_tensor pages = {.size = sizeof pages};
+  kvcache_tensor_view slots = {.size = sizeof slots};
+  kvcache_tensor_view pages = {.size = sizeof pages};
   const kvcache_batch batch = {.size = sizeof batch, .slots = &slots};
   check(kvcache_add_sequence(allocator, NULL, &growth.sequence));
   check(kvcache_cache_reserve(cache, &growth, 1, NULL, KVCACHE_LOADS_BEFORE_STEP, &step));
-  check(kvcache_cache_batch(cache, 0, 1, kTokens, &batch));
-  check(kvcache_cache_layer(cache, 0, 0, KVCACHE_KEYS, NULL, &pages));
+  check(kvcache_cache_batch(cache, 0, &batch));
+  check(kvcache_cache_layer_at(cache, 0, 0, KVCACHE_PART_KEYS, NULL, &pages));
 
   const kvcache_selection selection = {.size = sizeof selection, .slots = &slots};
   kvcache_error_metrics error = {.size = sizeof error};
@@ -47,10 +47,10 @@ int main(void) {
   check(kvcache_dequantize(layout, &pages, &selection, &out, NULL, NULL));
   check(kvcache_commit(allocator, step, NULL, 0));
   check(kvcache_measure_error(&rows, &out, NULL, &error));
-  printf("%lld bytes a page, cosine %.3f\n", (long long)kvcache_layout_page_bytes(layout),
+  printf("%lld bytes a page, cosine %.3f\n", (long long)kvcache_page_layout_page_bytes(layout),
          error.cosine);
 
   kvcache_cache_destroy(cache);
-  kvcache_layout_destroy(layout);
+  kvcache_page_layout_destroy(layout);
   return 0;
 }

@@ -32,7 +32,9 @@ def keys_of(tokens: list[int], layer: int) -> Any:
 class Server:
     def __init__(self, device: str) -> None:
         layout = kvcache.PageLayout("fp8", dim=DIM, heads=HEADS, rows_per_page=16)
-        self.cache = kvcache.Cache(layout, values=layout, layers=LAYERS, num_pages=32, device=device)
+        self.cache = kvcache.Cache(
+            layout, values=layout, layers=LAYERS, num_pages=32, device=device
+        )
         self.device = device
         self.waiting: deque[Request] = deque()
         self.running: dict[int, Request] = {}  # By sequence, oldest first.
@@ -108,7 +110,10 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help="cpu with NumPy, or cuda with PyTorch")
     server = Server(parser.parse_args().device)
     for user in range(12):
-        prompt = [*range(64), *range(1000 * user, 1000 * user + 40 + 9 * user)]  # One system prompt.
+        prompt = [
+            *range(64),
+            *range(1000 * user, 1000 * user + 40 + 9 * user),
+        ]  # One system prompt.
         server.waiting.append(Request(prompt, len(prompt) + 40))
     while server.waiting or server.running:
         server.step()

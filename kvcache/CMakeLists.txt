@@ -3,9 +3,14 @@ kvcache_add_module(kvcache_paged
     src/c_api/allocators.cc
     src/c_api/caches.cc
     src/c_api/convert.cc
-    src/c_api/handles.cc
+    src/c_api/fault_records.cc
+    src/c_api/layouts.cc
+    src/c_api/library.cc
     src/c_api/models.cc
     src/c_api/operations.cc
+    src/c_api/record_stores.cc
+    src/c_api/records.cc
+    src/c_api/store_tiers.cc
     src/cache/batch_tensors.cc
     src/cache/cache.cc
     src/cache/event.cc
@@ -37,7 +42,7 @@ if(KVCACHE_HAS_CUDA)  # For NVTX, which is only headers.
   target_include_directories(kvcache_paged SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 
-set_property(SOURCE src/c_api/handles.cc PROPERTY COMPILE_DEFINITIONS KVCACHE_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE src/c_api/library.cc PROPERTY COMPILE_DEFINITIONS KVCACHE_VERSION="${PROJECT_VERSION}")
 
 # spdlog and fmt are compiled in and hidden, so that a host's own copies are never touched.
 get_target_property(spdlog_includes spdlog::spdlog_header_only INTERFACE_INCLUDE_DIRECTORIES)

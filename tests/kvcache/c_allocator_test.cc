@@ -15,12 +15,12 @@ kvcache_prompt PromptOf(const Tokens& tokens) {
 
 TEST_CASE("A C scheduler plans steps with no cache", "[c]") {
   const kvcache_window window{sizeof window, 4};
-  const kvcache_pool full{sizeof full, 8, 4, 0, nullptr, 8};
-  const kvcache_pool sliding{sizeof sliding, 8, 4, 0, &window, 8};
+  const kvcache_pool_spec full{sizeof full, 8, 4, 0, nullptr, 8};
+  const kvcache_pool_spec sliding{sizeof sliding, 8, 4, 0, &window, 8};
   const std::array pools{&full, &sliding};
   const kvcache_allocator_options options{sizeof options, "lru", 0, 16};
-  kvcache_allocator* allocator = nullptr;
-  Ok(kvcache_allocator_create(pools.data(), 2, &options, &allocator));
+  kvcache_page_allocator* allocator = nullptr;
+  Ok(kvcache_page_allocator_create(pools.data(), 2, &options, &allocator));
   CHECK(kvcache_block_tokens(allocator) == 4);
 
   const Tokens tokens = Counting(9);
@@ -47,20 +47,20 @@ TEST_CASE("A C scheduler plans steps with no cache", "[c]") {
   kvcache_match match{sizeof match};
   Ok(kvcache_lookup(allocator, &prompt, &match));
   CHECK(match.tokens == 8);
-  const kvcache_key* keys = nullptr;
+  const kvcache_prefix_key* keys = nullptr;
   size_t count = 0;
   Ok(kvcache_keys_of(allocator, &prompt, &keys, &count));
   REQUIRE(count == 2);
   const PrefixKey expected =
       Must(Make({{1, 4}}).KeysOf({tokens, "", "", "s", {{{5, "image"}}}}))[1];
   CHECK(std::ranges::equal(keys[1].bytes, expected.bytes));
-  const kvcache_event* events = nullptr;
+  const kvcache_prefix_event* const* events = nullptr;
   Ok(kvcache_take_events(allocator, &events, &count));
   REQUIRE(count == 3);
-  CHECK((events[1].has_parent == 1 && events[2].entry.kind == KVCACHE_CHECKPOINT));
-  int32_t tier = KVCACHE_NO_TIER;
-  Ok(kvcache_find(allocator, &events[2].entry, &tier));
-  CHECK(tier == KVCACHE_DEVICE_TIER);
+  CHECK((events[1]->has_parent == 1 && events[2]->entry.kind == KVCACHE_ENTRY_CHECKPOINT));
+  int32_t tier = KVCACHE_TIER_NONE;
+  Ok(kvcache_find(allocator, &events[2]->entry, &tier));
+  CHECK(tier == KVCACHE_TIER_DEVICE);
 
   uint64_t child = 0;
   Fails(kvcache_fork(allocator, growth.sequence, 3, &child), KVCACHE_OUT_OF_RANGE,
@@ -90,7 +90,38 @@ TEST_CASE("A C scheduler plans steps with no cache", "[c]") {
   CHECK(std::string_view(text).starts_with("# HELP kvcache_"));
   Ok(kvcache_audit(allocator));
   Fails(kvcache_release(nullptr, pin), KVCACHE_INVALID_ARGUMENT, "allocator: got a null");
-  kvcache_allocator_destroy(allocator);
+  kvcache_page_allocator_destroy(allocator);
+}
+
+TEST_CASE("A C scheduler plans imports and exports, under a salt of any bytes", "[c]") {
+  const kvcache_pool_spec pool{sizeof pool, 8, 4};
+  const kvcache_pool_spec* groups = &pool;
+  kvcache_page_allocator* allocator = nullptr;
+  Ok(kvcache_page_allocator_create(&groups, 1, nullptr, &allocator));
+  const Tokens tokens = Counting(5);
+  kvcache_prompt prompt = PromptOf(tokens);
+  prompt.salt = "s\0t";
+  prompt.salt_size = 3;
+  const kvcache_prefix_key* keys = nullptr;
+  size_t count = 0;
+  Ok(kvcache_keys_of(allocator, &prompt, &keys, &count));
+  const kvcache_entry entry{KVCACHE_ENTRY_BLOCK, keys[0]};
+  CHECK(std::ranges::equal(entry.key.bytes, Must(Make({{1, 4}}).KeysOf({tokens, "", "", {"s\0t", 3}}))[0].bytes));
+
+  Fails(kvcache_export_entries(allocator, &entry, 1), KVCACHE_NOT_FOUND, "index 0");
+  kvcache_transfers transfers{sizeof transfers};
+  Ok(kvcache_import_entries(allocator, &entry, 1));
+  Ok(kvcache_latest_transfers(allocator, 0, &transfers));
+  REQUIRE((transfers.import_count == 1 && transfers.export_count == 0));
+  const int32_t page = transfers.imports[0].device;
+  Ok(kvcache_export_entries(allocator, &entry, 1));
+  Ok(kvcache_latest_transfers(allocator, 0, &transfers));
+  REQUIRE((transfers.import_count == 0 && transfers.export_count == 1));
+  CHECK(transfers.exports[0].device == page);
+  int64_t pages = 0;
+  Ok(kvcache_pages_in_entry(allocator, 0, &pages));
+  CHECK(pages == 1);
+  kvcache_page_allocator_destroy(allocator);
 }
 
 TEST_CASE("A C model sizes a cache, which exports and imports", "[c]") {
@@ -98,24 +129,25 @@ TEST_CASE("A C model sizes a cache, which exports and imports", "[c]") {
   Fails(kvcache_model_preset("gpt", nullptr, &model), KVCACHE_NOT_FOUND, "model: got");
   const kvcache_model_options options{
       .size = sizeof options, .format = "nvfp4", .state_dtype = KVCACHE_BF16};
+  Fails(kvcache_model_from_config("{}x", 2, nullptr, &model), KVCACHE_INVALID_ARGUMENT, "num_hidden_layers");
   Ok(kvcache_model_from_config(
       R"({"num_hidden_layers": 2, "compress_ratios": [0, 128], "head_dim": 64, "sliding_window": 8})",
-      &options, &model));
+      0, &options, &model));
   int32_t group = 0;
   int32_t layer = -1;
-  Ok(kvcache_model_site(model, 1, "hca", &group, &layer));
+  Ok(kvcache_model_site_of(model, 1, "hca", &group, &layer));
   CHECK((group == 1 && layer == 0));
   const kvcache_budget budget{sizeof budget, 1 << 20, 1 << 20, 1, 512};
   kvcache_capacity capacity{sizeof capacity};
   Ok(kvcache_model_fit(model, &budget, &capacity));
   const kvcache_cache_config config{sizeof config, capacity.groups,
-                                    static_cast<int32_t>(capacity.group_count), KVCACHE_CPU};
+                                    capacity.group_count, KVCACHE_CPU};
   kvcache_cache* cache = nullptr;
   Ok(kvcache_cache_create(&config, &cache));
   kvcache_model_destroy(model);
   CHECK(kvcache_cache_fingerprint(cache) != 0);
 
-  kvcache_allocator* allocator = kvcache_cache_allocator(cache);
+  kvcache_page_allocator* allocator = kvcache_cache_allocator(cache);
   const Tokens tokens = Counting(300);
   const kvcache_prompt prompt = PromptOf(tokens);
   kvcache_growth growth{0, 300};
@@ -123,37 +155,43 @@ TEST_CASE("A C model sizes a cache, which exports and imports", "[c]") {
   Ok(kvcache_add_sequence(allocator, &prompt, &growth.sequence));
   Fails(kvcache_reserve(allocator, &growth, 1, nullptr), KVCACHE_INVALID_ARGUMENT,
         "kvcache_cache_reserve");
+  Fails(kvcache_cache_batch(cache, 0, nullptr), KVCACHE_INVALID_ARGUMENT, "no batch");
   Ok(kvcache_cache_reserve(cache, &growth, 1, nullptr, KVCACHE_LOADS_BY_LAYER, &step));
   Ok(kvcache_cache_await_layer(cache, group, layer, nullptr));
-  kvcache_tensor rows{sizeof rows};
+  kvcache_tensor_view rows{sizeof rows};
   const kvcache_batch batch{.size = sizeof batch, .rows = &rows};
-  Ok(kvcache_cache_batch(cache, group, 1, 300, &batch));
+  Ok(kvcache_cache_padded_batch(cache, group, 3, 300, &batch));
+  CHECK(rows.shape[0] == 3);
+  Fails(kvcache_cache_batch(cache, 9, &batch), KVCACHE_INVALID_ARGUMENT, "group: got 9");
+  Ok(kvcache_cache_batch(cache, group, &batch));
+  CHECK(rows.shape[0] == 1);
   CHECK(*static_cast<int32_t*>(rows.data) == 2);
   Ok(kvcache_commit(allocator, step, nullptr, 0));
 
-  const kvcache_key* keys = nullptr;
+  const kvcache_prefix_key* keys = nullptr;
   size_t count = 0;
   Ok(kvcache_published_keys(allocator, growth.sequence, &keys, &count));
   REQUIRE(count == 1);
   const std::array<kvcache_entry, 2> entries{
-      {{KVCACHE_BLOCK, keys[0]}, {KVCACHE_CHECKPOINT, keys[0]}}};
-  const std::array<int64_t, 2> shape{2, kvcache_cache_payload_bytes(cache, KVCACHE_CHECKPOINT)};
+      {{KVCACHE_ENTRY_BLOCK, keys[0]}, {KVCACHE_ENTRY_CHECKPOINT, keys[0]}}};
+  const std::array<int64_t, 2> shape{2, kvcache_cache_payload_bytes(cache, KVCACHE_ENTRY_CHECKPOINT)};
   std::vector<uint8_t> bytes(shape[0] * shape[1]);
-  const kvcache_tensor payloads =
-      kvcache_tensor_of(bytes.data(), KVCACHE_UINT8, KVCACHE_CPU, 2, shape.data());
-  Ok(kvcache_cache_export(cache, entries.data(), 2, &payloads, nullptr));
+  const kvcache_tensor_view payloads =
+      kvcache_tensor_view_of(bytes.data(), KVCACHE_UINT8, KVCACHE_CPU, 2, shape.data());
+  Fails(kvcache_export_entries(allocator, entries.data(), 2), KVCACHE_INVALID_ARGUMENT, "kvcache_cache_export_payloads");
+  Ok(kvcache_cache_export_payloads(cache, entries.data(), 2, &payloads, nullptr));
   Ok(kvcache_release(allocator, growth.sequence));
   Ok(kvcache_drop_cached(allocator));
-  Fails(kvcache_cache_export(cache, entries.data(), 2, &payloads, nullptr), KVCACHE_NOT_FOUND,
+  Fails(kvcache_cache_export_payloads(cache, entries.data(), 2, &payloads, nullptr), KVCACHE_NOT_FOUND,
         "index 0");
-  Ok(kvcache_cache_import(cache, entries.data(), 2, &payloads, nullptr));
+  Ok(kvcache_cache_import_payloads(cache, entries.data(), 2, &payloads, nullptr));
   kvcache_match match{sizeof match};
   Ok(kvcache_lookup(allocator, &prompt, &match));
   CHECK(match.tokens == 256);
-  kvcache_tensor memory{sizeof memory};
-  Ok(kvcache_cache_memory(cache, KVCACHE_HOST_TIER, &memory));
+  kvcache_tensor_view memory{sizeof memory};
+  Ok(kvcache_cache_memory(cache, KVCACHE_TIER_HOST, &memory));
   CHECK(memory.shape[0] > 1000000);
-  kvcache_allocator_destroy(allocator);
+  kvcache_page_allocator_destroy(allocator);
   kvcache_cache_destroy(cache);
 }
 

@@ -4,6 +4,7 @@
 
 #include <deque>
 
+#include "absl/strings/str_cat.h"
 #include "support/c_checks.h"
 #include "support/compressor_model.h"
 #include "support/model_pages.h"
@@ -14,10 +15,10 @@ namespace {
 // Makes C structs, and keeps them alive.
 class Structs {
  public:
-  const kvcache_tensor* operator()(const std::optional<TensorView>& view) {
+  const kvcache_tensor_view* operator()(const std::optional<TensorView>& view) {
     if (!view.has_value()) return nullptr;
-    kvcache_tensor& tensor = tensors_.emplace_back(
-        kvcache_tensor_of(view->data, static_cast<int32_t>(view->dtype), view->device.cuda_index,
+    kvcache_tensor_view& tensor = tensors_.emplace_back(
+        kvcache_tensor_view_of(view->data, static_cast<int32_t>(view->dtype), view->device.cuda_index,
                           view->rank, view->shape.data()));
     std::ranges::copy(view->strides, tensor.strides);
     return &tensor;
@@ -37,54 +38,67 @@ class Structs {
             view.scale_layout == ScaleLayout::kTiled ? 1 : 0};
   }
 
-  const kvcache_layout* Layout(const char* format, int64_t dim, int64_t rows_per_page = 0) {
+  const kvcache_page_layout* Layout(const char* format, int64_t dim, int64_t rows_per_page = 0) {
     const kvcache_layout_spec spec{
         .size = sizeof spec, .format = format, .dim = dim, .rows_per_page = rows_per_page};
-    kvcache_layout* layout = nullptr;
-    Ok(kvcache_layout_create(&spec, &layout));
+    kvcache_page_layout* layout = nullptr;
+    Ok(kvcache_page_layout_create(&spec, &layout));
     return Own(layout);
   }
 
-  const kvcache_layout* Own(kvcache_layout* layout) {
-    return layouts_.emplace_back(layout, kvcache_layout_destroy).get();
+  const kvcache_page_layout* Own(kvcache_page_layout* layout) {
+    return layouts_.emplace_back(layout, kvcache_page_layout_destroy).get();
   }
 
  private:
   std::deque<std::string> names_;
-  std::deque<kvcache_tensor> tensors_;
+  std::deque<kvcache_tensor_view> tensors_;
   std::deque<kvcache_planes> planes_;
-  std::vector<std::shared_ptr<kvcache_layout>> layouts_;
+  std::vector<std::shared_ptr<kvcache_page_layout>> layouts_;
 };
 
 TEST_CASE("C layouts describe themselves", "[c]") {
   Structs c;
-  const kvcache_layout* layout = c.Layout(nullptr, 128);
+  const kvcache_page_layout* layout = c.Layout(nullptr, 128);
   const ModelPages model({Format::kFp8, 128}, 2, {});
-  CHECK(kvcache_layout_page_bytes(layout) == 8448);
-  CHECK(kvcache_layout_bytes_per_token(layout) == 132);
-  CHECK(kvcache_layout_fingerprint(layout) == model.layout.Fingerprint());
+  CHECK(kvcache_page_layout_page_bytes(layout) == 8448);
+  CHECK(kvcache_page_layout_bytes_per_token(layout) == 132);
+  CHECK(kvcache_page_layout_fingerprint(layout) == model.layout.Fingerprint());
   int64_t offset = 0;
-  Ok(kvcache_layout_offset(layout, 1, 0, KVCACHE_ROW_SCALES, &offset));
+  Ok(kvcache_page_layout_offset_of(layout, 1, 0, KVCACHE_PLANE_ROW_SCALES, &offset));
   CHECK(offset == 8196);
-  kvcache_tensor plane{.size = sizeof plane};
-  Ok(kvcache_layout_plane(layout, c(model.pages), KVCACHE_ROW_SCALES, &plane));
+  kvcache_tensor_view plane{.size = sizeof plane};
+  Ok(kvcache_page_layout_plane_of(layout, c(model.pages), KVCACHE_PLANE_ROW_SCALES, &plane));
   CHECK(plane.strides[0] == 8448 / 4);
   std::array<char, 1024> json{};
-  Ok(kvcache_layout_json(layout, json.data(), json.size()));
+  Ok(kvcache_page_layout_to_json(layout, json.data(), json.size(), nullptr));
   CHECK(json.data() == model.layout.ToJson());
-  Fails(kvcache_layout_json(layout, json.data(), 8), KVCACHE_INVALID_ARGUMENT, "capacity: got 8");
+  size_t needed = 0;
+  Fails(kvcache_page_layout_to_json(layout, json.data(), 8, &needed), KVCACHE_INVALID_ARGUMENT, "capacity: got 8");
+  CHECK(needed == model.layout.ToJson().size() + 1);
+  kvcache_layout_spec spec{sizeof spec};
+  Ok(kvcache_page_layout_spec(layout, &spec));
+  CHECK(absl::StrCat(spec.format, " ", spec.dim, " ", spec.heads, " ", spec.rows_per_page, " ", spec.head_order) == "fp8 128 1 64 NHD");
+}
+
+TEST_CASE("C lists the formats", "[c]") {
+  for (const FormatInfo& info : kFormats) {
+    CHECK(kvcache_format_name(static_cast<int32_t>(info.format)) == std::string(info.name));
+  }
+  CHECK(kvcache_format_name(-1) == nullptr);
+  CHECK(kvcache_format_name(kFormats.size()) == nullptr);
 }
 
 BACKEND_TEST("C paged operations give the C++ bytes", "[c]") {
   Structs c;
   Random random(1);
-  const kvcache_layout* layout = c.Layout("nvfp4_static", 64, 4);
+  const kvcache_page_layout* layout = c.Layout("nvfp4_static", 64, 4);
   ModelPages keys({Format::kNvfp4Static, 64, 1, 4}, 2, device);
   ModelPages values(keys.layout.spec(), 2, device);
   const Floats numbers = Normal(128, random);
   const Tensor rows = UploadFloats(numbers, DType::kFp32, {2, 64}, device);
   const Tensor slots = UploadIndices({4, 5}, device);
-  const kvcache_options options{.size = sizeof options, .scale = ModelPages::kScale};
+  const kvcache_encode_options options{.size = sizeof options, .scale = ModelPages::kScale};
   const kvcache_store_part key_part{sizeof key_part, layout, c(keys.pages), c(rows), &options};
   const kvcache_store_part value_part{sizeof value_part, layout, c(values.pages), c(rows),
                                       &options};
@@ -96,6 +110,7 @@ BACKEND_TEST("C paged operations give the C++ bytes", "[c]") {
   const Tensor table = UploadIndices({1}, device, {1, 1});
   const Tensor bounds = UploadIndices({0, 2}, device);
   const Tensor positions = UploadIndices({0, 1}, device, {1, 2});
+  const kvcache_decode_options decoding{.size = sizeof decoding, .scale = ModelPages::kScale};
   const size_t size = sizeof(kvcache_selection);
   for (const kvcache_selection& selection :
        {kvcache_selection{.size = size, .page_table = c(table), .positions = c(positions)},
@@ -104,7 +119,7 @@ BACKEND_TEST("C paged operations give the C++ bytes", "[c]") {
                           .lengths = c(bounds.view().Slice(0, 1, 1)),
                           .tokens = 2}}) {
     const Tensor out = Poisoned(DType::kFp32, {1, 2, 64}, device);
-    Ok(kvcache_dequantize(layout, c(keys.pages), &selection, c(out), nullptr, &options));
+    Ok(kvcache_dequantize(layout, c(keys.pages), &selection, c(out), nullptr, &decoding));
     CHECK(DownloadFloats(out) == keys.Decoded({4, 5}));
   }
   const kvcache_selection packed{
@@ -130,22 +145,22 @@ TEST_CASE("C dense operations give the C++ bytes", "[c]") {
   const QuantizedTensor expected = PoisonedPlanes(like, {3, 64}, {});
   const QuantizedTensor got = PoisonedPlanes(like, {3, 64}, {});
   const kvcache_quantized quantized = c.QuantizedOf(got);
-  const kvcache_options options{.size = sizeof options, .rotation = 32, .search = "quick"};
+  const kvcache_encode_options options{.size = sizeof options, .rotation = 32, .search = "quick"};
   Must(Quantize(rows, expected, {}, {.search = ScaleSearch::kQuick, .rotation = {32}}));
   Ok(kvcache_quantize(c(rows), &quantized, nullptr, &options));
   const Tensor both = Poisoned(DType::kFp32, {2, 3, 64}, {});
   const TensorView ours = both.view().Select(0, 0);
   const TensorView theirs = both.view().Select(0, 1);
   Must(Dequantize(expected, ours, {}, {.rotation = {32}}));
-  Ok(kvcache_dequantize_rows(&quantized, c(UploadIndices({0, 1, 2}, {})), c(theirs), nullptr,
-                             &options));
+  const kvcache_decode_options decoding{.size = sizeof decoding, .rotation = 32};
+  Ok(kvcache_dequantize_rows(&quantized, c(UploadIndices({0, 1, 2}, {})), c(theirs), nullptr, &decoding));
   CHECK(Download(theirs) == Download(ours));
   Must(Matmul(expected, expected, ours.Slice(1, 0, 3), {}, 2.0));
   Ok(kvcache_matmul(&quantized, &quantized, c(theirs.Slice(1, 0, 3)), 2, nullptr, nullptr));
   CHECK(Download(theirs) == Download(ours));
 
-  kvcache_tensor shape{.size = sizeof shape};
-  Ok(kvcache_plane_shape(&quantized, c(rows), KVCACHE_BLOCK_SCALES, &shape));
+  kvcache_tensor_view shape{.size = sizeof shape};
+  Ok(kvcache_plane_shape_of(&quantized, c(rows), KVCACHE_PLANE_BLOCK_SCALES, &shape));
   CHECK(shape.shape[0] == 128);
   const Tensor linear = Poisoned(DType::kUint8, {3, 4}, {});
   const Tensor tiled = Poisoned(DType::kUint8, {512}, {});
@@ -160,11 +175,11 @@ TEST_CASE("The C compressor matches float64", "[c]") {
   const CompressorModel model(4, true, 64, {}, 16, {}, random);
   const Floats inputs = model.RandomInputs(9, DType::kFp32, random);
   const Tensor rows = UploadFloats(inputs, DType::kFp32, {9, 2, 128}, {});
-  const kvcache_tensor* kv = c(rows.view().Select(1, 0));
-  const kvcache_tensor* gate = c(rows.view().Select(1, 1));
+  const kvcache_tensor_view* kv = c(rows.view().Select(1, 0));
+  const kvcache_tensor_view* gate = c(rows.view().Select(1, 1));
   const kvcache_compressor compressor{sizeof compressor, 4, 1, c(model.compressor.bias)};
   const Rope rope = model.options.rope.value_or(Rope{});
-  const kvcache_options options{.size = sizeof options,
+  const kvcache_encode_options options{.size = sizeof options,
                                 .norm_weight = c(model.options.norm.value_or(RmsNorm{}).weight),
                                 .rope_cos = c(rope.cos),
                                 .rope_sin = c(rope.sin)};
@@ -172,11 +187,11 @@ TEST_CASE("The C compressor matches float64", "[c]") {
   const kvcache_quantized out = c.QuantizedOf(dense);
   Ok(kvcache_compress(kv, gate, &compressor, &out, nullptr, &options));
 
-  kvcache_layout* state_layout = nullptr;
+  kvcache_page_layout* state_layout = nullptr;
   Ok(kvcache_state_layout_create(&compressor, 64, KVCACHE_FP32, 0, &state_layout));
   const Tensor pages = Poisoned(DType::kUint8, {1, 512}, {});
   const Tensor state_pages =
-      Poisoned(DType::kUint8, {1, kvcache_layout_page_bytes(c.Own(state_layout))}, {});
+      Poisoned(DType::kUint8, {1, kvcache_page_layout_page_bytes(c.Own(state_layout))}, {});
   const Tensor table = UploadIndices({0}, {}, {1, 1});
   const Tensor offsets = UploadIndices({0, 9}, {});
   const kvcache_paged_rows entries{sizeof entries, c.Layout("fp32", 64, 2), c(pages), c(table)};
@@ -209,31 +224,33 @@ TEST_CASE("A C cache reports pages, faults and logs", "[c]") {
   kvcache_cache* cache = nullptr;
   Ok(kvcache_cache_create(&config, &cache));
   CHECK(logged.starts_with("cache on cpu"));
-  kvcache_allocator* allocator = kvcache_cache_allocator(cache);
+  kvcache_page_allocator* allocator = kvcache_cache_allocator(cache);
   kvcache_growth growth{.tokens = 40};
   uint64_t step = 0;
   Ok(kvcache_add_sequence(allocator, nullptr, &growth.sequence));
   Ok(kvcache_cache_reserve(cache, &growth, 1, nullptr, 0, &step));
   Fails(kvcache_cache_reserve(cache, &growth, 1, nullptr, 0, &step), KVCACHE_OUT_OF_PAGES,
         "out of pages");
-  Ok(kvcache_commit(allocator, step, nullptr, 0));
-  Ok(kvcache_length(allocator, growth.sequence, &number, nullptr));
+  Ok(kvcache_length(allocator, growth.sequence, &number));
+  CHECK(number == 0);
+  Ok(kvcache_reserved_length(allocator, growth.sequence, &number));
   CHECK(number == 40);
+  Ok(kvcache_commit(allocator, step, nullptr, 0));
 
-  const kvcache_layout* layout = nullptr;
-  kvcache_tensor pages{.size = sizeof pages};
-  Ok(kvcache_cache_layer(cache, 0, 1, KVCACHE_KEYS, &layout, &pages));
+  const kvcache_page_layout* layout = nullptr;
+  kvcache_tensor_view pages{.size = sizeof pages};
+  Ok(kvcache_cache_layer_at(cache, 0, 1, KVCACHE_PART_KEYS, &layout, &pages));
   const kvcache_launch launch{.size = sizeof launch, .faults = kvcache_cache_faults(cache)};
   const Tensor nans = Poisoned(DType::kFp32, {1, 16}, {});
   Ok(kvcache_store(layout, &pages, c(UploadIndices({0}, {})), c(nans), &launch, nullptr));
   Fails(kvcache_store(layout, &pages, c(UploadIndices({64}, {})), c(nans), &launch, nullptr),
         KVCACHE_OUT_OF_RANGE, "got 64");
   kvcache_fault_counts counts{.size = sizeof counts};
-  Ok(kvcache_faults_read(launch.faults, nullptr, &counts));
+  Ok(kvcache_fault_record_read(launch.faults, nullptr, &counts));
   CHECK(counts.non_finite_values == 16);
-  Fails(kvcache_faults_check(launch.faults, nullptr), KVCACHE_FAULT, "NaN");
-  Ok(kvcache_faults_reset(launch.faults, nullptr));
-  Ok(kvcache_faults_check(launch.faults, nullptr));
+  Fails(kvcache_fault_record_check(launch.faults, nullptr), KVCACHE_FAULT, "NaN");
+  Ok(kvcache_fault_record_reset(launch.faults, nullptr));
+  Ok(kvcache_fault_record_check(launch.faults, nullptr));
 
   Ok(kvcache_release(allocator, growth.sequence));
   Ok(kvcache_free_pages(allocator, 0, &number));
@@ -248,22 +265,22 @@ TEST_CASE("C structs can grow, and null or unsized ones are refused", "[c]") {
     kvcache_layout_spec known;
     int64_t later_field;
   } newer{{.size = sizeof newer, .dim = 16}, 0};
-  kvcache_layout* layout = nullptr;
-  Ok(kvcache_layout_create(&newer.known, &layout));
+  kvcache_page_layout* layout = nullptr;
+  Ok(kvcache_page_layout_create(&newer.known, &layout));
   newer.later_field = 1;
-  Fails(kvcache_layout_create(&newer.known, &layout), KVCACHE_INVALID_ARGUMENT,
+  Fails(kvcache_page_layout_create(&newer.known, &layout), KVCACHE_INVALID_ARGUMENT,
         "this version of kvcache lacks");
   newer.known.size = 0;
-  Fails(kvcache_layout_create(&newer.known, &layout), KVCACHE_INVALID_ARGUMENT, "size field of 0");
+  Fails(kvcache_page_layout_create(&newer.known, &layout), KVCACHE_INVALID_ARGUMENT, "size field of 0");
   Fails(kvcache_store(layout, nullptr, nullptr, nullptr, nullptr, nullptr),
         KVCACHE_INVALID_ARGUMENT, "null pointer");
-  Fails(kvcache_faults_create(KVCACHE_CPU, nullptr), KVCACHE_INVALID_ARGUMENT,
+  Fails(kvcache_fault_record_create(KVCACHE_CPU, nullptr), KVCACHE_INVALID_ARGUMENT,
         "faults: got a null pointer");
-  kvcache_layout_destroy(layout);
+  kvcache_page_layout_destroy(layout);
 
-  kvcache_faults* faults = nullptr;
-  Ok(kvcache_faults_create(KVCACHE_CPU, &faults));
-  kvcache_faults_destroy(faults);
+  kvcache_fault_record* faults = nullptr;
+  Ok(kvcache_fault_record_create(KVCACHE_CPU, &faults));
+  kvcache_fault_record_destroy(faults);
 }
 
 }  // namespace

@@ -26,9 +26,9 @@ struct UserStore {
         batch->errors[i] = "no room";
         continue;
       }
-      if (batch->op == KVCACHE_PUT) self.values[key].assign(bytes, bytes + batch->lengths[i]);
+      if (batch->op == KVCACHE_STORE_PUT) self.values[key].assign(bytes, bytes + batch->lengths[i]);
       batch->statuses[i] = self.values.contains(key) ? KVCACHE_KEY_OK : KVCACHE_KEY_MISSING;
-      if (batch->op != KVCACHE_GET || !self.values.contains(key)) continue;
+      if (batch->op != KVCACHE_STORE_GET || !self.values.contains(key)) continue;
       batch->sizes[i] = std::ssize(self.values[key]);
       std::copy_n(self.values[key].begin(), std::min(batch->sizes[i], batch->lengths[i]), bytes);
     }
@@ -53,20 +53,20 @@ struct UserStore {
 struct CCache {
   CCache() {
     const kvcache_layout_spec spec{sizeof(spec), "bf16", 16};
-    kvcache_layout* layout = nullptr;
-    Ok(kvcache_layout_create(&spec, &layout));
+    kvcache_page_layout* layout = nullptr;
+    Ok(kvcache_page_layout_create(&spec, &layout));
     const kvcache_cache_group group{sizeof(group), layout, nullptr, 1, 4};
     const kvcache_cache_group* groups[] = {&group};
     const kvcache_cache_config config{sizeof(config), groups, 1, KVCACHE_CPU};
     Ok(kvcache_cache_create(&config, &cache));
-    kvcache_layout_destroy(layout);
-    Ok(kvcache_cache_layer(cache, 0, 0, KVCACHE_KEYS, nullptr, &pages));
+    kvcache_page_layout_destroy(layout);
+    Ok(kvcache_cache_layer_at(cache, 0, 0, KVCACHE_PART_KEYS, nullptr, &pages));
   }
   CCache(const CCache&) = delete;
   CCache& operator=(const CCache&) = delete;
   ~CCache() { kvcache_cache_destroy(cache); }
 
-  kvcache_allocator* allocator() const { return kvcache_cache_allocator(cache); }
+  kvcache_page_allocator* allocator() const { return kvcache_cache_allocator(cache); }
 
   uint64_t Prefill() const {
     kvcache_growth growth{.tokens = 129};
@@ -96,7 +96,7 @@ struct CCache {
   Tokens tokens = TokensOf(129);
   kvcache_prompt prompt{sizeof(prompt), tokens.data(), tokens.size()};
   kvcache_cache* cache = nullptr;
-  kvcache_tensor pages{sizeof(pages)};
+  kvcache_tensor_view pages{sizeof(pages)};
 };
 
 constexpr kvcache_record_origin kOrigin{sizeof(kOrigin), "model"};
@@ -106,7 +106,7 @@ TEST_CASE("C: a queue gives each key a status", "[stores]") {
   const Folder folder;
   const bool own = GENERATE(true, false);
   kvcache_record_store* store = own ? user.Open().release() : nullptr;
-  if (!own) Ok(kvcache_record_store_open(folder.url().c_str(), &store));
+  if (!own) Ok(kvcache_open_store(folder.url().c_str(), &store));
   const kvcache_queue_options options{.size = sizeof(options), .timeout_ms = 300'000};
   kvcache_store_queue* queue = nullptr;
   Ok(kvcache_store_queue_create(store, &options, &queue));
@@ -119,7 +119,7 @@ TEST_CASE("C: a queue gives each key a status", "[stores]") {
   int32_t statuses[2] = {};
   int64_t sizes[2] = {};
   const char* errors[2] = {};
-  kvcache_store_batch batch{sizeof(batch), KVCACHE_PUT, 2,     keys,  bytes,
+  kvcache_store_batch batch{sizeof(batch), KVCACHE_STORE_PUT, 2,     keys,  bytes,
                             lengths,       statuses,    sizes, errors};
   const auto run = [&] {
     kvcache_store_request* request = nullptr;
@@ -136,7 +136,7 @@ TEST_CASE("C: a queue gives each key a status", "[stores]") {
   CHECK(statuses[1] == (own ? KVCACHE_KEY_FULL : KVCACHE_KEY_FAILED));
   CHECK(std::string(errors[1]).starts_with(own ? "no room" : "key: needs"));
 
-  batch.op = KVCACHE_GET;
+  batch.op = KVCACHE_STORE_GET;
   keys[1] = "b";
   lengths[0] = 3;
   run();
@@ -147,12 +147,12 @@ TEST_CASE("C: a queue gives each key a status", "[stores]") {
   kvcache_store_request* request = nullptr;
   batch.op = 7;
   CHECK(kvcache_store_queue_submit(queue, &batch, &request) == KVCACHE_INVALID_ARGUMENT);
-  batch.op = KVCACHE_PUT;
+  batch.op = KVCACHE_STORE_PUT;
   bytes[1] = nullptr;
   CHECK(kvcache_store_queue_submit(queue, &batch, &request) == KVCACHE_INVALID_ARGUMENT);
   batch.count = 1;
   CHECK(kvcache_store_request_wait(put.get(), &batch) == KVCACHE_INVALID_ARGUMENT);
-  CHECK(kvcache_record_store_open("ftp://x", &store) == KVCACHE_INVALID_ARGUMENT);
+  CHECK(kvcache_open_store("ftp://x", &store) == KVCACHE_INVALID_ARGUMENT);
   CHECK(user.destroyed == 0);
   kvcache_store_queue_destroy(queue);
 }
@@ -193,7 +193,7 @@ TEST_CASE("C: a tier carries a prefix through the user's store", "[stores]") {
     Ok(kvcache_store_fetch_progress(fetch, &progress));
     CHECK(progress.done == 1);
     int64_t hit = -1;
-    Ok(kvcache_store_tier_import(tier.get(), fetch, max_tokens, nullptr, &hit));
+    Ok(kvcache_store_tier_import_fetched(tier.get(), fetch, max_tokens, nullptr, &hit));
     kvcache_store_fetch_destroy(fetch);
     return std::pair(progress.tokens, hit);
   };
@@ -207,7 +207,7 @@ TEST_CASE("C: a tier carries a prefix through the user's store", "[stores]") {
 
   Ok(kvcache_store_tier_metric(tier.get(), "store_failed_total", &number));
   CHECK(number == 1);
-  CHECK(kvcache_store_tier_metric(tier.get(), "x", &number) == KVCACHE_INVALID_ARGUMENT);
+  CHECK(kvcache_store_tier_metric(tier.get(), "x", &number) == KVCACHE_NOT_FOUND);
   const char* text = nullptr;
   Ok(kvcache_store_tier_prometheus(tier.get(), &text));
   CHECK(std::string(text).find("\nkvcache_store_hit_tokens_total 128\n") != std::string::npos);
@@ -219,24 +219,24 @@ TEST_CASE("C: a tier carries a prefix through the user's store", "[stores]") {
 
 TEST_CASE("C: records carry a prefix", "[stores]") {
   const CCache source;
-  const kvcache_key* keys = nullptr;
+  const kvcache_prefix_key* keys = nullptr;
   size_t count = 0;
   Ok(kvcache_published_keys(source.allocator(), source.Prefill(), &keys, &count));
   REQUIRE(count == 2);
-  const kvcache_entry entries[] = {{KVCACHE_BLOCK, keys[0]}, {KVCACHE_BLOCK, keys[1]}};
+  const kvcache_entry entries[] = {{KVCACHE_ENTRY_BLOCK, keys[0]}, {KVCACHE_ENTRY_BLOCK, keys[1]}};
   const int64_t shape[] = {2, KVCACHE_RECORD_HEADER_BYTES + CCache::kPageBytes};
   Bytes bytes(2 * shape[1]);
-  const kvcache_tensor rows = kvcache_tensor_of(bytes.data(), KVCACHE_UINT8, KVCACHE_CPU, 2, shape);
-  Ok(kvcache_records_export(source.cache, &kOrigin, entries, 2, &rows, nullptr));
+  const kvcache_tensor_view rows = kvcache_tensor_view_of(bytes.data(), KVCACHE_UINT8, KVCACHE_CPU, 2, shape);
+  Ok(kvcache_export_records(source.cache, &kOrigin, entries, 2, &rows, nullptr));
 
   kvcache_record_header header{sizeof(header)};
-  Ok(kvcache_record_parse(&bytes[shape[1]], shape[1], &header));
+  Ok(kvcache_parse_record(&bytes[shape[1]], shape[1], &header));
   CHECK(std::ranges::equal(header.entry.key.bytes, entries[1].key.bytes));
   CHECK(header.fingerprint == kvcache_cache_fingerprint(source.cache));
-  CHECK(kvcache_record_parse(bytes.data(), shape[1] - 1, &header) == KVCACHE_INVALID_ARGUMENT);
+  CHECK(kvcache_parse_record(bytes.data(), shape[1] - 1, &header) == KVCACHE_INVALID_ARGUMENT);
 
   const CCache target;
-  Ok(kvcache_records_import(target.cache, &kOrigin, entries, 2, &rows, nullptr));
+  Ok(kvcache_import_records(target.cache, &kOrigin, entries, 2, &rows, nullptr));
   CHECK(Difference(target.BytesOfHit(), source.BytesOfHit()) == "");
 }
 

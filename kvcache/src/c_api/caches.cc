@@ -13,7 +13,7 @@ CacheConfig ConfigFrom(const kvcache_cache_config* config) {
                      .memory = Optional("memory", given.memory),
                      .allocator = From(given.allocator)};
   for (const kvcache_cache_group* listed :
-       ArrayOf("groups", given.groups, std::max(given.group_count, 0))) {
+       ArrayOf("groups", given.groups, given.group_count)) {
     const kvcache_cache_group group = Read("groups", listed);
     const auto layers = static_cast<int>(std::clamp<int64_t>(group.layers, INT32_MIN, INT32_MAX));
     result.groups.push_back({From(group.keys).spec(),
@@ -44,6 +44,29 @@ Enum Either(const char* name, int32_t value, const char* choices) {
   throw Failure(internal::Invalid(name, ": got ", value, ", needs ", choices));
 }
 
+void WriteBatch(const Batch& all, int32_t group, const kvcache_batch* batch) {
+  const kvcache_batch out = Read("batch", batch);
+  if (group < 0 || group >= std::ssize(all.groups)) {
+    throw Failure(internal::Invalid("group: got ", group, ", needs 0 to ", all.groups.size() - 1));
+  }
+    const Batch::Group& own = all.groups[group];
+    for (const auto& [to, view] :
+         std::initializer_list<std::pair<kvcache_tensor_view*, const TensorView&>>{
+             {out.slots, own.slots},
+             {out.page_table, own.page_table},
+             {out.rows, own.rows},
+             {out.csr_offsets, own.csr_offsets},
+             {out.csr_pages, own.csr_pages},
+             {out.last_page_rows, own.last_page_rows},
+             {out.lengths, all.lengths},
+             {out.offsets, all.offsets},
+             {out.starts, all.starts},
+             {out.unsettled, all.unsettled},
+             {out.positions, all.positions}}) {
+      if (to != nullptr) Write("batch", to, view);
+    }
+}
+
 }  // namespace
 
 kvcache_status kvcache_cache_bytes_needed(const kvcache_cache_config* config, int64_t* bytes) {
@@ -60,7 +83,7 @@ kvcache_status kvcache_cache_create(const kvcache_cache_config* config, kvcache_
 
 void kvcache_cache_destroy(kvcache_cache* cache) { delete cache; }
 
-kvcache_allocator* kvcache_cache_allocator(kvcache_cache* cache) {
+kvcache_page_allocator* kvcache_cache_allocator(kvcache_cache* cache) {
   return cache != nullptr ? &cache->allocator : nullptr;
 }
 
@@ -70,34 +93,24 @@ kvcache_status kvcache_cache_reserve(kvcache_cache* cache, const kvcache_growth*
     uint64_t& out = Required("step", step);
     const auto when =
         Either<Loads>("loads", loads, "KVCACHE_LOADS_BEFORE_STEP or KVCACHE_LOADS_BY_LAYER");
-    out = static_cast<uint64_t>(
-        Check(From(cache).Reserve(From(batch, count), static_cast<Stream>(stream), when)).step);
+    Batch reserved = Check(From(cache).Reserve(From(batch, count), static_cast<Stream>(stream), when));
+    out = static_cast<uint64_t>(reserved.step);
+    cache->latest = std::move(reserved);
   });
 }
 
-kvcache_status kvcache_cache_batch(const kvcache_cache* cache, int32_t group, int64_t sequences,
-                                   int64_t tokens, const kvcache_batch* batch) {
+kvcache_status kvcache_cache_batch(const kvcache_cache* cache, int32_t group, const kvcache_batch* batch) {
   return Guard([&] {
-    const kvcache_batch out = Read("batch", batch);
-    Check(From(cache).LayerAt({.group = group}));
-    const Batch all = Check(From(cache).PaddedBatch(sequences, tokens));
-    const Batch::Group& own = all.groups[group];
-    for (const auto& [to, view] :
-         std::initializer_list<std::pair<kvcache_tensor*, const TensorView&>>{
-             {out.slots, own.slots},
-             {out.page_table, own.page_table},
-             {out.rows, own.rows},
-             {out.csr_offsets, own.csr_offsets},
-             {out.csr_pages, own.csr_pages},
-             {out.last_page_rows, own.last_page_rows},
-             {out.lengths, all.lengths},
-             {out.offsets, all.offsets},
-             {out.starts, all.starts},
-             {out.unsettled, all.unsettled},
-             {out.positions, all.positions}}) {
-      if (to != nullptr) Write("batch", to, view);
+    const std::optional<Batch>& latest = Required("cache", cache).latest;
+    if (!latest.has_value()) {
+      throw Failure(internal::Invalid("cache: got one with no batch, needs kvcache_cache_reserve first"));
     }
+    WriteBatch(*latest, group, batch);
   });
+}
+
+kvcache_status kvcache_cache_padded_batch(const kvcache_cache* cache, int32_t group, int64_t sequences, int64_t tokens, const kvcache_batch* batch) {
+  return Guard([&] { WriteBatch(Check(From(cache).PaddedBatch(sequences, tokens)), group, batch); });
 }
 
 kvcache_status kvcache_cache_await_layer(const kvcache_cache* cache, int32_t group, int32_t layer,
@@ -107,27 +120,27 @@ kvcache_status kvcache_cache_await_layer(const kvcache_cache* cache, int32_t gro
   });
 }
 
-kvcache_status kvcache_cache_layer(const kvcache_cache* cache, int32_t group, int32_t layer,
-                                   int32_t part, const kvcache_layout** layout,
-                                   kvcache_tensor* pages) {
+kvcache_status kvcache_cache_layer_at(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                   int32_t part, const kvcache_page_layout** layout,
+                                   kvcache_tensor_view* pages) {
   return Guard([&] {
     const Cache::Layer found = Check(From(cache).LayerAt(
-        {layer, Either<Part>("part", part, "KVCACHE_KEYS or KVCACHE_VALUES"), group}));
+        {layer, Either<Part>("part", part, "KVCACHE_PART_KEYS or KVCACHE_PART_VALUES"), group}));
     if (pages != nullptr) Write("pages", pages, found.pages);
-    if (layout != nullptr) *layout = reinterpret_cast<const kvcache_layout*>(found.layout);
+    if (layout != nullptr) *layout = reinterpret_cast<const kvcache_page_layout*>(found.layout);
   });
 }
 
-kvcache_faults* kvcache_cache_faults(const kvcache_cache* cache) {
-  return cache != nullptr ? reinterpret_cast<kvcache_faults*>(&cache->cache.faults()) : nullptr;
+kvcache_fault_record* kvcache_cache_faults(const kvcache_cache* cache) {
+  return cache != nullptr ? reinterpret_cast<kvcache_fault_record*>(&cache->cache.faults()) : nullptr;
 }
 
 kvcache_status kvcache_cache_memory(const kvcache_cache* cache, int32_t tier,
-                                    kvcache_tensor* memory) {
+                                    kvcache_tensor_view* memory) {
   return Guard([&] {
     Write(
         "memory", memory,
-        From(cache).memory(Either<Tier>("tier", tier, "KVCACHE_DEVICE_TIER or KVCACHE_HOST_TIER")));
+        From(cache).memory(Either<Tier>("tier", tier, "KVCACHE_TIER_DEVICE or KVCACHE_TIER_HOST")));
   });
 }
 
@@ -136,20 +149,20 @@ uint64_t kvcache_cache_fingerprint(const kvcache_cache* cache) {
 }
 
 int64_t kvcache_cache_payload_bytes(const kvcache_cache* cache, int32_t kind) {
-  if (cache == nullptr || (kind != KVCACHE_BLOCK && kind != KVCACHE_CHECKPOINT)) return 0;
+  if (cache == nullptr || (kind != KVCACHE_ENTRY_BLOCK && kind != KVCACHE_ENTRY_CHECKPOINT)) return 0;
   return cache->cache.PayloadBytes(static_cast<EntryKind>(kind));
 }
 
-kvcache_status kvcache_cache_export(kvcache_cache* cache, const kvcache_entry* entries,
-                                    size_t count, const kvcache_tensor* payloads, void* stream) {
+kvcache_status kvcache_cache_export_payloads(kvcache_cache* cache, const kvcache_entry* entries,
+                                    size_t count, const kvcache_tensor_view* payloads, void* stream) {
   return Guard([&] {
     Check(From(cache).Export(From(entries, count), From("payloads", payloads),
                              static_cast<Stream>(stream)));
   });
 }
 
-kvcache_status kvcache_cache_import(kvcache_cache* cache, const kvcache_entry* entries,
-                                    size_t count, const kvcache_tensor* payloads, void* stream) {
+kvcache_status kvcache_cache_import_payloads(kvcache_cache* cache, const kvcache_entry* entries,
+                                    size_t count, const kvcache_tensor_view* payloads, void* stream) {
   return Guard([&] {
     Check(From(cache).Import(From(entries, count), From("payloads", payloads),
                              static_cast<Stream>(stream)));

@@ -4,18 +4,20 @@
 
 #include "c_api/convert.h"
 
-struct kvcache_allocator {
+struct kvcache_page_allocator {
   kvcache::Cache* cache = nullptr;
   std::optional<kvcache::PageAllocator> own{};
   // What the latest calls pointed their callers to.
-  std::vector<kvcache_event> events{};
+  std::vector<kvcache_prefix_event> events{};
+  std::vector<const kvcache_prefix_event*> listed_events{};
   std::vector<kvcache::PrefixKey> keys{};
   std::string text{};
 };
 
 struct kvcache_cache {
   kvcache::Cache cache;
-  kvcache_allocator allocator{&cache};
+  kvcache_page_allocator allocator{&cache};
+  std::optional<kvcache::Batch> latest{};
 };
 
 namespace kvcache::c_api {
@@ -38,8 +40,12 @@ class PromptFrom {
   Prompt prompt_;
 };
 
+// The value of the metric of that name and group.
+int64_t ValueOf(std::span<const Metric> metrics, const char* name, int32_t group);
+
 std::optional<Window> From(const kvcache_window* window);
 AllocatorOptions From(const kvcache_allocator_options* options);
+RecordOrigin From(const kvcache_record_origin* origin);
 std::vector<Entry> From(const kvcache_entry* entries, size_t count);
 std::span<const Growth> From(const kvcache_growth* batch, size_t count);
 

@@ -8,7 +8,7 @@ namespace {
 using internal::Invalid;
 
 static_assert(KVCACHE_MAX_RANK == kMaxRank && KVCACHE_E8M0 == static_cast<int>(DType::kE8m0) &&
-              KVCACHE_TAIL == static_cast<int>(PlaneKind::kTail));
+              KVCACHE_PLANE_TAIL == static_cast<int>(PlaneKind::kTail));
 
 // A fixed buffer, so that reporting an error cannot itself fail.
 thread_local std::array<char, 1024> last_error{};
@@ -37,6 +37,19 @@ kvcache_status CodeOf(const absl::Status& status) {
     default:
       return KVCACHE_INTERNAL;
   }
+}
+
+// The fields that both kinds of options have.
+template <class Options>
+DecodeOptions DecodingOf(const Options& given) {
+  DecodeOptions result{
+      .rotation = {static_cast<int>(std::clamp<int64_t>(given.rotation, INT32_MIN, INT32_MAX)),
+                   Optional("rotation_matrix", given.rotation_matrix)},
+      .channels = {Optional("channel_offset", given.channel_offset),
+                   Optional("channel_scale", given.channel_scale)}};
+  if (given.scale != 0) result.scale = given.scale;
+  if (given.scale_tensor != nullptr) result.scale = From("scale_tensor", given.scale_tensor);
+  return result;
 }
 
 }  // namespace
@@ -85,13 +98,13 @@ DType DTypeFrom(int32_t dtype) {
 
 PlaneKind PlaneFrom(int32_t plane) {
   if (plane < 0 || plane >= kPlaneKinds) {
-    throw Failure(Invalid("plane: got ", plane, ", needs one such as KVCACHE_CODES"));
+    throw Failure(Invalid("plane: got ", plane, ", needs one such as KVCACHE_PLANE_CODES"));
   }
   return static_cast<PlaneKind>(plane);
 }
 
-TensorView From(const char* name, const kvcache_tensor* tensor) {
-  const kvcache_tensor given = Read(name, tensor);
+TensorView From(const char* name, const kvcache_tensor_view* tensor) {
+  const kvcache_tensor_view given = Read(name, tensor);
   TensorView view;
   view.data = given.data;
   view.dtype = DTypeFrom(given.dtype);
@@ -102,17 +115,17 @@ TensorView From(const char* name, const kvcache_tensor* tensor) {
   return view;
 }
 
-std::optional<TensorView> Optional(const char* name, const kvcache_tensor* tensor) {
+std::optional<TensorView> Optional(const char* name, const kvcache_tensor_view* tensor) {
   if (tensor == nullptr) return std::nullopt;
   return From(name, tensor);
 }
 
-void Write(const char* name, kvcache_tensor* out, const TensorView& view) {
-  kvcache_tensor tensor{
+void Write(const char* name, kvcache_tensor_view* out, const TensorView& view) {
+  kvcache_tensor_view tensor{
       0, view.data, static_cast<int32_t>(view.dtype), view.device.cuda_index, view.rank, {}, {}};
   std::ranges::copy(view.shape, tensor.shape);
   std::ranges::copy(view.strides, tensor.strides);
-  Write<kvcache_tensor>(name, out, tensor);
+  Write<kvcache_tensor_view>(name, out, tensor);
 }
 
 Launch From(const kvcache_launch* launch) {
@@ -121,22 +134,14 @@ Launch From(const kvcache_launch* launch) {
           given.check_duplicates != 0};
 }
 
-DecodeOptions DecodeOptionsFrom(const kvcache_options* options) {
-  const kvcache_options given = ReadOrDefault("options", options);
-  DecodeOptions result{
-      .rotation = {static_cast<int>(std::clamp<int64_t>(given.rotation, INT32_MIN, INT32_MAX)),
-                   Optional("rotation_matrix", given.rotation_matrix)},
-      .channels = {Optional("channel_offset", given.channel_offset),
-                   Optional("channel_scale", given.channel_scale)}};
-  if (given.scale != 0) result.scale = given.scale;
-  if (given.scale_tensor != nullptr) result.scale = From("scale_tensor", given.scale_tensor);
-  return result;
+DecodeOptions From(const kvcache_decode_options* options) {
+  return DecodingOf(ReadOrDefault("options", options));
 }
 
-EncodeOptions From(const kvcache_options* options) {
+EncodeOptions From(const kvcache_encode_options* options) {
   if (options == nullptr) return {};
-  const DecodeOptions shared = DecodeOptionsFrom(options);
-  const kvcache_options& given = *options;
+  const kvcache_encode_options given = Read("options", options);
+  const DecodeOptions shared = DecodingOf(given);
   EncodeOptions result{.scale = shared.scale,
                        .rotation = shared.rotation,
                        .clip_mask = Optional("clip_mask", given.clip_mask),

@@ -67,6 +67,11 @@ void Write(const char* name, T* out, T value) {
   *out = value;
 }
 
+// For the library's own names, which are string literals.
+inline const char* Terminated(std::string_view name) {
+  return name.data();  // NOLINT(bugprone-suspicious-stringview-data-usage)
+}
+
 inline void SetUnlessZero(int64_t& field, int64_t given) {
   if (given != 0) field = given;
 }
@@ -79,26 +84,31 @@ std::span<const T> ArrayOf(const char* name, const T* first, size_t count) {
 }
 
 // These handles are the C++ objects themselves.
-inline const PageLayout& From(const kvcache_layout* layout) {
+template <class Handle, class T>
+void Adopt(const char* name, Handle** handle, T object) {
+  Handle*& out = Required(name, handle);
+  out = reinterpret_cast<Handle*>(new T(std::move(object)));
+}
+inline const PageLayout& From(const kvcache_page_layout* layout) {
   return Required("layout", reinterpret_cast<const PageLayout*>(layout));
 }
-inline const FaultRecord& From(const kvcache_faults* faults) {
+inline const FaultRecord& From(const kvcache_fault_record* faults) {
   return Required("faults", reinterpret_cast<const FaultRecord*>(faults));
 }
 
 Device DeviceFrom(int32_t device);
 DType DTypeFrom(int32_t dtype);
 PlaneKind PlaneFrom(int32_t plane);
-TensorView From(const char* name, const kvcache_tensor* tensor);
-std::optional<TensorView> Optional(const char* name, const kvcache_tensor* tensor);
+TensorView From(const char* name, const kvcache_tensor_view* tensor);
+std::optional<TensorView> Optional(const char* name, const kvcache_tensor_view* tensor);
 Launch From(const kvcache_launch* launch);
-EncodeOptions From(const kvcache_options* options);
-DecodeOptions DecodeOptionsFrom(const kvcache_options* options);
+EncodeOptions From(const kvcache_encode_options* options);
+DecodeOptions From(const kvcache_decode_options* options);
 Planes From(const kvcache_planes* planes);
 Selection From(const kvcache_selection* selection);
 Quantized From(const kvcache_quantized* quantized);
 Compressor From(const kvcache_compressor* compressor);
 
-void Write(const char* name, kvcache_tensor* out, const TensorView& view);
+void Write(const char* name, kvcache_tensor_view* out, const TensorView& view);
 
 }  // namespace kvcache::c_api

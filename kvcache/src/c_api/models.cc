@@ -13,8 +13,8 @@ struct kvcache_model {
     std::deque<kvcache_cache_group> groups;
     std::vector<const kvcache_cache_group*> listed;
 
-    const kvcache_layout* Add(const LayoutSpec& spec) {
-      return reinterpret_cast<const kvcache_layout*>(
+    const kvcache_page_layout* Add(const LayoutSpec& spec) {
+      return reinterpret_cast<const kvcache_page_layout*>(
           &layouts.emplace_back(Check(PageLayout::Create(spec))));
     }
 
@@ -40,7 +40,7 @@ namespace {
 
 using Maker = absl::StatusOr<Model> (*)(std::string_view, const ModelOptions&);
 
-kvcache_status Make(Maker make, const char* name, const char* text,
+kvcache_status Make(Maker make, const char* name, const char* text, size_t size,
                     const kvcache_model_options* options, kvcache_model** model) {
   return Guard([&] {
     const kvcache_model_options given = ReadOrDefault("options", options);
@@ -48,9 +48,10 @@ kvcache_status Make(Maker make, const char* name, const char* text,
       if (named == nullptr) return std::nullopt;
       return Check(ParseFormat(named));
     };
+    const char* first = &Required(name, text);
     kvcache_model*& out = Required("model", model);
     out = new kvcache_model{
-        Check(make(&Required(name, text),
+        Check(make({first, size != 0 ? size : std::strlen(first)},
                    {format(given.format), format(given.value_format), format(given.window_format),
                     format(given.indexer_format),
                     given.state_dtype != 0 ? DTypeFrom(given.state_dtype) : DType::kFp32,
@@ -62,17 +63,17 @@ kvcache_status Make(Maker make, const char* name, const char* text,
 
 kvcache_status kvcache_model_preset(const char* name, const kvcache_model_options* options,
                                     kvcache_model** model) {
-  return Make(Model::Preset, "name", name, options, model);
+  return Make(Model::Preset, "name", name, 0, options, model);
 }
 
-kvcache_status kvcache_model_from_config(const char* json, const kvcache_model_options* options,
+kvcache_status kvcache_model_from_config(const char* json, size_t json_size, const kvcache_model_options* options,
                                          kvcache_model** model) {
-  return Make(Model::FromConfig, "json", json, options, model);
+  return Make(Model::FromConfig, "json", json, json_size, options, model);
 }
 
 void kvcache_model_destroy(kvcache_model* model) { delete model; }
 
-kvcache_status kvcache_model_site(const kvcache_model* model, int32_t layer, const char* name,
+kvcache_status kvcache_model_site_of(const kvcache_model* model, int32_t layer, const char* name,
                                   int32_t* group, int32_t* layer_in_group) {
   return Guard([&] {
     const Site site = Check(Required("model", model).model.SiteOf(layer, &Required("name", name)));
@@ -93,7 +94,7 @@ kvcache_status kvcache_model_fit(kvcache_model* model, const kvcache_budget* bud
     auto fitted = std::make_unique<kvcache_model::Fitted>();
     for (const CacheGroup& group : found.groups) fitted->Add(group);
     Write("capacity", capacity,
-          {0, fitted->listed.data(), std::ssize(fitted->listed), found.tokens, found.host_tokens,
+          {0, fitted->listed.data(), fitted->listed.size(), found.tokens, found.host_tokens,
            found.bytes_per_token, found.fixed_bytes});
     model->fitted = std::move(fitted);
   });

@@ -20,9 +20,9 @@ PagedRows PagedFrom(const char* name, const kvcache_paged_rows* rows) {
 
 }  // namespace
 
-kvcache_status kvcache_store(const kvcache_layout* layout, const kvcache_tensor* pages,
-                             const kvcache_tensor* slots, const kvcache_tensor* rows,
-                             const kvcache_launch* launch, const kvcache_options* options) {
+kvcache_status kvcache_store(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
+                             const kvcache_tensor_view* slots, const kvcache_tensor_view* rows,
+                             const kvcache_launch* launch, const kvcache_encode_options* options) {
   return Guard([&] {
     Check(Store(From(layout), From("pages", pages), From("slots", slots), From("rows", rows),
                 From(launch), From(options)));
@@ -30,15 +30,15 @@ kvcache_status kvcache_store(const kvcache_layout* layout, const kvcache_tensor*
 }
 
 kvcache_status kvcache_store_kv(const kvcache_store_part* keys, const kvcache_store_part* values,
-                                const kvcache_tensor* slots, const kvcache_launch* launch) {
+                                const kvcache_tensor_view* slots, const kvcache_launch* launch) {
   return Guard([&] {
     Check(StoreKv(PartFrom("keys", keys), PartFrom("values", values), From("slots", slots),
                   From(launch)));
   });
 }
 
-kvcache_status kvcache_store_quantized(const kvcache_layout* layout, const kvcache_tensor* pages,
-                                       const kvcache_tensor* slots, const kvcache_planes* planes,
+kvcache_status kvcache_store_quantized(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
+                                       const kvcache_tensor_view* slots, const kvcache_planes* planes,
                                        const kvcache_launch* launch) {
   return Guard([&] {
     Check(StoreQuantized(From(layout), From("pages", pages), From("slots", slots), From(planes),
@@ -46,7 +46,7 @@ kvcache_status kvcache_store_quantized(const kvcache_layout* layout, const kvcac
   });
 }
 
-kvcache_status kvcache_gather(const kvcache_layout* layout, const kvcache_tensor* pages,
+kvcache_status kvcache_gather(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
                               const kvcache_selection* selection, const kvcache_planes* out,
                               const kvcache_launch* launch) {
   return Guard([&] {
@@ -54,33 +54,33 @@ kvcache_status kvcache_gather(const kvcache_layout* layout, const kvcache_tensor
   });
 }
 
-kvcache_status kvcache_dequantize(const kvcache_layout* layout, const kvcache_tensor* pages,
-                                  const kvcache_selection* selection, const kvcache_tensor* out,
-                                  const kvcache_launch* launch, const kvcache_options* options) {
+kvcache_status kvcache_dequantize(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
+                                  const kvcache_selection* selection, const kvcache_tensor_view* out,
+                                  const kvcache_launch* launch, const kvcache_decode_options* options) {
   return Guard([&] {
     Check(Dequantize(From(layout), From("pages", pages), From(selection), From("out", out),
-                     From(launch), DecodeOptionsFrom(options)));
+                     From(launch), From(options)));
   });
 }
 
-kvcache_status kvcache_copy_pages(const kvcache_layout* layout, const kvcache_tensor* to,
-                                  const kvcache_tensor* to_ids, const kvcache_tensor* from,
-                                  const kvcache_tensor* from_ids, const kvcache_launch* launch) {
+kvcache_status kvcache_copy_pages(const kvcache_page_layout* layout, const kvcache_tensor_view* to,
+                                  const kvcache_tensor_view* to_ids, const kvcache_tensor_view* from,
+                                  const kvcache_tensor_view* from_ids, const kvcache_launch* launch) {
   return Guard([&] {
     Check(CopyPages(From(layout), From("to", to), From("to_ids", to_ids), From("from", from),
                     From("from_ids", from_ids), From(launch)));
   });
 }
 
-kvcache_status kvcache_clear_pages(const kvcache_layout* layout, const kvcache_tensor* pages,
-                                   const kvcache_tensor* page_ids, const kvcache_launch* launch) {
+kvcache_status kvcache_clear_pages(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
+                                   const kvcache_tensor_view* page_ids, const kvcache_launch* launch) {
   return Guard([&] {
     Check(ClearPages(From(layout), From("pages", pages), From("page_ids", page_ids), From(launch)));
   });
 }
 
-kvcache_status kvcache_plane_shape(const kvcache_quantized* like, const kvcache_tensor* rows,
-                                   int32_t plane, kvcache_tensor* shape) {
+kvcache_status kvcache_plane_shape_of(const kvcache_quantized* like, const kvcache_tensor_view* rows,
+                                   int32_t plane, kvcache_tensor_view* shape) {
   return Guard([&] {
     const TensorView source = From("rows", rows);
     const auto found = Check(PlaneShapesOf(From(like), source.sizes()))[PlaneFrom(plane)];
@@ -91,41 +91,41 @@ kvcache_status kvcache_plane_shape(const kvcache_quantized* like, const kvcache_
   });
 }
 
-kvcache_status kvcache_quantize(const kvcache_tensor* rows, const kvcache_quantized* out,
-                                const kvcache_launch* launch, const kvcache_options* options) {
+kvcache_status kvcache_quantize(const kvcache_tensor_view* rows, const kvcache_quantized* out,
+                                const kvcache_launch* launch, const kvcache_encode_options* options) {
   return Guard(
       [&] { Check(Quantize(From("rows", rows), From(out), From(launch), From(options))); });
 }
 
 kvcache_status kvcache_dequantize_rows(const kvcache_quantized* quantized,
-                                       const kvcache_tensor* indices, const kvcache_tensor* out,
+                                       const kvcache_tensor_view* indices, const kvcache_tensor_view* out,
                                        const kvcache_launch* launch,
-                                       const kvcache_options* options) {
+                                       const kvcache_decode_options* options) {
   return Guard([&] {
     const Quantized source = From(quantized);
     const TensorView target = From("out", out);
-    const DecodeOptions decoding = DecodeOptionsFrom(options);
+    const DecodeOptions decoding = From(options);
     Check(indices == nullptr
               ? Dequantize(source, target, From(launch), decoding)
               : DequantizeRows(source, From("indices", indices), target, From(launch), decoding));
   });
 }
 
-kvcache_status kvcache_tile_scales(const kvcache_tensor* linear, const kvcache_tensor* tiled,
+kvcache_status kvcache_tile_scales(const kvcache_tensor_view* linear, const kvcache_tensor_view* tiled,
                                    const kvcache_launch* launch) {
   return Guard(
       [&] { Check(TileScales(From("linear", linear), From("tiled", tiled), From(launch))); });
 }
 
-kvcache_status kvcache_untile_scales(const kvcache_tensor* tiled, const kvcache_tensor* linear,
+kvcache_status kvcache_untile_scales(const kvcache_tensor_view* tiled, const kvcache_tensor_view* linear,
                                      const kvcache_launch* launch) {
   return Guard(
       [&] { Check(UntileScales(From("tiled", tiled), From("linear", linear), From(launch))); });
 }
 
 kvcache_status kvcache_matmul(const kvcache_quantized* a, const kvcache_quantized* b,
-                              const kvcache_tensor* out, double alpha,
-                              const kvcache_tensor* alpha_tensor, const kvcache_launch* launch) {
+                              const kvcache_tensor_view* out, double alpha,
+                              const kvcache_tensor_view* alpha_tensor, const kvcache_launch* launch) {
   return Guard([&] {
     const Scale factor =
         alpha_tensor != nullptr ? Scale(From("alpha_tensor", alpha_tensor)) : Scale(alpha);
@@ -133,8 +133,8 @@ kvcache_status kvcache_matmul(const kvcache_quantized* a, const kvcache_quantize
   });
 }
 
-kvcache_status kvcache_measure_error(const kvcache_tensor* reference,
-                                     const kvcache_tensor* approximation, void* stream,
+kvcache_status kvcache_measure_error(const kvcache_tensor_view* reference,
+                                     const kvcache_tensor_view* approximation, void* stream,
                                      kvcache_error_metrics* metrics) {
   return Guard([&] {
     const ErrorMetrics error =
@@ -145,9 +145,9 @@ kvcache_status kvcache_measure_error(const kvcache_tensor* reference,
   });
 }
 
-kvcache_status kvcache_compress(const kvcache_tensor* kv, const kvcache_tensor* gate,
+kvcache_status kvcache_compress(const kvcache_tensor_view* kv, const kvcache_tensor_view* gate,
                                 const kvcache_compressor* compressor, const kvcache_quantized* out,
-                                const kvcache_launch* launch, const kvcache_options* options) {
+                                const kvcache_launch* launch, const kvcache_encode_options* options) {
   return Guard([&] {
     Check(Compress(From("kv", kv), From("gate", gate), From(compressor), From(out), From(launch),
                    From(options)));
@@ -155,12 +155,12 @@ kvcache_status kvcache_compress(const kvcache_tensor* kv, const kvcache_tensor* 
 }
 
 kvcache_status kvcache_compress_store(const kvcache_paged_rows* entries,
-                                      const kvcache_paged_rows* state, const kvcache_tensor* kv,
-                                      const kvcache_tensor* gate,
+                                      const kvcache_paged_rows* state, const kvcache_tensor_view* kv,
+                                      const kvcache_tensor_view* gate,
                                       const kvcache_compressor* compressor,
                                       const kvcache_compress_batch* batch,
                                       const kvcache_launch* launch,
-                                      const kvcache_options* options) {
+                                      const kvcache_encode_options* options) {
   return Guard([&] {
     const kvcache_compress_batch given = Read("batch", batch);
     Check(CompressStore(PagedFrom("entries", entries), PagedFrom("state", state), From("kv", kv),

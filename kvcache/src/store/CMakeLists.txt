@@ -1,8 +1,6 @@
 # Records, stores and the store tier, as part of kvcache_paged.
 
 target_sources(kvcache_paged PRIVATE
-  c_store_tier.cc
-  c_stores.cc
   directory.cc
   directory_budget.cc
   fetch_task.cc

@@ -1,8 +1,6 @@
 #pragma once
 
 #include "c_api/convert.h"
-#include "kvcache/c_stores.h"
-#include "kvcache/record_store.h"
 
 struct kvcache_record_store {
   std::shared_ptr<kvcache::RecordStore> store;

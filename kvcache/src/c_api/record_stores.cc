@@ -1,6 +1,4 @@
-// The C API of stores and queues.
-
-#include "store/c_stores.h"
+#include "c_api/record_stores.h"
 
 using namespace kvcache;
 using namespace kvcache::c_api;
@@ -26,7 +24,7 @@ QueueOptions c_api::From(const kvcache_queue_options* options) {
 
 namespace {
 
-static_assert(KVCACHE_EXISTS == static_cast<int>(StoreOp::kExists) &&
+static_assert(KVCACHE_STORE_EXISTS == static_cast<int>(StoreOp::kExists) &&
               KVCACHE_KEY_FAILED == static_cast<int>(KeyStatus::kFailed));
 
 class CallbackStore final : public RecordStore {
@@ -37,9 +35,9 @@ class CallbackStore final : public RecordStore {
     if (callbacks_.destroy != nullptr) callbacks_.destroy(callbacks_.context);
   }
 
-  void Put(std::span<StoreItem> items) override { Call(KVCACHE_PUT, items); }
-  void Get(std::span<StoreItem> items) override { Call(KVCACHE_GET, items); }
-  void Exists(std::span<StoreItem> items) override { Call(KVCACHE_EXISTS, items); }
+  void Put(std::span<StoreItem> items) override { Call(KVCACHE_STORE_PUT, items); }
+  void Get(std::span<StoreItem> items) override { Call(KVCACHE_STORE_GET, items); }
+  void Exists(std::span<StoreItem> items) override { Call(KVCACHE_STORE_EXISTS, items); }
   std::string Name() const override { return name_; }
 
  private:
@@ -83,7 +81,7 @@ std::span<uint8_t> BytesAt(const kvcache_store_batch& batch, size_t i) {
 
 int32_t kvcache_has_valkey() { return HasValkey() ? 1 : 0; }
 
-kvcache_status kvcache_record_store_open(const char* url, kvcache_record_store** store) {
+kvcache_status kvcache_open_store(const char* url, kvcache_record_store** store) {
   return Guard([&] {
     kvcache_record_store*& out = Required("store", store);
     out = new kvcache_record_store{Check(OpenStore(&Required("url", url)))};
@@ -120,9 +118,9 @@ kvcache_status kvcache_store_queue_submit(const kvcache_store_queue* queue,
   return Guard([&] {
     kvcache_store_request*& out = Required("request", request);
     const kvcache_store_batch given = Read("batch", batch);
-    if (given.op < KVCACHE_PUT || given.op > KVCACHE_EXISTS) {
+    if (given.op < KVCACHE_STORE_PUT || given.op > KVCACHE_STORE_EXISTS) {
       throw Failure(internal::Invalid("op: got ", given.op,
-                                      ", needs KVCACHE_PUT, KVCACHE_GET or KVCACHE_EXISTS"));
+                                      ", needs KVCACHE_STORE_PUT, KVCACHE_STORE_GET or KVCACHE_STORE_EXISTS"));
     }
     const auto op = static_cast<StoreOp>(given.op);
     const auto values = std::make_shared<std::vector<std::vector<uint8_t>>>(given.count);

@@ -1,8 +1,5 @@
-// The C API of records and tiers.
-
 #include "c_api/caches.h"
-#include "kvcache/store_tier.h"
-#include "store/c_stores.h"
+#include "c_api/record_stores.h"
 
 using namespace kvcache;
 using namespace kvcache::c_api;
@@ -17,14 +14,6 @@ struct kvcache_store_fetch {
 };
 
 namespace {
-
-static_assert(KVCACHE_RECORD_HEADER_BYTES == kRecordHeaderBytes);
-
-RecordOrigin OriginFrom(const kvcache_record_origin* origin) {
-  const kvcache_record_origin given = Read("origin", origin);
-  return {given.model != nullptr ? given.model : "", given.rank,
-          given.ranks != 0 ? given.ranks : 1};
-}
 
 StoreTierOptions OptionsFrom(const kvcache_store_tier_options* options) {
   const kvcache_store_tier_options given = ReadOrDefault("options", options);
@@ -43,40 +32,6 @@ void WriteProgress(kvcache_fetch_progress* out, const StoreFetch::Progress& prog
 
 }  // namespace
 
-kvcache_status kvcache_record_parse(const void* bytes, size_t length,
-                                    kvcache_record_header* header) {
-  return Guard([&] {
-    const auto* first = static_cast<const uint8_t*>(bytes);
-    const RecordHeader parsed = Check(ParseRecord({&Required("bytes", first), length}));
-    kvcache_record_header result{.entry = {static_cast<int32_t>(parsed.entry.kind)},
-                                 .rank = parsed.rank,
-                                 .ranks = parsed.ranks,
-                                 .fingerprint = parsed.fingerprint,
-                                 .payload_bytes = parsed.payload_bytes};
-    std::ranges::copy(parsed.entry.key.bytes, result.entry.key.bytes);
-    std::ranges::copy(parsed.model, result.model);
-    Write("header", header, result);
-  });
-}
-
-kvcache_status kvcache_records_export(kvcache_cache* cache, const kvcache_record_origin* origin,
-                                      const kvcache_entry* entries, size_t count,
-                                      const kvcache_tensor* records, void* stream) {
-  return Guard([&] {
-    Check(ExportRecords(From(cache), OriginFrom(origin), From(entries, count),
-                        From("records", records), static_cast<Stream>(stream)));
-  });
-}
-
-kvcache_status kvcache_records_import(kvcache_cache* cache, const kvcache_record_origin* origin,
-                                      const kvcache_entry* entries, size_t count,
-                                      const kvcache_tensor* records, void* stream) {
-  return Guard([&] {
-    Check(ImportRecords(From(cache), OriginFrom(origin), From(entries, count),
-                        From("records", records), static_cast<Stream>(stream)));
-  });
-}
-
 kvcache_status kvcache_store_tier_create(kvcache_cache* cache, const kvcache_record_store* store,
                                          const kvcache_record_origin* origin,
                                          const kvcache_store_tier_options* options,
@@ -84,7 +39,7 @@ kvcache_status kvcache_store_tier_create(kvcache_cache* cache, const kvcache_rec
   return Guard([&] {
     kvcache_store_tier*& out = Required("tier", tier);
     out = new kvcache_store_tier{Check(StoreTier::Create(
-        From(cache), Required("store", store).store, OriginFrom(origin), OptionsFrom(options)))};
+        From(cache), Required("store", store).store, From(origin), OptionsFrom(options)))};
   });
 }
 
@@ -113,7 +68,7 @@ kvcache_status kvcache_store_tier_fetch(kvcache_store_tier* tier, const kvcache_
   });
 }
 
-kvcache_status kvcache_store_tier_import(kvcache_store_tier* tier, kvcache_store_fetch* fetch,
+kvcache_status kvcache_store_tier_import_fetched(kvcache_store_tier* tier, kvcache_store_fetch* fetch,
                                          const int64_t* max_tokens, void* stream, int64_t* hit) {
   return Guard([&] {
     const int64_t tokens = Check(Required("tier", tier)
@@ -127,14 +82,7 @@ kvcache_status kvcache_store_tier_import(kvcache_store_tier* tier, kvcache_store
 kvcache_status kvcache_store_tier_metric(const kvcache_store_tier* tier, const char* name,
                                          int64_t* value) {
   return Guard([&] {
-    const std::vector<Metric> metrics = Required("tier", tier).tier.Metrics();
-    const std::string_view wanted = &Required("name", name);
-    const auto found = std::ranges::find(metrics, wanted, &Metric::name);
-    if (found == metrics.end()) {
-      throw Failure(internal::Invalid("name: got \"", wanted,
-                                      "\", needs one that kvcache_store_tier_prometheus lists"));
-    }
-    Required("value", value) = found->value;
+    Required("value", value) = ValueOf(Required("tier", tier).tier.Metrics(), name, -1);
   });
 }
 
