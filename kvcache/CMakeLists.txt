@@ -1,5 +1,6 @@
 kvcache_add_module(kvcache_paged
   SOURCES
+    src/byte_size.cc
     src/c_api/allocators.cc
     src/c_api/caches.cc
     src/c_api/convert.cc

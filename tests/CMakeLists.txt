@@ -23,6 +23,7 @@ target_compile_options(allocator_tests PRIVATE -O1)
 target_link_libraries(allocator_tests PRIVATE kvcache_allocator)
 
 kvcache_add_tests(kvcache_tests
+  kvcache/byte_size_test.cc
   kvcache/c_allocator_test.cc
   kvcache/c_api_test.cc
   kvcache/cache_program_test.cc

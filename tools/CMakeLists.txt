@@ -2,7 +2,6 @@ add_library(kvcache_readers STATIC
   readers/file.cc
   readers/npy.cc
   readers/safetensors.cc
-  readers/size.cc
   readers/stored_array.cc
   readers/trace.cc)
 kvcache_configure(kvcache_readers)

@@ -51,7 +51,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (const auto url = internal::Url::Parse({reinterpret_cast<const char*>(data), size});
       url.ok()) {
     Require(url->path.find('\0') == std::string::npos);
-    Require(internal::ParseByteCount(url->Option("capacity")).value_or(0) >= 0);
   }
   return 0;
 }

@@ -1,7 +1,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "readers/array.h"
-#include "readers/size.h"
 #include "readers/trace.h"
 #include "support/support.h"
 
@@ -141,19 +140,6 @@ TEST_CASE("Damaged files are read or refused, and never crash", "[readers]") {
   }
   CHECK(refused > 3000);
   CHECK(refused < 9000);
-}
-
-TEST_CASE("Sizes are read as people type them", "[readers]") {
-  for (const char* text :
-       {"60GiB", " 60 gib ", "60G", "60Gi", "61440MiB", "60\xC2\xA0GiB", "64_424_509_440"}) {
-    CHECK(Must(tools::ParseByteSize(text)) == int64_t{60} << 30);
-  }
-  for (const char* text : {"1.5GB", "1500 MB", "1.5e9", "1500000000 B"}) {
-    CHECK(Must(tools::ParseByteSize(text)) == 1500000000);
-  }
-  for (const char* text : {"", "GB", "0", "-1G", "1,5GB", "6 0GB", "60 GBs", "2PiB", "nan"}) {
-    Refused(tools::ParseByteSize(text), "needs a size");
-  }
 }
 
 }  // namespace

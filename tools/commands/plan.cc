@@ -3,7 +3,6 @@
 #include "absl/strings/str_cat.h"
 #include "commands/commands.h"
 #include "readers/file.h"
-#include "readers/size.h"
 
 namespace kvcache::tools {
 namespace {
@@ -59,10 +58,7 @@ std::string Describe(const Model& model, const Capacity* capacity, Json& json) {
 
 absl::StatusOr<Report> Plan(const PlanOptions& options) {
   Budget budget = options.budget;
-  const absl::StatusOr<int64_t> memory = ParseByteSize(options.memory);
-  if (!memory.ok())
-    return absl::InvalidArgumentError(absl::StrCat("--memory: ", memory.status().message()));
-  budget.memory = *memory;
+  KVCACHE_ASSIGN_OR_RETURN(budget.memory, ParseByteSize(options.memory, "--memory"));
   KVCACHE_ASSIGN_OR_RETURN(const std::optional<std::string> config, ConfigOf(options.model));
   ModelOptions choice{.tensor_parallel = options.tensor_parallel};
   for (const DType dtype : {DType::kBf16, DType::kFp16}) {

@@ -8,6 +8,7 @@
 #include <random>
 
 #include "errors.h"
+#include "kvcache/byte_size.h"
 #include "store/back_ends.h"
 #include "store/directory_budget.h"
 #include "store/store_call.h"
@@ -151,9 +152,9 @@ absl::StatusOr<std::shared_ptr<RecordStore>> OpenDirectory(const Url& url) {
     return Invalid("url: needs an absolute path after file://, as in file:///var/cache/kv");
   }
   KVCACHE_RETURN_IF_ERROR(url.AllowOptions({"capacity"}));
-  const std::optional<int64_t> capacity = ParseByteCount(url.Option("capacity", "16GiB"));
-  if (!capacity.has_value() || *capacity < ChargeFor(1)) {
-    return Invalid("capacity: needs a size of 4KiB or more, such as 500MB or 64GiB");
+  const absl::StatusOr<int64_t> capacity = ParseByteSize(url.Option("capacity", "16GiB"));
+  if (!capacity.ok() || *capacity < ChargeFor(1)) {
+    return Invalid("capacity: needs a size of 4KiB to 1PiB, such as 500MB or 64GiB");
   }
 
   // Records reveal prompts, so a new directory is its owner's alone.

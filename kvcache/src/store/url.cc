@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "errors.h"
@@ -126,21 +125,6 @@ absl::Status Url::AllowOptions(const std::vector<std::string>& names) const {
 std::string Url::Option(const std::string& name, const std::string& otherwise) const {
   const auto found = options.find(name);
   return found != options.end() ? found->second : otherwise;
-}
-
-std::optional<int64_t> ParseByteCount(std::string text) {
-  absl::AsciiStrToLower(&text);
-  const bool decimal = text.ends_with('b') && !text.ends_with("ib");
-  if (text.ends_with('b')) text.pop_back();
-  const bool needs_prefix = text.ends_with('i');
-  if (needs_prefix) text.pop_back();
-  const size_t prefix = text.empty() ? kNone : std::string_view("kmgt").find(text.back());
-  if (prefix != kNone) text.pop_back();
-  double count = 0;
-  if ((needs_prefix && prefix == kNone) || !absl::SimpleAtod(text, &count)) return std::nullopt;
-  for (size_t i = 0; prefix != kNone && i <= prefix; ++i) count *= decimal ? 1000 : 1024;
-  if (count >= 0 && count <= 0x1p60) return static_cast<int64_t>(count);
-  return std::nullopt;
 }
 
 }  // namespace kvcache::internal

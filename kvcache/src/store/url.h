@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -31,8 +30,5 @@ struct Url {
   std::string path;
   std::map<std::string, std::string> options;
 };
-
-// Such as "4096", "500MB" or "1.5GiB". A bare "G" is binary.
-std::optional<int64_t> ParseByteCount(std::string text);
 
 }  // namespace kvcache::internal
