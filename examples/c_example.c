@@ -17,8 +17,10 @@ int main(void) {
   static float decoded[kTokens][kDim];
   for (int i = 0; i < kTokens * kDim; ++i) keys[i / kDim][i % kDim] = (float)(i % 17 - 8);
   const int64_t shape[] = {kTokens, kDim};
-  const kvcache_tensor_view rows = kvcache_tensor_view_of(keys, KVCACHE_FP32, KVCACHE_CPU, 2, shape);
-  const kvcache_tensor_view out = kvcache_tensor_view_of(decoded, KVCACHE_FP32, KVCACHE_CPU, 2, shape);
+  const kvcache_tensor_view rows =
+      kvcache_tensor_view_of(keys, KVCACHE_FP32, KVCACHE_CPU, 2, shape);
+  const kvcache_tensor_view out =
+      kvcache_tensor_view_of(decoded, KVCACHE_FP32, KVCACHE_CPU, 2, shape);
 
   const kvcache_layout_spec spec = {.size = sizeof spec, .format = "fp8", .dim = kDim};
   kvcache_page_layout* layout = NULL;

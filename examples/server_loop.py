@@ -38,10 +38,11 @@ class Server:
         self.device = device
         self.waiting: deque[Request] = deque()
         self.running: dict[int, Request] = {}  # By sequence, oldest first.
+        self.seats = MAX_RUNNING  # Fewer after a preemption, until a request ends.
         self.steps = self.hit_tokens = self.preemptions = 0
 
     def admit(self) -> None:
-        while self.waiting and len(self.running) < MAX_RUNNING:
+        while self.waiting and len(self.running) < self.seats:
             request = self.waiting.popleft()
             sequence = self.cache.add_sequence(request.tokens)
             self.hit_tokens += self.cache.length(sequence)
@@ -63,6 +64,7 @@ class Server:
                 sequence, request = self.running.popitem()
                 self.cache.release(sequence)  # Its whole blocks stay cached while there is room.
                 self.waiting.appendleft(request)
+                self.seats = len(self.running)
                 self.preemptions += 1
 
     def forward(self, growths: dict[int, int], batch: kvcache.Batch) -> None:
@@ -94,6 +96,7 @@ class Server:
         if len(request.tokens) == request.final_length:
             self.cache.release(sequence)
             del self.running[sequence]
+            self.seats = MAX_RUNNING
 
     def step(self) -> None:
         self.admit()
@@ -109,11 +112,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="cpu with NumPy, or cuda with PyTorch")
     server = Server(parser.parse_args().device)
-    for user in range(12):
+    for user in range(12):  # All have one system prompt.
         prompt = [
             *range(64),
             *range(1000 * user, 1000 * user + 40 + 9 * user),
-        ]  # One system prompt.
+        ]
         server.waiting.append(Request(prompt, len(prompt) + 40))
     while server.waiting or server.running:
         server.step()

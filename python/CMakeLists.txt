@@ -5,13 +5,17 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvcache
+  src/allocator_arguments.cc
   src/arrays.cc
   src/cache.cc
   src/call.cc
+  src/fault_record.cc
+  src/layout.cc
   src/model.cc
   src/module.cc
-  src/objects.cc
   src/operations.cc
+  src/page_allocator.cc
+  src/records.cc
   src/store_tier.cc
   src/stores.cc)
 kvcache_configure(_core)

@@ -2,16 +2,16 @@
 
 Arrays are PyTorch, CuPy or NumPy ones, and are never copied or converted. GPU work goes on their
 library's current stream, and results are arrays of the same library.
+
+Later releases may add fields to the dataclasses here, so read and give fields by name.
 """
 
-import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+import typing as _typing
 
-from kvcache._allocator import Allocator, Pool, StepPlan, Transfers, Window
+from kvcache._allocator import PageAllocator, PoolSpec, Window
 from kvcache._batch import Batch, BatchGroup
-from kvcache._cache import Cache, CacheGroup
-from kvcache._compress import compress, compress_store, first_state_position, state_layout
+from kvcache._cache import Cache, CacheGroup, Site
+from kvcache._compress import compress, compress_store, first_state_position, state_layout_of
 from kvcache._core import FaultError, OutOfPagesError, cuda_device_count
 from kvcache._core import version as _version
 from kvcache._dense import (
@@ -25,7 +25,7 @@ from kvcache._dense import (
 )
 from kvcache._faults import FaultCounts, FaultRecord
 from kvcache._layout import FORMATS, PageLayout, Plane
-from kvcache._model import Capacity, Model, ModelGroup, ModelOptions, Site
+from kvcache._model import Capacity, Model, ModelGroup, ModelOptions
 from kvcache._options import DecodeOptions, EncodeOptions, LaunchOptions
 from kvcache._paged import (
     clear_pages,
@@ -38,15 +38,27 @@ from kvcache._paged import (
 )
 from kvcache._prefix import Entry, Match, PrefixEvent, Prompt
 from kvcache._selection import PackedSequences, PaddedSequences, Positions
+from kvcache._step import (
+    PlannedGroup,
+    PlannedSequence,
+    PlannedTable,
+    StepPlan,
+    TransferGroup,
+    Transfers,
+)
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
+    from kvcache import compat as compat
     from kvcache import hf as hf
+    from kvcache import stores as stores
 else:
 
-    def __getattr__(name: str) -> ModuleType:
-        """kvcache.hf needs PyTorch and Transformers, so it loads on first use."""
-        if name == "hf":
-            return importlib.import_module("kvcache.hf")
+    def __getattr__(name: str) -> object:
+        """These load on first use: compat needs PyTorch, and hf Transformers too."""
+        import importlib
+
+        if name in ("compat", "hf", "stores"):
+            return importlib.import_module(f"kvcache.{name}")
         raise AttributeError(f"module 'kvcache' has no attribute {name!r}")
 
 
@@ -54,7 +66,6 @@ __version__ = _version()
 
 __all__ = [
     "FORMATS",
-    "Allocator",
     "Batch",
     "BatchGroup",
     "Cache",
@@ -75,15 +86,20 @@ __all__ = [
     "OutOfPagesError",
     "PackedSequences",
     "PaddedSequences",
+    "PageAllocator",
     "PageLayout",
     "Plane",
-    "Pool",
+    "PlannedGroup",
+    "PlannedSequence",
+    "PlannedTable",
+    "PoolSpec",
     "Positions",
     "PrefixEvent",
     "Prompt",
     "Quantized",
     "Site",
     "StepPlan",
+    "TransferGroup",
     "Transfers",
     "Window",
     "clear_pages",
@@ -97,7 +113,7 @@ __all__ = [
     "matmul",
     "measure_error",
     "quantize",
-    "state_layout",
+    "state_layout_of",
     "store",
     "store_kv",
     "store_quantized",

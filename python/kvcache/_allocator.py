@@ -1,252 +1,78 @@
-"""The page bookkeeping that an Allocator is, and that a Cache has."""
-
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 
-from kvcache import _arrays, _core
-from kvcache._prefix import (
-    KINDS,
-    TIERS,
-    Entry,
-    Match,
-    Media,
-    PrefixEvent,
-    Prompt,
-    Tier,
-    Tokens,
-    pack,
+from kvcache import _arrays, _checks, _core
+from kvcache._bookkeeping import Bookkeeping, Eviction, Growths, growths_of
+from kvcache._prefix import Entry
+from kvcache._step import (
+    PlannedGroup,
+    PlannedSequence,
+    PlannedTable,
+    StepPlan,
+    TransferGroup,
+    Transfers,
 )
 
-Eviction: TypeAlias = Literal["adaptive", "lru"]
-Growths: TypeAlias = Mapping[int, int | tuple[int, int]] | Sequence[tuple[int, ...]]
-"""{sequence: tokens}, or a list of (sequence, tokens). After the tokens may come how many of the
-last of them are drafts."""
 
-
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
     """A sequence of length n needs only its rows from `n // stride * stride - tokens`.
 
     tail_only: a step writes only the rows that are needed after it, as compress_store does.
     """
 
     tokens: int
+    _: KW_ONLY
     stride: int = 1
     tail_only: bool = False
 
 
-def window_of(window: Window | int | None) -> Window | None:
-    return Window(window) if isinstance(window, int) else window
+def pack_window(window: Window | int | None) -> tuple[int, int, bool] | None:
+    """What the extension takes."""
+    if window is None:
+        return None
+    if isinstance(window, Window):
+        return window.tokens, window.stride, window.tail_only
+    return _arrays.integer("window", window), 1, False
 
 
-class Pool(NamedTuple):
+@dataclass(frozen=True)
+class PoolSpec:
     """One group's pages. `ratio` is tokens to a row, and `host_pages` is for all groups or none."""
 
     num_pages: int
+    _: KW_ONLY
     rows_per_page: int = 64
     ratio: int = 1
     window: Window | int | None = None
     host_pages: int = 0
 
 
-class PlannedSequence(NamedTuple):
-    """Its new tokens are [start, length). `unsettled` is for compress_store."""
-
-    sequence: int
-    start: int
-    length: int
-    unsettled: int
-
-
-class TableUpdate(NamedTuple):
-    """The table is -1 before `first`, as in the last plan up to `changed`, and then `pages`."""
-
-    first: int
-    changed: int
-    pages: list[int]
-    rows: int
-    written_from: int
-
-
-class PlannedGroup(NamedTuple):
-    """A table for each sequence, and the pages to clear and to copy first, in every layer."""
-
-    tables: list[TableUpdate]
-    clears: list[int]
-    copy_from: list[int]
-    copy_to: list[int]
-
-
-class StepPlan(NamedTuple):
-    """Transfers up to ticket `after` must end before it starts, and up to `loads` before a read."""
-
-    step: int
-    sequences: list[PlannedSequence]
-    groups: list[PlannedGroup]
-    after: int
-    loads: int
-
-
-class Transfers(NamedTuple):
-    """For each group, (device page, host page) pairs. Offloads go first. Ticket 0 has none."""
-
-    ticket: int
-    offloads: list[list[tuple[int, int]]]
-    onloads: list[list[tuple[int, int]]]
-
-
-class _Step(Protocol):
-    @property
-    def step(self) -> int: ...
-
-
-def growths_of(batch: Growths) -> Any:
-    return dict(batch) if isinstance(batch, Mapping) and not isinstance(batch, dict) else batch
-
-
-def _number_of(step: _Step) -> int:
-    if not hasattr(step, "step"):
-        raise TypeError(f"step: got {type(step).__name__}, needs what reserve returned")
-    return step.step
-
-
-class Bookkeeping:
-    """Sequences, steps and prefixes. A call that raises has changed nothing."""
-
-    _native: _core.Bookkeeping
-
-    @property
-    def block_tokens(self) -> int:
-        """Tokens from one place where a hit can end to the next."""
-        return self._native.block_tokens()
-
-    def add_sequence(self, prompt: Prompt | Tokens = ()) -> int:
-        """A handle to a sequence that starts with the longest cached prefix: see `length`."""
-        return self._native.add_sequence(pack(prompt))
-
-    def append_tokens(
-        self, sequence: int, position: int, tokens: Tokens, media: Media = ()
-    ) -> None:
-        """Gives the ids of later tokens, so that their pages are shared. They start at `position`,
-        which must be the count of ids so far."""
-        self._native.append_tokens(sequence, position, pack(Prompt(tokens, media=media)))
-
-    def fork(self, sequence: int, length: int | None = None) -> int:
-        """A new sequence that shares the first `length` tokens, or all, until either writes."""
-        return self._native.fork(sequence, length)
-
-    def truncate(self, sequence: int, length: int) -> None:
-        """Goes back to a length that every window still covers, and forgets the ids past it."""
-        self._native.truncate(sequence, length)
-
-    def release(self, sequence: int) -> None:
-        """Ends a handle. Its pages are given up once its open steps have ended."""
-        self._native.release(sequence)
-
-    def commit(self, step: _Step, accepted: Sequence[int] | None = None) -> None:
-        """Ends the oldest open step. `accepted` counts the tokens to keep, for each sequence."""
-        self._native.commit(_number_of(step), () if accepted is None else accepted)
-
-    def abort(self, step: _Step) -> None:
-        """Undoes the newest open step."""
-        self._native.abort(_number_of(step))
-
-    def suspend(self, sequence: int) -> None:
-        """Moves a sequence to the host pool."""
-        self._native.suspend(sequence)
-
-    def resume(self, sequence: int) -> None:
-        """Brings a suspended sequence back."""
-        self._native.resume(sequence)
-
-    def lookup(self, prompt: Prompt | Tokens) -> Match:
-        """What `add_sequence` would find. It changes nothing."""
-        return Match(*self._native.lookup(pack(prompt)))
-
-    def pin(self, prompt: Prompt | Tokens) -> int:
-        """Keeps the cached part of a prompt on the device, until the result is released."""
-        return self._native.pin(pack(prompt))
-
-    def drop_cached(self) -> None:
-        """Forgets every prefix that nothing uses, in both tiers."""
-        self._native.drop_cached()
-
-    def take_events(self) -> list[PrefixEvent]:
-        """Those since the last call, up to `max_events`."""
-        return [
-            PrefixEvent(number, stored, TIERS[tier], Entry(KINDS[kind], key), parent)
-            for number, stored, tier, kind, key, parent in self._native.take_events()
-        ]
-
-    def keys_of(self, prompt: Prompt | Tokens) -> list[bytes]:
-        """One for each whole block."""
-        return self._native.keys_of(pack(prompt))
-
-    def published_keys(self, sequence: int) -> list[bytes]:
-        """Those of a sequence's committed blocks."""
-        return self._native.published_keys(sequence)
-
-    def find(self, entry: Entry) -> Tier | None:
-        """The tier that has an entry."""
-        tier = self._native.find(entry)
-        return TIERS[tier] if tier >= 0 else None
-
-    def length(self, sequence: int) -> int:
-        """In committed tokens."""
-        return self._native.length(sequence)
-
-    def reserved_length(self, sequence: int) -> int:
-        """With the tokens of open steps."""
-        return self._native.reserved_length(sequence)
-
-    def page_table(self, sequence: int, group: int = 0) -> list[int]:
-        """A sequence's page ids, with -1 behind a window."""
-        return self._native.page_table(sequence, group)
-
-    def free_pages(self, group: int = 0) -> int:
-        """What a step can have: it counts pages that only hold cached prefixes."""
-        return self._native.free_pages(group)
-
-    def metrics(self) -> dict[str, Any]:
-        """Counters and gauges by name. Those of pages are lists, by group."""
-        metrics: dict[str, Any] = {}
-        for name, group, value in self._native.metrics():
-            metrics[name] = value if group < 0 else [*metrics.get(name, ()), value]
-        return metrics
-
-    def prometheus(self) -> str:
-        """The metrics in Prometheus' text format."""
-        return self._native.prometheus()
-
-    def audit(self) -> None:
-        """Recounts everything, and raises RuntimeError if any invariant is broken."""
-        self._native.audit()
-
-
-class Allocator(Bookkeeping):
+class PageAllocator(Bookkeeping):
     """Page tables and the prefix cache with no bytes and no GPU, for a scheduler's process.
 
     The same calls give the same page ids. `checkpoint_tokens` is how far apart the checkpoints of
     windows are, and `max_events` how many may wait for `take_events`.
     """
 
-    _native: _core.Allocator
+    _native: _core.PageAllocator
 
     def __init__(
         self,
-        pools: Sequence[Pool],
+        groups: Sequence[PoolSpec],
         *,
         eviction: Eviction = "adaptive",
         checkpoint_tokens: int = 8192,
         max_events: int = 0,
     ) -> None:
-        _arrays.expect("pools", pools, (list, tuple), "a list of Pool")
-        self.pools = tuple(
-            _arrays.expect("pools", pool, (Pool,), "a list of Pool") for pool in pools
-        )
-        self._native = _core.Allocator(
-            [pool._replace(window=window_of(pool.window)) for pool in self.pools],
+        self.groups = _checks.tuple_of("groups", groups, PoolSpec)
+        self._native = _core.PageAllocator(
+            [
+                (g.num_pages, g.rows_per_page, g.ratio, pack_window(g.window), g.host_pages)
+                for g in self.groups
+            ],
             (eviction, checkpoint_tokens, max_events),
         )
 
@@ -256,15 +82,28 @@ class Allocator(Bookkeeping):
         return StepPlan(
             step,
             [PlannedSequence(*sequence) for sequence in sequences],
-            [PlannedGroup([TableUpdate(*t) for t in tables], *lists) for tables, *lists in groups],
+            [PlannedGroup([PlannedTable(*t) for t in tables], *lists) for tables, *lists in groups],
             after,
             loads,
         )
 
+    def export_entries(self, entries: Sequence[Entry]) -> None:
+        """Plans copying entries out. All must be on the device."""
+        self._native.export_entries(entries)
+
+    def import_entries(self, entries: Sequence[Entry]) -> None:
+        """Adds the entries that the device lacks, and plans filling them. Prefixes go first."""
+        self._native.import_entries(entries)
+
+    def pages_in_entry(self, group: int = 0) -> int:
+        """How many of a group's pages are in a block, or in a checkpoint if it has a window."""
+        return self._native.pages_in_entry(group)
+
     def transfers(self) -> Transfers:
-        """The copies that the latest add_sequence, pin, reserve, suspend or resume needs."""
-        return Transfers(*self._native.transfers())
+        """What the latest add_sequence, pin, reserve, suspend, resume, export or import needs."""
+        ticket, groups = self._native.transfers()
+        return Transfers(ticket, [TransferGroup(*lists) for lists in groups])
 
     def __repr__(self) -> str:
-        pools = (f"{self.free_pages(i)} of {pool.num_pages}" for i, pool in enumerate(self.pools))
-        return f"<Allocator: {', '.join(pools)} pages free>"
+        pools = (f"{self.free_pages(i)} of {pool.num_pages}" for i, pool in enumerate(self.groups))
+        return f"<PageAllocator: {', '.join(pools)} pages free>"

@@ -10,7 +10,7 @@ from kvcache._arrays import Array
 class _Arrays:
     __slots__ = ("_sequences", "_tokens", "_whole")
 
-    def __init__(self, whole: Mapping[str, Array], sequences: int, tokens: int) -> None:
+    def __init__(self, whole: Mapping[str, Array], sequences: int, tokens: int, /) -> None:
         self._whole = whole
         self._sequences = sequences
         self._tokens = tokens
@@ -67,6 +67,7 @@ class Batch(_Arrays):
         step: int,
         sequences: int,
         tokens: int,
+        /,
     ) -> None:
         super().__init__(whole, sequences, tokens)
         self.step = step

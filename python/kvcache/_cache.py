@@ -1,12 +1,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
-from kvcache import _arrays, _core, _paged
-from kvcache._allocator import Bookkeeping, Eviction, Growths, Pool, Window, growths_of, window_of
+from kvcache import _arrays, _checks, _core, _paged
+from kvcache._allocator import PoolSpec, Window, pack_window
 from kvcache._arrays import Array
 from kvcache._batch import Batch
+from kvcache._bookkeeping import Bookkeeping, Eviction, Growths, growths_of
 from kvcache._faults import FaultRecord
 from kvcache._layout import PageLayout
 from kvcache._options import DecodeOptions, EncodeOptions, LaunchOptions
@@ -19,7 +21,8 @@ if TYPE_CHECKING:
 Part = Literal["keys", "values"]
 
 
-class CacheGroup(NamedTuple):
+@dataclass(frozen=True)
+class CacheGroup:
     """Layers that share a layout and a page table. Give `values` if a layer has K and V.
 
     ratio: tokens to a row. window: a Window, or a count of tokens.
@@ -27,6 +30,7 @@ class CacheGroup(NamedTuple):
     """
 
     keys: PageLayout
+    _: KW_ONLY
     values: PageLayout | None = None
     layers: int = 1
     num_pages: int = 0
@@ -35,17 +39,39 @@ class CacheGroup(NamedTuple):
     host_pages: int = 0
 
     @property
-    def pool(self) -> Pool:
-        """For a scheduler that runs an Allocator apart from the pages."""
-        return Pool(
-            self.num_pages, self.keys.rows_per_page, self.ratio, self.window, self.host_pages
+    def pool(self) -> PoolSpec:
+        """For a scheduler that runs a PageAllocator apart from the pages."""
+        return PoolSpec(
+            self.num_pages,
+            rows_per_page=self.keys.rows_per_page,
+            ratio=self.ratio,
+            window=self.window,
+            host_pages=self.host_pages,
         )
 
 
-def _unpack(groups: Sequence[CacheGroup]) -> list[CacheGroup]:
-    _arrays.expect("layout", groups, (list, tuple), "a PageLayout or a list of CacheGroup")
-    named = (CacheGroup(*_arrays.expect("groups", g, (tuple,), "CacheGroup")) for g in groups)
-    return [group._replace(window=window_of(group.window)) for group in named]
+@dataclass(frozen=True)
+class Site:
+    """A layer of a group, as Model.site_of gives it. A Cache takes one in place of a layer."""
+
+    layer: int
+    _: KW_ONLY
+    group: int = 0
+
+
+def _place(layer: int | Site, group: int) -> tuple[int, int]:
+    if not isinstance(layer, Site):
+        return layer, group
+    if group not in (0, layer.group):
+        raise ValueError(f"group: got {group}, needs none or the site's, {layer.group}")
+    return layer.layer, layer.group
+
+
+def _pack(groups: Sequence[CacheGroup]) -> list[tuple[Any, ...]]:
+    return [
+        (g.keys, g.values, g.layers, g.num_pages, g.ratio, pack_window(g.window), g.host_pages)
+        for g in _checks.tuple_of("groups", groups, CacheGroup)
+    ]
 
 
 def _is_second(name: str, value: str, choices: Sequence[str]) -> bool:
@@ -59,7 +85,7 @@ class Cache(Bookkeeping):
 
     Give a layout with `num_pages` (and `values`, `layers` and `host_pages`), or a list of
     CacheGroup. `memory` is your own uint8 array of `bytes_needed`, and sets the device. The last
-    three options are Allocator's.
+    three options are PageAllocator's.
 
     Its arrays are those of `library`: "torch", "cupy" or "numpy". The default is that of `memory`;
     else NumPy for "cpu", and PyTorch for a torch.device or a GPU, unless only CuPy is imported.
@@ -71,6 +97,7 @@ class Cache(Bookkeeping):
     def __init__(
         self,
         layout: PageLayout | Sequence[CacheGroup],
+        /,
         *,
         num_pages: int = 0,
         values: PageLayout | None = None,
@@ -87,7 +114,11 @@ class Cache(Bookkeeping):
         max_events: int = 0,
     ) -> None:
         if isinstance(layout, PageLayout):
-            layout = [CacheGroup(layout, values, layers, num_pages, host_pages=host_pages)]
+            layout = [
+                CacheGroup(
+                    layout, values=values, layers=layers, num_pages=num_pages, host_pages=host_pages
+                )
+            ]
         elif (
             values is not None
             or _arrays.integer("layers", layers) != 1
@@ -97,13 +128,14 @@ class Cache(Bookkeeping):
             raise TypeError(
                 "values, layers and page counts go with a PageLayout, or in each CacheGroup"
             )
-        self.groups = tuple(_unpack(layout))
+        _arrays.expect("layout", layout, (list, tuple), "a PageLayout or a list of CacheGroup")
+        self.groups = tuple(layout)
         if device is None:
             device = "cpu" if memory is None else _core.device_of(memory)
         self.device, self.library = _arrays.place(device, library or _arrays.library_of(memory))
         limits = (max_batch_sequences, max_batch_tokens, max_sequence_tokens)
         options = (eviction, checkpoint_tokens, max_events)
-        self._native = _core.Cache(self.groups, self.device, memory, limits, options)
+        self._native = _core.Cache(_pack(self.groups), self.device, memory, limits, options)
         self.faults = FaultRecord._of(self._native.faults(), self.device, self.library)
         shared, groups = self._native.batch(max_batch_sequences, max_batch_tokens)
         self._shared, *self._by_group = (
@@ -124,7 +156,7 @@ class Cache(Bookkeeping):
     @staticmethod
     def bytes_needed(groups: Sequence[CacheGroup]) -> int:
         """For the pages: exactly layers x num_pages x page_bytes, over parts and groups."""
-        return _core.bytes_needed(_unpack(groups))
+        return _core.bytes_needed(_pack(groups))
 
     def reserve(self, batch: Growths, *, by_layer: bool = False) -> Batch:
         """Opens a step that lengthens every sequence, or raises OutOfPagesError.
@@ -135,9 +167,9 @@ class Cache(Bookkeeping):
         sizes = self._native.reserve(growths_of(batch), self._stream(), by_layer)
         return Batch(self._shared, self._by_group, *sizes)
 
-    def await_layer(self, layer: int, *, group: int = 0) -> None:
+    def await_layer(self, layer: int | Site, *, group: int = 0) -> None:
         """Makes the current stream wait until a layer has what the step needs from the host."""
-        self._native.await_layer(layer, group, self._stream())
+        self._native.await_layer(*_place(layer, group), self._stream())
 
     def padded_batch(self, sequences: int, tokens: int) -> Batch:
         """The batch arrays at a fixed size, for a graph. Past the latest batch they are padding."""
@@ -170,12 +202,13 @@ class Cache(Bookkeeping):
         library = "numpy" if host and self.library == "cupy" else self.library
         return _arrays.adopt(library, self._native.memory(host))
 
-    def pages(self, layer: int, *, part: Part = "keys", group: int = 0) -> Array:
+    def pages(self, layer: int | Site, *, part: Part = "keys", group: int = 0) -> Array:
         """A layer's uint8 [num_pages, page_bytes]."""
         return self._layer(layer, part, group)[1]
 
-    def planes(self, layer: int, *, part: Part = "keys", group: int = 0) -> dict[str, Array]:
+    def planes(self, layer: int | Site, *, part: Part = "keys", group: int = 0) -> dict[str, Array]:
         """A view of each plane of a layer's pages. Planes of one-byte values are uint8."""
+        layer, group = _place(layer, group)
         return {
             plane.name: self._adopt(self._native.plane(layer, part == "values", group, plane.name))
             for plane in self._layer(layer, part, group)[0].planes
@@ -183,7 +216,7 @@ class Cache(Bookkeeping):
 
     def store(
         self,
-        layer: int,
+        layer: int | Site,
         slots: Array,
         rows: Array,
         *,
@@ -197,7 +230,7 @@ class Cache(Bookkeeping):
 
     def store_kv(
         self,
-        layer: int,
+        layer: int | Site,
         slots: Array,
         keys: Array,
         values: Array,
@@ -224,7 +257,7 @@ class Cache(Bookkeeping):
 
     def gather(
         self,
-        layer: int,
+        layer: int | Site,
         slots: Selection,
         *,
         part: Part = "keys",
@@ -238,7 +271,7 @@ class Cache(Bookkeeping):
 
     def dequantize(
         self,
-        layer: int,
+        layer: int | Site,
         slots: Selection,
         *,
         part: Part = "keys",
@@ -252,7 +285,8 @@ class Cache(Bookkeeping):
         layout, pages = self._layer(layer, part, group)
         return _paged.dequantize(layout, pages, slots, out=out, dtype=dtype, **options)
 
-    def _layer(self, layer: int, part: str, group: int) -> tuple[PageLayout, Array]:
+    def _layer(self, layer: int | Site, part: str, group: int) -> tuple[PageLayout, Array]:
+        layer, group = _place(layer, group)
         if (layer, part, group) not in self._layers:
             raise ValueError(
                 f"layer: got {part} of layer {layer} in group {group}, which {self} lacks"

@@ -17,8 +17,6 @@ from kvcache._options import EncodeOptions
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_PLAIN_FORMATS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-
 
 def compress(
     kv: Array,
@@ -44,13 +42,11 @@ def compress(
         shape[1] // (2 if overlap else 1),
     )
     if format is None:
-        result = _arrays.output(out, kv, (count, dim), dtype)
-        plain = _PLAIN_FORMATS[_arrays.float_name(getattr(result, "dtype", type(result)))]
-        target = Quantized(plain, {"codes": result})
+        result = target = _arrays.output(out, kv, (count, dim), dtype)
     else:
-        planes = empty_planes(kv, (count,), format, dim) if out is None else out
-        result = target = Quantized(format, planes)
-    launch("compress", kv, gate, ratio, overlap, bias, unpack("out", target), options)
+        result = Quantized(format, empty_planes(kv, (count,), format, dim) if out is None else out)
+        target = unpack("out", result)
+    launch("compress", kv, gate, ratio, overlap, bias, target, options)
     return result
 
 
@@ -73,7 +69,7 @@ def compress_store(
     """Stores every entry that a ragged batch completes, in one kernel.
 
     Sequence i has rows [offsets[i], offsets[i + 1]) of `kv`, the first at position starts[i], and
-    its last unsettled[i] tokens may be undone. `state` is the layout (see `state_layout`), pages
+    its last unsettled[i] tokens may be undone. `state` is the layout (see `state_layout_of`), pages
     and page table where raw rows wait for later calls, by token position.
     """
     if not isinstance(state, tuple) or len(state) != 3:
@@ -82,12 +78,12 @@ def compress_store(
     launch("compress_store", layout, pages, page_table, *state, *inputs, options)
 
 
-def state_layout(
+def state_layout_of(
     dim: int, dtype: Any, *, overlap: bool = False, rows_per_page: int = 64
 ) -> PageLayout:
     """The layout of the state for entries of `dim`, from inputs of `dtype`."""
-    format = _PLAIN_FORMATS[_arrays.float_name(dtype)]
-    return PageLayout(format, 2 * dim if overlap else dim, heads=2, rows_per_page=rows_per_page)
+    format, width, heads = _core.state_layout_of(overlap, dim, _arrays.float_name(dtype))
+    return PageLayout(format, width, heads=heads, rows_per_page=rows_per_page)
 
 
 def first_state_position(length: int, *, ratio: int, overlap: bool = False) -> int:

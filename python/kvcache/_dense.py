@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
 
 from kvcache import _arrays, _core
 from kvcache._arrays import Array, shape_of
@@ -25,6 +25,7 @@ class Quantized:
 
     format: str
     planes: dict[str, Array]
+    _: KW_ONLY
     block_size: int = 0
     tiled: bool = False
 
@@ -74,7 +75,7 @@ def quantize(
     if out is None:
         shape = shape_of("rows", rows) or (0,)
         out = empty_planes(rows, shape[:-1], format, shape[-1], block_size, tiled)
-    result = Quantized(format, out, block_size, tiled)
+    result = Quantized(format, out, block_size=block_size, tiled=tiled)
     launch("quantize", rows, unpack("out", result), options)
     return result
 
@@ -113,7 +114,8 @@ def matmul(
     return out
 
 
-class ErrorMetrics(NamedTuple):
+@dataclass(frozen=True)
+class ErrorMetrics:
     """PSNR is in dB, against the reference's largest magnitude."""
 
     mse: float

@@ -2,7 +2,8 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from kvcache import _arrays, _core
 
@@ -11,7 +12,8 @@ RECORDS: weakref.WeakValueDictionary[int, FaultRecord] = weakref.WeakValueDictio
 _NUMBERS = itertools.count()
 
 
-class FaultCounts(NamedTuple):
+@dataclass(frozen=True)
+class FaultCounts:
     """What operations met in data that only the device could see."""
 
     bad_indices: int

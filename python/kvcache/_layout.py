@@ -3,7 +3,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from kvcache import _arrays, _core
 from kvcache._arrays import Array
@@ -14,7 +14,8 @@ FORMATS = tuple(FORMAT_ROWS)
 """The names of the formats."""
 
 
-class Plane(NamedTuple):
+@dataclass(frozen=True)
+class Plane:
     """One part of every row of a page. The offset is in bytes, and the strides in elements."""
 
     name: str

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from kvcache import _arrays, _core
+from kvcache import _arrays, _checks, _core
 from kvcache._allocator import Window
-from kvcache._cache import CacheGroup
+from kvcache._cache import CacheGroup, Site
 from kvcache._layout import layout_from
 
 if TYPE_CHECKING:
@@ -35,7 +36,8 @@ class ModelOptions(TypedDict, total=False):
     tensor_parallel: int
 
 
-class ModelGroup(NamedTuple):
+@dataclass(frozen=True)
+class ModelGroup:
     """name: "kv", "window", "indexer", "csa", "hca", or one of the last three with "_state".
     group: with no pages.
     layers: the model's layer for each of the group's.
@@ -46,14 +48,8 @@ class ModelGroup(NamedTuple):
     layers: tuple[int, ...]
 
 
-class Site(NamedTuple):
-    """A group, and a layer of it."""
-
-    group: int
-    layer: int
-
-
-class Capacity(NamedTuple):
+@dataclass(frozen=True)
+class Capacity:
     """Groups for a Cache, and what they hold. A token's bytes include its share of checkpoints."""
 
     groups: list[CacheGroup]
@@ -66,17 +62,17 @@ class Capacity(NamedTuple):
 class Model:
     """A model's cache groups. Make one with `preset` or `from_config`."""
 
-    def __init__(self, native: _core.Model) -> None:
+    def __init__(self, native: _core.Model, /) -> None:
         self._native = _arrays.expect("Model", native, (_core.Model,), "preset or from_config")
         self.groups = tuple(
             ModelGroup(
                 name,
                 CacheGroup(
                     layout_from(*keys),
-                    values and layout_from(*values),
-                    len(layers),
+                    values=values and layout_from(*values),
+                    layers=len(layers),
                     ratio=ratio,
-                    window=window and Window(*window),
+                    window=window and Window(window[0], stride=window[1], tail_only=window[2]),
                 ),
                 tuple(layers),
             )
@@ -86,7 +82,7 @@ class Model:
     @classmethod
     def preset(cls, name: str, **options: Unpack[ModelOptions]) -> Model:
         """One of llama-3-8b, deepseek-v3.2, deepseek-v4-flash and deepseek-v4-pro."""
-        return cls(_make(True, name, options))
+        return cls(_make(True, _arrays.expect("name", name, (str,), "a str").encode(), options))
 
     @classmethod
     def from_config(cls, config: Any, **options: Unpack[ModelOptions]) -> Model:
@@ -95,27 +91,37 @@ class Model:
             return cls(_make(False, _read(Path(config)), options))
         values = config.to_dict() if hasattr(config, "to_dict") else config
         _arrays.expect("config", values, (Mapping,), "a config, a dict or a path")
-        return cls(_make(False, json.dumps(dict(values), default=str, skipkeys=True), options))
+        return cls(
+            _make(False, json.dumps(dict(values), default=str, skipkeys=True).encode(), options)
+        )
 
-    def site(self, layer: int, name: str) -> Site:
+    def site_of(self, layer: int, name: str) -> Site:
         """Where a layer of the model is in the group of that name."""
-        return Site(*self._native.site(layer, name))
+        group, layer_in_group = self._native.site_of(layer, name)
+        return Site(layer_in_group, group=group)
 
     def fit(
         self,
-        memory: int,
+        memory: int | str,
         *,
-        host_memory: int = 0,
+        host_memory: int | str = 0,
         sequences: int = 64,
         batch_tokens: int = 8192,
         checkpoint_tokens: int = 8192,
     ) -> Capacity:
-        """Shares bytes among the groups. Windows take room for each sequence and step token."""
+        """Shares memory among the groups: a count of bytes, or a size such as "60GiB".
+
+        Windows take room for each sequence, and for each token of a step.
+        """
         pages, *sizes = self._native.fit(
-            memory, host_memory, sequences, batch_tokens, checkpoint_tokens
+            _checks.byte_size("memory", memory),
+            _checks.byte_size("host_memory", host_memory),
+            sequences,
+            batch_tokens,
+            checkpoint_tokens,
         )
         groups = [
-            named.group._replace(num_pages=on_device, host_pages=on_host)
+            replace(named.group, num_pages=on_device, host_pages=on_host)
             for named, (on_device, on_host) in zip(self.groups, pages, strict=True)
         ]
         return Capacity(groups, *sizes)
@@ -125,7 +131,7 @@ class Model:
         return f"<Model: {', '.join(groups)}>"
 
 
-def _make(preset: bool, text: str, options: ModelOptions) -> _core.Model:
+def _make(preset: bool, text: bytes, options: ModelOptions) -> _core.Model:
     for name in options.keys() - ModelOptions.__annotations__.keys():
         raise TypeError(f"got an unexpected keyword argument '{name}'")
     formats = [options.get(name) for name in _FORMATS]
@@ -133,9 +139,9 @@ def _make(preset: bool, text: str, options: ModelOptions) -> _core.Model:
     return _core.Model(preset, text, formats, state_dtype, options.get("tensor_parallel", 1))
 
 
-def _read(path: Path) -> str:
+def _read(path: Path) -> bytes:
     with (path / "config.json" if path.is_dir() else path).open("rb") as file:
         data = file.read(_core.MAX_CONFIG_BYTES + 1)
     if len(data) > _core.MAX_CONFIG_BYTES:
         raise ValueError(f"{path}: got a file of over {_core.MAX_CONFIG_BYTES} bytes")
-    return data.decode(json.detect_encoding(data), "replace")
+    return data.decode(json.detect_encoding(data), "replace").encode()

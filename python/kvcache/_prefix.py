@@ -42,7 +42,8 @@ class Prompt:
         vars(self)["_packed"] = (_token_bytes(self.tokens), *names, media, self.max_hit)
 
 
-class Match(NamedTuple):
+@dataclass(frozen=True)
+class Match:
     """tokens: what every group can serve.
     host_tokens: how much of that would be lost without the host tier.
     shared_tokens: what the groups with no window could serve. If that is more than `tokens`, end a
@@ -61,7 +62,8 @@ class Entry(NamedTuple):
     key: bytes
 
 
-class PrefixEvent(NamedTuple):
+@dataclass(slots=True)
+class PrefixEvent:
     """An entry was stored in a tier, or evicted from it. A gap in `number` means lost events."""
 
     number: int

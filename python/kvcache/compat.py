@@ -169,7 +169,9 @@ class MXFP4QuantizeUtil:
         block = block_sizes[-1]
         codes = _as_blocks(quantized_data, block // 2)
         scales = scale.reshape(*codes.shape[:-1], 2 * codes.shape[-1] // block)
-        quantized = kvcache.Quantized("mxfp4", {"codes": codes, "block_scales": scales}, block)
+        quantized = kvcache.Quantized(
+            "mxfp4", {"codes": codes, "block_scales": scales}, block_size=block
+        )
         rows: torch.Tensor = quantized.dequantize(dtype=dtype)
         return rows.view(*quantized_data.shape[:-1], 2 * quantized_data.shape[-1])
 

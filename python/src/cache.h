@@ -1,7 +1,5 @@
 #pragma once
 
-// What the bindings of allocators, caches and their tiers share.
-
 #include "call.h"
 
 namespace kvcache::python {
@@ -13,27 +11,8 @@ struct OwnedCache {
   Cache cache;
 };
 
-// A view of what kvcache._prefix.pack gives, which must outlive it.
-class PromptOf {
- public:
-  explicit PromptOf(const nb::tuple& packed);
-  PromptOf(const PromptOf&) = delete;
-  PromptOf& operator=(const PromptOf&) = delete;
-  ~PromptOf() = default;
-
-  operator const Prompt&() const { return prompt_; }
-  const Prompt* operator->() const { return &prompt_; }
-
- private:
-  std::vector<Media> media_;
-  Prompt prompt_;
-};
-
-// Of a list of kvcache.Entry.
-std::vector<Entry> EntriesOf(nb::handle entries);
-nb::bytes BytesOf(const PrefixKey& key);
-
-void BindCaches(nb::module_& module);
-void BindModel(nb::module_& module);
+inline Cache& CacheOf(nb::handle cache) {
+  return Native<OwnedCache>("cache", cache, "a kvcache.Cache").cache;
+}
 
 }  // namespace kvcache::python

@@ -53,6 +53,5 @@ inline const PageLayout& LayoutOf(nb::handle layout) {
 PlaneKind PlaneKindOf(std::string_view name);
 
 void BindOperations(nb::module_& module);
-void BindObjects(nb::module_& module);
 
 }  // namespace kvcache::python

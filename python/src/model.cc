@@ -3,7 +3,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "cache.h"
+#include "bindings.h"
+#include "kvcache/model.h"
 
 namespace kvcache::python {
 namespace {
@@ -26,17 +27,15 @@ nb::tuple TupleOf(const ModelGroup& named) {
   return nb::make_tuple(named.name, named.layers, TupleOf(group.keys), values, group.ratio, window);
 }
 
-void Create(Model* self, bool preset, std::string_view text, const std::vector<FormatName>& formats,
+void Create(Model* self, bool preset, const nb::bytes& bytes, const std::vector<FormatName>& formats,
             std::string_view state_dtype, int tensor_parallel) {
   const auto format = [&](size_t index) -> std::optional<Format> {
     const FormatName& name = formats.at(index);
     if (!name.has_value()) return std::nullopt;
     return Check(ParseFormat(*name));
   };
-  ModelOptions options{format(0), format(1), format(2), format(3), DType::kFp32, tensor_parallel};
-  for (const DType dtype : {DType::kBf16, DType::kFp16}) {
-    if (state_dtype == Name(dtype)) options.state_dtype = dtype;
-  }
+  const ModelOptions options{format(0), format(1), format(2), format(3), Check(ParseDType(state_dtype)), tensor_parallel};
+  const std::string_view text(bytes.c_str(), bytes.size());
   new (self) Model(Check(preset ? Model::Preset(text, options) : Model::FromConfig(text, options)));
 }
 
@@ -52,7 +51,7 @@ void BindModel(nb::module_& module) {
              for (const ModelGroup& group : self.groups()) groups.append(TupleOf(group));
              return groups;
            })
-      .def("site",
+      .def("site_of",
            [](const Model& self, int layer, std::string_view name) {
              const Site site = Check(self.SiteOf(layer, name));
              return nb::make_tuple(site.group, site.layer);

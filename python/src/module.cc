@@ -1,6 +1,9 @@
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 
+#include "bindings.h"
 #include "call.h"
+#include "kvcache/byte_size.h"
 #include "kvcache/c_api.h"
 #include "stores.h"
 
@@ -8,18 +11,26 @@ NB_MODULE(_core, module) {  // NOLINT
   using namespace kvcache::python;
   // PyTorch keeps registered operations, and so layouts, until after this module is gone.
   nb::set_leak_warnings(false);
-  nb::exception<OutOfPagesError>(module, "OutOfPagesError", PyExc_RuntimeError).attr("__doc__") =
-      "The batch needs more pages than are free. Nothing was reserved.";
-  nb::exception<FaultError>(module, "FaultError", PyExc_RuntimeError).attr("__doc__") =
-      "A fault record holds faults.";
+  const auto publish = [](nb::handle exception, const char* doc) {
+    exception.attr("__doc__") = doc;
+    exception.attr("__module__") = "kvcache";  // For tracebacks and pickles.
+  };
+  publish(nb::exception<OutOfPagesError>(module, "OutOfPagesError", PyExc_RuntimeError), "A call needs more pages than are free, and changed nothing.");
+  publish(nb::exception<FaultError>(module, "FaultError", PyExc_RuntimeError), "A fault record holds faults.");
+  module.def("parse_byte_size", [](std::string_view text, std::string_view name) { return Check(kvcache::ParseByteSize(text, name)); });
   module.def("version", kvcache_version);
   module.def("cuda_device_count", kvcache::CudaDeviceCount,
              "The number of GPUs: 0 with no driver, or in a build without CUDA.");
   module.def("device_of",
              [](nb::handle array) { return Name(Arrays().In("memory", array).device); });
-  BindObjects(module);
+  BindLayout(module);
+  BindFaultRecord(module);
+  BindPageAllocator(module);
+  BindCache(module);
+  BindModel(module);
   BindOperations(module);
   nb::module_ stores = module.def_submodule("stores");
   BindStores(stores);
+  BindRecords(stores);
   BindStoreTier(stores);
 }

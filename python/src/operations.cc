@@ -143,15 +143,16 @@ Compressor CompressorOf(Call& call, handle ratio, handle overlap, handle bias) {
 }
 
 void CompressDense(handle kv, handle gate, handle ratio, handle overlap, handle bias,
-                   const tuple& out, const dict& options) {
+                   handle out, const dict& options) {
   Call call;
   const std::array inputs{call.In("kv", kv), call.In("gate", gate)};
   const Compressor compressor = CompressorOf(call, ratio, overlap, bias);
-  const Quantized target = call.QuantizedOf(out, true);
-  const EncodeOptions encoding = call.OptionsOf(options, Takes::kEncode);
-  call.Run([&](const Launch& on) {
-    return Compress(inputs[0], inputs[1], compressor, target, on, encoding);
-  });
+  const auto run = [&](const auto& target) {
+    const EncodeOptions encoding = call.OptionsOf(options, Takes::kEncode);
+    call.Run([&](const Launch& on) { return Compress(inputs[0], inputs[1], compressor, target, on, encoding); });
+  };
+  if (nb::isinstance<tuple>(out)) return run(call.QuantizedOf(nb::borrow<tuple>(out), true));
+  run(call.Out("out", out));
 }
 
 void CompressToPages(handle layout, handle pages, handle page_table, handle state_layout,

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "errors.h"
+#include "kvcache/record.h"
 #include "kvcache/record_store.h"
 
 namespace kvcache::python {
@@ -39,7 +40,11 @@ class Threaded {
 // `timeout` is in seconds.
 QueueOptions QueueOptionsOf(nb::handle threads, nb::handle max_waiting, nb::handle timeout);
 
+// (model, rank, ranks)
+RecordOrigin OriginOf(const nb::tuple& origin);
+
 void BindStores(nb::module_& module);
+void BindRecords(nb::module_& module);
 void BindStoreTier(nb::module_& module);
 
 }  // namespace kvcache::python

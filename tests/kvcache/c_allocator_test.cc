@@ -106,7 +106,8 @@ TEST_CASE("A C scheduler plans imports and exports, under a salt of any bytes", 
   size_t count = 0;
   Ok(kvcache_keys_of(allocator, &prompt, &keys, &count));
   const kvcache_entry entry{KVCACHE_ENTRY_BLOCK, keys[0]};
-  CHECK(std::ranges::equal(entry.key.bytes, Must(Make({{1, 4}}).KeysOf({tokens, "", "", {"s\0t", 3}}))[0].bytes));
+  CHECK(std::ranges::equal(entry.key.bytes,
+                           Must(Make({{1, 4}}).KeysOf({tokens, "", "", {"s\0t", 3}}))[0].bytes));
 
   Fails(kvcache_export_entries(allocator, &entry, 1), KVCACHE_NOT_FOUND, "index 0");
   kvcache_transfers transfers{sizeof transfers};
@@ -129,7 +130,8 @@ TEST_CASE("A C model sizes a cache, which exports and imports", "[c]") {
   Fails(kvcache_model_preset("gpt", nullptr, &model), KVCACHE_NOT_FOUND, "model: got");
   const kvcache_model_options options{
       .size = sizeof options, .format = "nvfp4", .state_dtype = KVCACHE_BF16};
-  Fails(kvcache_model_from_config("{}x", 2, nullptr, &model), KVCACHE_INVALID_ARGUMENT, "num_hidden_layers");
+  Fails(kvcache_model_from_config("{}x", 2, nullptr, &model), KVCACHE_INVALID_ARGUMENT,
+        "num_hidden_layers");
   Ok(kvcache_model_from_config(
       R"({"num_hidden_layers": 2, "compress_ratios": [0, 128], "head_dim": 64, "sliding_window": 8})",
       0, &options, &model));
@@ -140,8 +142,8 @@ TEST_CASE("A C model sizes a cache, which exports and imports", "[c]") {
   const kvcache_budget budget{sizeof budget, 1 << 20, 1 << 20, 1, 512};
   kvcache_capacity capacity{sizeof capacity};
   Ok(kvcache_model_fit(model, &budget, &capacity));
-  const kvcache_cache_config config{sizeof config, capacity.groups,
-                                    capacity.group_count, KVCACHE_CPU};
+  const kvcache_cache_config config{sizeof config, capacity.groups, capacity.group_count,
+                                    KVCACHE_CPU};
   kvcache_cache* cache = nullptr;
   Ok(kvcache_cache_create(&config, &cache));
   kvcache_model_destroy(model);
@@ -174,16 +176,18 @@ TEST_CASE("A C model sizes a cache, which exports and imports", "[c]") {
   REQUIRE(count == 1);
   const std::array<kvcache_entry, 2> entries{
       {{KVCACHE_ENTRY_BLOCK, keys[0]}, {KVCACHE_ENTRY_CHECKPOINT, keys[0]}}};
-  const std::array<int64_t, 2> shape{2, kvcache_cache_payload_bytes(cache, KVCACHE_ENTRY_CHECKPOINT)};
+  const std::array<int64_t, 2> shape{2,
+                                     kvcache_cache_payload_bytes(cache, KVCACHE_ENTRY_CHECKPOINT)};
   std::vector<uint8_t> bytes(shape[0] * shape[1]);
   const kvcache_tensor_view payloads =
       kvcache_tensor_view_of(bytes.data(), KVCACHE_UINT8, KVCACHE_CPU, 2, shape.data());
-  Fails(kvcache_export_entries(allocator, entries.data(), 2), KVCACHE_INVALID_ARGUMENT, "kvcache_cache_export_payloads");
+  Fails(kvcache_export_entries(allocator, entries.data(), 2), KVCACHE_INVALID_ARGUMENT,
+        "kvcache_cache_export_payloads");
   Ok(kvcache_cache_export_payloads(cache, entries.data(), 2, &payloads, nullptr));
   Ok(kvcache_release(allocator, growth.sequence));
   Ok(kvcache_drop_cached(allocator));
-  Fails(kvcache_cache_export_payloads(cache, entries.data(), 2, &payloads, nullptr), KVCACHE_NOT_FOUND,
-        "index 0");
+  Fails(kvcache_cache_export_payloads(cache, entries.data(), 2, &payloads, nullptr),
+        KVCACHE_NOT_FOUND, "index 0");
   Ok(kvcache_cache_import_payloads(cache, entries.data(), 2, &payloads, nullptr));
   kvcache_match match{sizeof match};
   Ok(kvcache_lookup(allocator, &prompt, &match));

@@ -18,8 +18,8 @@ class Structs {
   const kvcache_tensor_view* operator()(const std::optional<TensorView>& view) {
     if (!view.has_value()) return nullptr;
     kvcache_tensor_view& tensor = tensors_.emplace_back(
-        kvcache_tensor_view_of(view->data, static_cast<int32_t>(view->dtype), view->device.cuda_index,
-                          view->rank, view->shape.data()));
+        kvcache_tensor_view_of(view->data, static_cast<int32_t>(view->dtype),
+                               view->device.cuda_index, view->rank, view->shape.data()));
     std::ranges::copy(view->strides, tensor.strides);
     return &tensor;
   }
@@ -74,11 +74,13 @@ TEST_CASE("C layouts describe themselves", "[c]") {
   Ok(kvcache_page_layout_to_json(layout, json.data(), json.size(), nullptr));
   CHECK(json.data() == model.layout.ToJson());
   size_t needed = 0;
-  Fails(kvcache_page_layout_to_json(layout, json.data(), 8, &needed), KVCACHE_INVALID_ARGUMENT, "capacity: got 8");
+  Fails(kvcache_page_layout_to_json(layout, json.data(), 8, &needed), KVCACHE_INVALID_ARGUMENT,
+        "capacity: got 8");
   CHECK(needed == model.layout.ToJson().size() + 1);
   kvcache_layout_spec spec{sizeof spec};
   Ok(kvcache_page_layout_spec(layout, &spec));
-  CHECK(absl::StrCat(spec.format, " ", spec.dim, " ", spec.heads, " ", spec.rows_per_page, " ", spec.head_order) == "fp8 128 1 64 NHD");
+  CHECK(absl::StrCat(spec.format, " ", spec.dim, " ", spec.heads, " ", spec.rows_per_page, " ",
+                     spec.head_order) == "fp8 128 1 64 NHD");
 }
 
 TEST_CASE("C lists the formats", "[c]") {
@@ -153,7 +155,8 @@ TEST_CASE("C dense operations give the C++ bytes", "[c]") {
   const TensorView theirs = both.view().Select(0, 1);
   Must(Dequantize(expected, ours, {}, {.rotation = {32}}));
   const kvcache_decode_options decoding{.size = sizeof decoding, .rotation = 32};
-  Ok(kvcache_dequantize_rows(&quantized, c(UploadIndices({0, 1, 2}, {})), c(theirs), nullptr, &decoding));
+  Ok(kvcache_dequantize_rows(&quantized, c(UploadIndices({0, 1, 2}, {})), c(theirs), nullptr,
+                             &decoding));
   CHECK(Download(theirs) == Download(ours));
   Must(Matmul(expected, expected, ours.Slice(1, 0, 3), {}, 2.0));
   Ok(kvcache_matmul(&quantized, &quantized, c(theirs.Slice(1, 0, 3)), 2, nullptr, nullptr));
@@ -179,10 +182,11 @@ TEST_CASE("The C compressor matches float64", "[c]") {
   const kvcache_tensor_view* gate = c(rows.view().Select(1, 1));
   const kvcache_compressor compressor{sizeof compressor, 4, 1, c(model.compressor.bias)};
   const Rope rope = model.options.rope.value_or(Rope{});
-  const kvcache_encode_options options{.size = sizeof options,
-                                .norm_weight = c(model.options.norm.value_or(RmsNorm{}).weight),
-                                .rope_cos = c(rope.cos),
-                                .rope_sin = c(rope.sin)};
+  const kvcache_encode_options options{
+      .size = sizeof options,
+      .norm_weight = c(model.options.norm.value_or(RmsNorm{}).weight),
+      .rope_cos = c(rope.cos),
+      .rope_sin = c(rope.sin)};
   const QuantizedTensor dense = PoisonedPlanes({Format::kFp32}, {2, 64}, {});
   const kvcache_quantized out = c.QuantizedOf(dense);
   Ok(kvcache_compress(kv, gate, &compressor, &out, nullptr, &options));
@@ -271,7 +275,8 @@ TEST_CASE("C structs can grow, and null or unsized ones are refused", "[c]") {
   Fails(kvcache_page_layout_create(&newer.known, &layout), KVCACHE_INVALID_ARGUMENT,
         "this version of kvcache lacks");
   newer.known.size = 0;
-  Fails(kvcache_page_layout_create(&newer.known, &layout), KVCACHE_INVALID_ARGUMENT, "size field of 0");
+  Fails(kvcache_page_layout_create(&newer.known, &layout), KVCACHE_INVALID_ARGUMENT,
+        "size field of 0");
   Fails(kvcache_store(layout, nullptr, nullptr, nullptr, nullptr, nullptr),
         KVCACHE_INVALID_ARGUMENT, "null pointer");
   Fails(kvcache_fault_record_create(KVCACHE_CPU, nullptr), KVCACHE_INVALID_ARGUMENT,

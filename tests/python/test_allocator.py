@@ -33,11 +33,13 @@ def test_hits_forks_and_truncation(lib):
     prompt = kvcache.Prompt(list(range(10)), model="m", salt=b"\xff")
     first = cache.add_sequence(prompt)
     run(cache, lib, first, range(10))
-    assert cache.lookup(prompt) == (8, 0, 8)
+    assert cache.lookup(prompt) == kvcache.Match(8, 0, 8)
     assert cache.lookup(range(10)).tokens == 0
     keys = cache.keys_of(prompt)
     assert keys == cache.published_keys(first)
-    assert cache.take_events()[1] == (1, True, "device", ("block", keys[1]), keys[0])
+    assert cache.take_events()[1] == kvcache.PrefixEvent(
+        1, True, "device", ("block", keys[1]), keys[0]
+    )
 
     second = cache.add_sequence(prompt)
     assert run(cache, lib, second, [8, 9]) == list(range(10))
@@ -135,7 +137,7 @@ def test_pages_copy_to_and_from_pinned_memory():
 
 def test_an_allocator_agrees_with_a_cache():
     group = kvcache.CacheGroup(ROWS, num_pages=6, host_pages=6)
-    allocator, cache = kvcache.Allocator([group.pool], eviction="lru"), kvcache.Cache([group])
+    allocator, cache = kvcache.PageAllocator([group.pool], eviction="lru"), kvcache.Cache([group])
     steps = []
     for pool in allocator, cache:
         parent = pool.add_sequence()
@@ -144,11 +146,27 @@ def test_an_allocator_agrees_with_a_cache():
         pool.commit(pool.reserve({child: 0}))
         steps.append(pool.reserve({child: 3}))
     plan = steps[0]
-    assert plan.sequences == [(child, 6, 9, 0)]
-    assert plan.groups[0].tables == [(0, 1, cache.page_table(child)[1:], 9, 6)]
+    assert plan.sequences == [kvcache.PlannedSequence(child, 1, 6, 9, 0)]
+    assert plan.groups[0].tables == [kvcache.PlannedTable(0, 1, cache.page_table(child)[1:], 9, 6)]
     allocator.commit(plan)
     allocator.suspend(parent)
-    assert allocator.transfers() == (1, [[(0, 0), (1, 1)]], [[]])
+    assert allocator.transfers() == kvcache.Transfers(
+        1, [kvcache.TransferGroup([(0, 0), (1, 1)], [], [], [])]
+    )
+
+
+def test_an_allocator_plans_imports_and_exports():
+    allocator = kvcache.PageAllocator([kvcache.PoolSpec(8, rows_per_page=n) for n in (4, 2)])
+    entries = [kvcache.Entry("block", key) for key in allocator.keys_of(range(8))]
+    with pytest.raises(ValueError, match="not on the device"):
+        allocator.export_entries(entries)
+    allocator.import_entries(entries)
+    imports = allocator.transfers().groups[1].imports
+    assert allocator.pages_in_entry(1) == 2
+    pages = allocator.page_table(allocator.add_sequence(range(9)), 1)
+    assert imports == list(zip(pages, range(4), strict=True))
+    allocator.export_entries(entries)
+    assert allocator.transfers().groups[1] == kvcache.TransferGroup([], imports, [], [])
 
 
 @pytest.mark.parametrize(
@@ -166,7 +184,7 @@ def test_an_allocator_agrees_with_a_cache():
 )
 def test_a_bad_prompt_is_refused(tokens, options, error):
     with pytest.raises(error, match="got"):
-        kvcache.Allocator([kvcache.Pool(1)]).add_sequence(kvcache.Prompt(tokens, **options))
+        kvcache.PageAllocator([kvcache.PoolSpec(1)]).add_sequence(kvcache.Prompt(tokens, **options))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -176,14 +194,18 @@ def test_a_model_from_a_saved_config(tmp_path, encoding):
     model = kvcache.Model.from_config(tmp_path, value_format="nvfp4")
     assert model.groups == kvcache.Model.from_config(CONFIG, value_format="nvfp4").groups
     capacity = model.fit(1 << 20)
+    assert model.fit("1 MiB") == capacity
     assert capacity.bytes_per_token == 2 * 2 * (36 + 22)
     assert kvcache.Cache(capacity.groups).free_pages() * 64 == capacity.tokens == 4480
 
 
 def test_a_preset():
     model = kvcache.Model.preset("v4-flash", state_dtype=torch.bfloat16)
-    group, layer = model.site(4, "csa_state")
-    assert (layer, model.groups[group].group.window) == (1, (4, 4, True))
+    site = model.site_of(4, "csa_state")
+    assert site.layer == 1
+    assert model.groups[site.group].group.window == kvcache.Window(4, stride=4, tail_only=True)
+    with pytest.raises(ValueError, match='host_memory: got "lots"'):
+        model.fit("60GiB", host_memory="lots")
     assert "csa_state (21 x bf16)" in repr(model)
     with pytest.raises(ValueError, match="deepseek-v4-pro"):
         kvcache.Model.preset("v5")

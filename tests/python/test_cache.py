@@ -69,6 +69,19 @@ def test_arrays_keep_the_memory_alive(lib):
     assert alive() is None
 
 
+def test_a_site_stands_for_a_layer_and_its_group(lib):
+    groups = [kvcache.CacheGroup(FP8, num_pages=1), kvcache.CacheGroup(BF16, layers=2, num_pages=1)]
+    cache = kvcache.Cache(groups, device=lib.device, library=lib.name)
+    batch, site = cache.reserve({cache.add_sequence(): 1}), kvcache.Site(1, group=1)
+    cache.await_layer(site)
+    cache.store(site, batch.groups[1].slots, lib.array(np.full((1, 2, 16), 3, np.float32)))
+    assert lib.numpy(cache.planes(1, group=1)["codes"])[0, 0, 0, 0] == 3
+    assert lib.numpy(cache.planes(site)["codes"])[0, 0, 0, 0] == 3
+    cache.commit(batch.step)
+    with pytest.raises(ValueError, match="group: got 2, needs none or the site's"):
+        cache.pages(site, group=2)
+
+
 def test_messages_go_to_the_logging_module(caplog):
     with caplog.at_level(logging.INFO, logger="kvcache"):
         kvcache.Cache(FP8, num_pages=1)

@@ -76,7 +76,7 @@ def test_compress_at_once_and_in_steps(lib, rng, ratio, overlap):
     assert_allclose(lib.numpy(entries), pooled(*inputs[:2], ratio, overlap, *inputs[2:]), atol=1e-4)
 
     layout = kvcache.PageLayout("nvfp4", dim, rows_per_page=2)
-    state_layout = kvcache.state_layout(dim, kv.dtype, overlap=overlap)
+    state_layout = kvcache.state_layout_of(dim, kv.dtype, overlap=overlap)
     pages = lib.pages(layout, 1)
     state = state_layout, lib.pages(state_layout, 5), lib.array([[4, 3, 2, 1, 0]])
     for start, end in (0, ratio + 1), (ratio + 1, tokens):

@@ -115,7 +115,7 @@ def calls():
     layout, pages, slots, rows = good.values()
     table, ones = np.array([[1, 0]]), np.ones((16, 8), np.float32)
     fp4 = kvcache.quantize(np.ones((2, 32), np.float32), "nvfp4")
-    state = kvcache.state_layout(16, "float32", rows_per_page=2)
+    state = kvcache.state_layout_of(16, "float32", rows_per_page=2)
     state_pages = np.zeros((2, state.page_bytes), np.uint8)
     cache = kvcache.Cache(layout, num_pages=2, max_batch_tokens=8)
 
@@ -142,7 +142,7 @@ def calls():
         (kvcache.clear_pages, (layout, pages, table[0]), {}),
         (kvcache.quantize, (rows, "kvfp4"), {"block_size": 16, "tiled": True, "clip_mask": None}),
         (fp4.dequantize, (table,), {"out": None, "rotation": None}),
-        (lambda *fields: kvcache.Quantized(*fields).dequantize(), vars(fp4).values(), {}),
+        (lambda **fields: kvcache.Quantized(**fields).dequantize(), (), vars(fp4)),
         (kvcache.matmul, (fp4, fp4), {"alpha": 1, "out": None}),
         (kvcache.untile_scales, (kvcache.tile_scales(pages), 2, 80), {}),
         (kvcache.measure_error, (rows, rows), {}),
@@ -159,7 +159,13 @@ def calls():
         (lambda *fields: cache.lookup(kvcache.Prompt(fields[0], media=fields[1])), ([1], ()), {}),
         (cache.import_payloads, ([], np.zeros((0, 16), np.uint8)), {}),
         (cache.find, (("block", bytes(32)),), {}),
-        (lambda *fields: kvcache.Allocator([kvcache.Pool(*fields)]), (1, 2, 1, 3, 1), {}),
+        (
+            lambda **fields: kvcache.PageAllocator([kvcache.PoolSpec(**fields)]),
+            (),
+            {"num_pages": 1, "rows_per_page": 2, "ratio": 1, "window": 3, "host_pages": 1},
+        ),
+        (kvcache.Model.preset("gqa").fit, ("1GiB",), {"host_memory": 0}),
+        (kvcache.state_layout_of, (16, "float32"), {"overlap": True}),
         (kvcache.Model.preset, ("gqa",), {"format": "fp8", "tensor_parallel": 1}),
     ]
 
@@ -190,3 +196,10 @@ def test_import_needs_no_array_library_and_the_command_runs():
     subprocess.run([sys.executable, "-c", program], check=True)
     shown = subprocess.check_output([sys.executable, "-m", "kvcache", "layout", "fp8"], text=True)
     assert "8448 bytes" in shown
+
+
+def test_the_package_shows_only_its_own_names():
+    shown = {name for name in vars(kvcache) if not name.startswith("_")}
+    assert shown - {"compat", "hf", "stores", "torch_ops"} == set(kvcache.__all__)
+    assert kvcache.OutOfPagesError.__module__ == "kvcache"
+    subprocess.run([sys.executable, "-c", "import kvcache; kvcache.stores.StoreTier"], check=True)

@@ -1,5 +1,6 @@
 """Transformers' DeepSeek-V4, small and with random weights, judges the V4 preset."""
 
+import dataclasses
 from typing import NamedTuple
 
 import pytest
@@ -103,7 +104,7 @@ def judge():
 def write(cache, plan, batch, model, site, step):
     """What a server does with one layer's projections."""
     module, (_, name) = modules_of(model)[site], site
-    group, layer = plan.site(*site)
+    layer, group = dataclasses.astuple(plan.site_of(*site))
     kind = getattr(module, "rope_layer_type", "compress")
     positions = torch.arange(PREFILL + DECODE_STEPS)[None]
     tables = model.rotary_emb(step.kv[site], positions, layer_type=kind)
@@ -120,7 +121,7 @@ def write(cache, plan, batch, model, site, step):
         slots = batch.groups[group].slots
         cache.store(layer, slots, kv, group=group, positions=batch.positions, **options)
         return
-    state_group, state_layer = plan.site(site[0], f"{name}_state")
+    state_layer, state_group = dataclasses.astuple(plan.site_of(site[0], f"{name}_state"))
     kvcache.compress_store(
         cache.groups[group].keys,
         cache.pages(layer, group=group),
@@ -144,7 +145,7 @@ def write(cache, plan, batch, model, site, step):
 
 def test_the_small_model_has_the_presets_groups(judge):
     def groups(plan):
-        return {named.name: named.group._replace(layers=1) for named in plan.groups}
+        return {named.name: dataclasses.replace(named.group, layers=1) for named in plan.groups}
 
     small = kvcache.Model.from_config(judge[0].config)
     assert groups(small) == groups(kvcache.Model.preset("deepseek-v4-flash"))
@@ -161,16 +162,16 @@ def test_our_caches_hold_what_the_stock_ones_hold_after_every_step(judge, device
     plan = kvcache.Model.from_config(model.config, format=format, indexer_format=indexer_format)
     # Too few pages for all 441 tokens, so windows and state must give theirs back.
     groups = []
-    for _, group, _ in plan.groups:
+    for group in (named.group for named in plan.groups):
         rows = 320 if group.window else 512 // group.ratio
-        groups.append(group._replace(num_pages=-(-rows // group.keys.rows_per_page)))
+        groups.append(dataclasses.replace(group, num_pages=-(-rows // group.keys.rows_per_page)))
     cache = kvcache.Cache(groups, device=device, library="torch")
     sequence = cache.add_sequence()
     for step in steps:
         batch = cache.reserve({sequence: step.tokens})
         for site, held in step.held.items():
             write(cache, plan, batch, model, site, step)
-            group, layer = plan.site(*site)
+            layer, group = dataclasses.astuple(plan.site_of(*site))
             end = int(batch.groups[group].rows[0])
             assert len(held) == (127 if site[1] == "window" else end)
             rows = torch.arange(end - len(held), end, device=device)[None]

@@ -19,7 +19,7 @@ def fp8_reference(rows):
 def test_layout_describes_itself():
     layout = kvcache.PageLayout("fp8", dim=128)
     assert (layout.page_bytes, layout.bytes_per_token) == (8448, 132)
-    assert layout.planes[1] == ("row_scales", "float32", 8192, (64, 1), (1, 1))
+    assert layout.planes[1] == kvcache.Plane("row_scales", "float32", 8192, (64, 1), (1, 1))
     assert layout.offset_of(65, plane="row_scales") == 8448 + 8196
     assert f"{layout.fingerprint:016x}" in layout.to_json()
     assert "format='fp8', dim=128, heads=1" in repr(layout)
@@ -103,7 +103,7 @@ def test_faults_are_raised_or_recorded(lib):
     pages, rows = lib.pages(layout, 1), lib.array(np.full((1, 16), np.nan, np.float32))
     faults = kvcache.FaultRecord(lib.device, library=lib.name)
     kvcache.store(layout, pages, lib.array([0]), rows, faults=faults, check_duplicates=True)
-    assert faults.read() == (0, 0, 16, 0, 0)
+    assert faults.read() == kvcache.FaultCounts(0, 0, 16, 0, 0)
     faults.reset()
 
     def store_past_the_end():

@@ -189,7 +189,7 @@ def test_bad_arguments():
         ((None, store, ORIGIN), {}, TypeError, "cache: got NoneType"),
         ((cache, store, "model"), {}, TypeError, "origin: got str"),
         ((cache, store, stores.RecordOrigin("")), {}, ValueError, "model: got none"),
-        ((cache, store, stores.RecordOrigin("m", 1)), {}, ValueError, "rank: got 1"),
+        ((cache, store, stores.RecordOrigin("m", rank=1)), {}, ValueError, "rank: got 1"),
         ((cache, store, ORIGIN), {"fetch_bytes": 1}, ValueError, "fetch_bytes: got 1"),
         ((cache, store, ORIGIN), {"save_bytes": "1GiB"}, TypeError, "save_bytes: got str"),
     ):

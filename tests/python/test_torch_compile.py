@@ -6,7 +6,7 @@ import kvcache.torch_ops
 
 LAYOUT = kvcache.PageLayout("nvfp4_static", 64, heads=2, rows_per_page=4)
 ENTRIES = kvcache.PageLayout("fp8", 64, rows_per_page=4)
-STATE = kvcache.state_layout(64, torch.float32, rows_per_page=4)
+STATE = kvcache.state_layout_of(64, torch.float32, rows_per_page=4)
 
 
 def check_compiled(function, make_arguments, sizes):

@@ -120,7 +120,7 @@ TEST_CASE("C: a queue gives each key a status", "[stores]") {
   int64_t sizes[2] = {};
   const char* errors[2] = {};
   kvcache_store_batch batch{sizeof(batch), KVCACHE_STORE_PUT, 2,     keys,  bytes,
-                            lengths,       statuses,    sizes, errors};
+                            lengths,       statuses,          sizes, errors};
   const auto run = [&] {
     kvcache_store_request* request = nullptr;
     Ok(kvcache_store_queue_submit(queue, &batch, &request));
@@ -226,7 +226,8 @@ TEST_CASE("C: records carry a prefix", "[stores]") {
   const kvcache_entry entries[] = {{KVCACHE_ENTRY_BLOCK, keys[0]}, {KVCACHE_ENTRY_BLOCK, keys[1]}};
   const int64_t shape[] = {2, KVCACHE_RECORD_HEADER_BYTES + CCache::kPageBytes};
   Bytes bytes(2 * shape[1]);
-  const kvcache_tensor_view rows = kvcache_tensor_view_of(bytes.data(), KVCACHE_UINT8, KVCACHE_CPU, 2, shape);
+  const kvcache_tensor_view rows =
+      kvcache_tensor_view_of(bytes.data(), KVCACHE_UINT8, KVCACHE_CPU, 2, shape);
   Ok(kvcache_export_records(source.cache, &kOrigin, entries, 2, &rows, nullptr));
 
   kvcache_record_header header{sizeof(header)};

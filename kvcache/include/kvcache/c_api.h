@@ -1,12 +1,12 @@
 #ifndef KVCACHE_C_API_H_
 #define KVCACHE_C_API_H_
 
-/* The C11 API, which is the stable binary boundary. Each type and function does what its namesake in
- * the C++ headers says.
+/* The C11 API, which is the stable binary boundary. Each type and function does what its namesake
+ * in the C++ headers says.
  *
  * A struct that starts with `size` can grow. Zero it, and set that to its sizeof, whether the call
- * reads it or fills it. Later releases only add fields at the end, and 0 there keeps today's meaning.
- * The other structs are elements of arrays, and never change.
+ * reads it or fills it. Later releases only add fields at the end, and 0 there keeps today's
+ * meaning. The other structs are elements of arrays, and never change.
  *
  * A null pointer means "none" or "the defaults" wherever that makes sense, and a call keeps no
  * pointer to a struct. */

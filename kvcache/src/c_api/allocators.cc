@@ -52,7 +52,8 @@ const PageAllocator& Inspect(const kvcache_page_allocator* handle) {
 }
 
 template <class Call>
-kvcache_status MakeSequence(kvcache_page_allocator* allocator, uint64_t* sequence, const Call& call) {
+kvcache_status MakeSequence(kvcache_page_allocator* allocator, uint64_t* sequence,
+                            const Call& call) {
   return Guard([&] {
     uint64_t& out = Required("sequence", sequence);
     out = static_cast<uint64_t>(Change(allocator, call));
@@ -89,7 +90,8 @@ PromptFrom::PromptFrom(const kvcache_prompt* prompt) {
   media_ = MediaFrom(given.media, given.media_count);
   prompt_ = {ArrayOf("tokens", given.tokens, given.token_count), text(given.model),
              text(given.adapter), text(given.salt), media_};
-  if (given.salt_size != 0) prompt_.salt = {ArrayOf("salt", given.salt, given.salt_size).data(), given.salt_size};
+  if (given.salt_size != 0)
+    prompt_.salt = {ArrayOf("salt", given.salt, given.salt_size).data(), given.salt_size};
   if (given.max_hit != nullptr) prompt_.max_hit = *given.max_hit;
 }
 
@@ -98,7 +100,9 @@ int64_t ValueOf(std::span<const Metric> metrics, const char* name, int32_t group
   for (const Metric& metric : metrics) {
     if (metric.name == wanted && metric.group == group) return metric.value;
   }
-  throw Failure(internal::Error(absl::StatusCode::kNotFound, "name: got \"", wanted, "\" with group ", group, ", needs one that the Prometheus text lists"));
+  throw Failure(internal::Error(absl::StatusCode::kNotFound, "name: got \"", wanted,
+                                "\" with group ", group,
+                                ", needs one that the Prometheus text lists"));
 }
 
 std::optional<Window> From(const kvcache_window* window) {
@@ -119,8 +123,8 @@ std::vector<Entry> From(const kvcache_entry* entries, size_t count) {
   std::vector<Entry> result;
   for (const kvcache_entry& entry : ArrayOf("entries", entries, count)) {
     if (entry.kind != KVCACHE_ENTRY_BLOCK && entry.kind != KVCACHE_ENTRY_CHECKPOINT) {
-      throw Failure(
-          Invalid("kind: got ", entry.kind, ", needs KVCACHE_ENTRY_BLOCK or KVCACHE_ENTRY_CHECKPOINT"));
+      throw Failure(Invalid("kind: got ", entry.kind,
+                            ", needs KVCACHE_ENTRY_BLOCK or KVCACHE_ENTRY_CHECKPOINT"));
     }
     result.push_back({static_cast<EntryKind>(entry.kind), std::bit_cast<PrefixKey>(entry.key)});
   }
@@ -133,9 +137,10 @@ std::span<const Growth> From(const kvcache_growth* batch, size_t count) {
 
 }  // namespace kvcache::c_api
 
-kvcache_status kvcache_page_allocator_create(const kvcache_pool_spec* const* groups, size_t group_count,
-                                        const kvcache_allocator_options* options,
-                                        kvcache_page_allocator** allocator) {
+kvcache_status kvcache_page_allocator_create(const kvcache_pool_spec* const* groups,
+                                             size_t group_count,
+                                             const kvcache_allocator_options* options,
+                                             kvcache_page_allocator** allocator) {
   return Guard([&] {
     std::vector<PoolSpec> pools;
     for (const kvcache_pool_spec* group : ArrayOf("groups", groups, group_count)) {
@@ -183,7 +188,8 @@ kvcache_status kvcache_append_tokens(kvcache_page_allocator* allocator, uint64_t
   });
 }
 
-kvcache_status kvcache_truncate(kvcache_page_allocator* allocator, uint64_t sequence, int64_t length) {
+kvcache_status kvcache_truncate(kvcache_page_allocator* allocator, uint64_t sequence,
+                                int64_t length) {
   return Do(allocator, [&](auto& self) { return self.Truncate(SequenceId{sequence}, length); });
 }
 
@@ -219,8 +225,8 @@ kvcache_status kvcache_reserve(kvcache_page_allocator* allocator, const kvcache_
   });
 }
 
-kvcache_status kvcache_commit(kvcache_page_allocator* allocator, uint64_t step, const int64_t* accepted,
-                              size_t count) {
+kvcache_status kvcache_commit(kvcache_page_allocator* allocator, uint64_t step,
+                              const int64_t* accepted, size_t count) {
   return Do(allocator, [&](auto& self) {
     return self.Commit(StepId{step}, ArrayOf("accepted", accepted, count));
   });
@@ -238,19 +244,26 @@ kvcache_status kvcache_latest_transfers(const kvcache_page_allocator* allocator,
     const Transfers::Group& moves = all.groups[group];
     Write("transfers", transfers,
           {0, all.ticket, moves.offloads.size(), Alike<kvcache_move>(moves.offloads.data()),
-           moves.exports.size(), Alike<kvcache_move>(moves.exports.data()), moves.onloads.size(), Alike<kvcache_move>(moves.onloads.data()), moves.imports.size(), Alike<kvcache_move>(moves.imports.data())});
+           moves.exports.size(), Alike<kvcache_move>(moves.exports.data()), moves.onloads.size(),
+           Alike<kvcache_move>(moves.onloads.data()), moves.imports.size(),
+           Alike<kvcache_move>(moves.imports.data())});
   });
 }
 
-kvcache_status kvcache_export_entries(kvcache_page_allocator* allocator, const kvcache_entry* entries, size_t count) {
-  return Guard([&] { Check(Own(allocator, "kvcache_cache_export_payloads").Export(From(entries, count))); });
+kvcache_status kvcache_export_entries(kvcache_page_allocator* allocator,
+                                      const kvcache_entry* entries, size_t count) {
+  return Guard(
+      [&] { Check(Own(allocator, "kvcache_cache_export_payloads").Export(From(entries, count))); });
 }
 
-kvcache_status kvcache_import_entries(kvcache_page_allocator* allocator, const kvcache_entry* entries, size_t count) {
-  return Guard([&] { Check(Own(allocator, "kvcache_cache_import_payloads").Import(From(entries, count))); });
+kvcache_status kvcache_import_entries(kvcache_page_allocator* allocator,
+                                      const kvcache_entry* entries, size_t count) {
+  return Guard(
+      [&] { Check(Own(allocator, "kvcache_cache_import_payloads").Import(From(entries, count))); });
 }
 
-kvcache_status kvcache_pages_in_entry(const kvcache_page_allocator* allocator, int32_t group, int64_t* pages) {
+kvcache_status kvcache_pages_in_entry(const kvcache_page_allocator* allocator, int32_t group,
+                                      int64_t* pages) {
   return Guard([&] { Required("pages", pages) = Check(Inspect(allocator).PagesInEntry(group)); });
 }
 
@@ -281,8 +294,8 @@ int64_t kvcache_block_tokens(const kvcache_page_allocator* allocator) {
   return allocator != nullptr ? Inspect(allocator).block_tokens() : 0;
 }
 
-kvcache_status kvcache_take_events(kvcache_page_allocator* allocator, const kvcache_prefix_event* const** events,
-                                   size_t* count) {
+kvcache_status kvcache_take_events(kvcache_page_allocator* allocator,
+                                   const kvcache_prefix_event* const** events, size_t* count) {
   return Guard([&] {
     using Listed = std::span<const kvcache_prefix_event* const>;
     Point(events, count, Listed());  // Or the events would be lost.
@@ -290,13 +303,14 @@ kvcache_status kvcache_take_events(kvcache_page_allocator* allocator, const kvca
     taken.clear();
     for (const PrefixEvent& event :
          Change(allocator, [](auto& self) { return self.TakeEvents(); })) {
-      taken.push_back(
-          {sizeof(kvcache_prefix_event), event.number,
-           event.stored ? 1 : 0,
-           static_cast<int32_t>(event.tier),
-           event.parent.has_value() ? 1 : 0,
-           {static_cast<int32_t>(event.entry.kind), std::bit_cast<kvcache_prefix_key>(event.entry.key)},
-           std::bit_cast<kvcache_prefix_key>(event.parent.value_or(PrefixKey{}))});
+      taken.push_back({sizeof(kvcache_prefix_event),
+                       event.number,
+                       event.stored ? 1 : 0,
+                       static_cast<int32_t>(event.tier),
+                       event.parent.has_value() ? 1 : 0,
+                       {static_cast<int32_t>(event.entry.kind),
+                        std::bit_cast<kvcache_prefix_key>(event.entry.key)},
+                       std::bit_cast<kvcache_prefix_key>(event.parent.value_or(PrefixKey{}))});
     }
     allocator->listed_events.clear();
     for (const kvcache_prefix_event& event : taken) allocator->listed_events.push_back(&event);
@@ -325,12 +339,17 @@ kvcache_status kvcache_prometheus(kvcache_page_allocator* allocator, const char*
   });
 }
 
-kvcache_status kvcache_length(const kvcache_page_allocator* allocator, uint64_t sequence, int64_t* length) {
-  return Guard([&] { Required("length", length) = Check(Inspect(allocator).Length(SequenceId{sequence})); });
+kvcache_status kvcache_length(const kvcache_page_allocator* allocator, uint64_t sequence,
+                              int64_t* length) {
+  return Guard(
+      [&] { Required("length", length) = Check(Inspect(allocator).Length(SequenceId{sequence})); });
 }
 
-kvcache_status kvcache_reserved_length(const kvcache_page_allocator* allocator, uint64_t sequence, int64_t* length) {
-  return Guard([&] { Required("length", length) = Check(Inspect(allocator).ReservedLength(SequenceId{sequence})); });
+kvcache_status kvcache_reserved_length(const kvcache_page_allocator* allocator, uint64_t sequence,
+                                       int64_t* length) {
+  return Guard([&] {
+    Required("length", length) = Check(Inspect(allocator).ReservedLength(SequenceId{sequence}));
+  });
 }
 
 kvcache_status kvcache_page_table(const kvcache_page_allocator* allocator, uint64_t sequence,
@@ -345,11 +364,10 @@ kvcache_status kvcache_free_pages(const kvcache_page_allocator* allocator, int32
   return Guard([&] { Required("pages", pages) = Check(Inspect(allocator).FreePages(group)); });
 }
 
-kvcache_status kvcache_metric(const kvcache_page_allocator* allocator, const char* name, int32_t group,
-                              int64_t* value) {
-  return Guard([&] {
-    Required("value", value) = ValueOf(Inspect(allocator).Metrics(), name, group);
-  });
+kvcache_status kvcache_metric(const kvcache_page_allocator* allocator, const char* name,
+                              int32_t group, int64_t* value) {
+  return Guard(
+      [&] { Required("value", value) = ValueOf(Inspect(allocator).Metrics(), name, group); });
 }
 
 kvcache_status kvcache_audit(const kvcache_page_allocator* allocator) {

@@ -12,8 +12,7 @@ CacheConfig ConfigFrom(const kvcache_cache_config* config) {
   CacheConfig result{.device = DeviceFrom(given.device),
                      .memory = Optional("memory", given.memory),
                      .allocator = From(given.allocator)};
-  for (const kvcache_cache_group* listed :
-       ArrayOf("groups", given.groups, given.group_count)) {
+  for (const kvcache_cache_group* listed : ArrayOf("groups", given.groups, given.group_count)) {
     const kvcache_cache_group group = Read("groups", listed);
     const auto layers = static_cast<int>(std::clamp<int64_t>(group.layers, INT32_MIN, INT32_MAX));
     result.groups.push_back({From(group.keys).spec(),
@@ -49,22 +48,22 @@ void WriteBatch(const Batch& all, int32_t group, const kvcache_batch* batch) {
   if (group < 0 || group >= std::ssize(all.groups)) {
     throw Failure(internal::Invalid("group: got ", group, ", needs 0 to ", all.groups.size() - 1));
   }
-    const Batch::Group& own = all.groups[group];
-    for (const auto& [to, view] :
-         std::initializer_list<std::pair<kvcache_tensor_view*, const TensorView&>>{
-             {out.slots, own.slots},
-             {out.page_table, own.page_table},
-             {out.rows, own.rows},
-             {out.csr_offsets, own.csr_offsets},
-             {out.csr_pages, own.csr_pages},
-             {out.last_page_rows, own.last_page_rows},
-             {out.lengths, all.lengths},
-             {out.offsets, all.offsets},
-             {out.starts, all.starts},
-             {out.unsettled, all.unsettled},
-             {out.positions, all.positions}}) {
-      if (to != nullptr) Write("batch", to, view);
-    }
+  const Batch::Group& own = all.groups[group];
+  for (const auto& [to, view] :
+       std::initializer_list<std::pair<kvcache_tensor_view*, const TensorView&>>{
+           {out.slots, own.slots},
+           {out.page_table, own.page_table},
+           {out.rows, own.rows},
+           {out.csr_offsets, own.csr_offsets},
+           {out.csr_pages, own.csr_pages},
+           {out.last_page_rows, own.last_page_rows},
+           {out.lengths, all.lengths},
+           {out.offsets, all.offsets},
+           {out.starts, all.starts},
+           {out.unsettled, all.unsettled},
+           {out.positions, all.positions}}) {
+    if (to != nullptr) Write("batch", to, view);
+  }
 }
 
 }  // namespace
@@ -93,24 +92,30 @@ kvcache_status kvcache_cache_reserve(kvcache_cache* cache, const kvcache_growth*
     uint64_t& out = Required("step", step);
     const auto when =
         Either<Loads>("loads", loads, "KVCACHE_LOADS_BEFORE_STEP or KVCACHE_LOADS_BY_LAYER");
-    Batch reserved = Check(From(cache).Reserve(From(batch, count), static_cast<Stream>(stream), when));
+    Batch reserved =
+        Check(From(cache).Reserve(From(batch, count), static_cast<Stream>(stream), when));
     out = static_cast<uint64_t>(reserved.step);
     cache->latest = std::move(reserved);
   });
 }
 
-kvcache_status kvcache_cache_batch(const kvcache_cache* cache, int32_t group, const kvcache_batch* batch) {
+kvcache_status kvcache_cache_batch(const kvcache_cache* cache, int32_t group,
+                                   const kvcache_batch* batch) {
   return Guard([&] {
     const std::optional<Batch>& latest = Required("cache", cache).latest;
     if (!latest.has_value()) {
-      throw Failure(internal::Invalid("cache: got one with no batch, needs kvcache_cache_reserve first"));
+      throw Failure(
+          internal::Invalid("cache: got one with no batch, needs kvcache_cache_reserve first"));
     }
     WriteBatch(*latest, group, batch);
   });
 }
 
-kvcache_status kvcache_cache_padded_batch(const kvcache_cache* cache, int32_t group, int64_t sequences, int64_t tokens, const kvcache_batch* batch) {
-  return Guard([&] { WriteBatch(Check(From(cache).PaddedBatch(sequences, tokens)), group, batch); });
+kvcache_status kvcache_cache_padded_batch(const kvcache_cache* cache, int32_t group,
+                                          int64_t sequences, int64_t tokens,
+                                          const kvcache_batch* batch) {
+  return Guard(
+      [&] { WriteBatch(Check(From(cache).PaddedBatch(sequences, tokens)), group, batch); });
 }
 
 kvcache_status kvcache_cache_await_layer(const kvcache_cache* cache, int32_t group, int32_t layer,
@@ -121,8 +126,8 @@ kvcache_status kvcache_cache_await_layer(const kvcache_cache* cache, int32_t gro
 }
 
 kvcache_status kvcache_cache_layer_at(const kvcache_cache* cache, int32_t group, int32_t layer,
-                                   int32_t part, const kvcache_page_layout** layout,
-                                   kvcache_tensor_view* pages) {
+                                      int32_t part, const kvcache_page_layout** layout,
+                                      kvcache_tensor_view* pages) {
   return Guard([&] {
     const Cache::Layer found = Check(From(cache).LayerAt(
         {layer, Either<Part>("part", part, "KVCACHE_PART_KEYS or KVCACHE_PART_VALUES"), group}));
@@ -132,7 +137,8 @@ kvcache_status kvcache_cache_layer_at(const kvcache_cache* cache, int32_t group,
 }
 
 kvcache_fault_record* kvcache_cache_faults(const kvcache_cache* cache) {
-  return cache != nullptr ? reinterpret_cast<kvcache_fault_record*>(&cache->cache.faults()) : nullptr;
+  return cache != nullptr ? reinterpret_cast<kvcache_fault_record*>(&cache->cache.faults())
+                          : nullptr;
 }
 
 kvcache_status kvcache_cache_memory(const kvcache_cache* cache, int32_t tier,
@@ -149,12 +155,14 @@ uint64_t kvcache_cache_fingerprint(const kvcache_cache* cache) {
 }
 
 int64_t kvcache_cache_payload_bytes(const kvcache_cache* cache, int32_t kind) {
-  if (cache == nullptr || (kind != KVCACHE_ENTRY_BLOCK && kind != KVCACHE_ENTRY_CHECKPOINT)) return 0;
+  if (cache == nullptr || (kind != KVCACHE_ENTRY_BLOCK && kind != KVCACHE_ENTRY_CHECKPOINT))
+    return 0;
   return cache->cache.PayloadBytes(static_cast<EntryKind>(kind));
 }
 
 kvcache_status kvcache_cache_export_payloads(kvcache_cache* cache, const kvcache_entry* entries,
-                                    size_t count, const kvcache_tensor_view* payloads, void* stream) {
+                                             size_t count, const kvcache_tensor_view* payloads,
+                                             void* stream) {
   return Guard([&] {
     Check(From(cache).Export(From(entries, count), From("payloads", payloads),
                              static_cast<Stream>(stream)));
@@ -162,7 +170,8 @@ kvcache_status kvcache_cache_export_payloads(kvcache_cache* cache, const kvcache
 }
 
 kvcache_status kvcache_cache_import_payloads(kvcache_cache* cache, const kvcache_entry* entries,
-                                    size_t count, const kvcache_tensor_view* payloads, void* stream) {
+                                             size_t count, const kvcache_tensor_view* payloads,
+                                             void* stream) {
   return Guard([&] {
     Check(From(cache).Import(From(entries, count), From("payloads", payloads),
                              static_cast<Stream>(stream)));

@@ -12,7 +12,7 @@ void kvcache_fault_record_destroy(kvcache_fault_record* faults) {
 }
 
 kvcache_status kvcache_fault_record_read(const kvcache_fault_record* faults, void* stream,
-                                   kvcache_fault_counts* counts) {
+                                         kvcache_fault_counts* counts) {
   return Guard([&] {
     const FaultCounts read = Check(From(faults).Read(static_cast<Stream>(stream)));
     Write("counts", counts,

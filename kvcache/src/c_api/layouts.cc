@@ -3,7 +3,8 @@
 using namespace kvcache;
 using namespace kvcache::c_api;
 
-kvcache_status kvcache_page_layout_create(const kvcache_layout_spec* spec, kvcache_page_layout** layout) {
+kvcache_status kvcache_page_layout_create(const kvcache_layout_spec* spec,
+                                          kvcache_page_layout** layout) {
   return Guard([&] {
     const kvcache_layout_spec given = Read("spec", spec);
     LayoutSpec result{.dim = given.dim};
@@ -29,10 +30,13 @@ void kvcache_page_layout_destroy(kvcache_page_layout* layout) {
   delete reinterpret_cast<PageLayout*>(layout);
 }
 
-kvcache_status kvcache_page_layout_spec(const kvcache_page_layout* layout, kvcache_layout_spec* spec) {
+kvcache_status kvcache_page_layout_spec(const kvcache_page_layout* layout,
+                                        kvcache_layout_spec* spec) {
   return Guard([&] {
     const LayoutSpec& own = From(layout).spec();
-    Write("spec", spec, {0, Terminated(Name(own.format)), own.dim, own.heads, own.rows_per_page, Terminated(Name(own.head_order))});
+    Write("spec", spec,
+          {0, Terminated(Name(own.format)), own.dim, own.heads, own.rows_per_page,
+           Terminated(Name(own.head_order))});
   });
 }
 
@@ -50,21 +54,23 @@ uint64_t kvcache_page_layout_fingerprint(const kvcache_page_layout* layout) {
   return fingerprint;
 }
 
-kvcache_status kvcache_page_layout_offset_of(const kvcache_page_layout* layout, int64_t slot, int64_t head,
-                                     int32_t plane, int64_t* offset) {
+kvcache_status kvcache_page_layout_offset_of(const kvcache_page_layout* layout, int64_t slot,
+                                             int64_t head, int32_t plane, int64_t* offset) {
   return Guard([&] {
     Required("offset", offset) = Check(From(layout).OffsetOf(slot, head, PlaneFrom(plane)));
   });
 }
 
-kvcache_status kvcache_page_layout_plane_of(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
-                                    int32_t plane, kvcache_tensor_view* view) {
+kvcache_status kvcache_page_layout_plane_of(const kvcache_page_layout* layout,
+                                            const kvcache_tensor_view* pages, int32_t plane,
+                                            kvcache_tensor_view* view) {
   return Guard([&] {
     Write("view", view, Check(From(layout).PlaneOf(From("pages", pages), PlaneFrom(plane))));
   });
 }
 
-kvcache_status kvcache_page_layout_to_json(const kvcache_page_layout* layout, char* text, size_t capacity, size_t* needed) {
+kvcache_status kvcache_page_layout_to_json(const kvcache_page_layout* layout, char* text,
+                                           size_t capacity, size_t* needed) {
   return Guard([&] {
     const std::string json = From(layout).ToJson();
     if (needed != nullptr) *needed = json.size() + 1;

@@ -66,7 +66,8 @@ kvcache_status kvcache_model_preset(const char* name, const kvcache_model_option
   return Make(Model::Preset, "name", name, 0, options, model);
 }
 
-kvcache_status kvcache_model_from_config(const char* json, size_t json_size, const kvcache_model_options* options,
+kvcache_status kvcache_model_from_config(const char* json, size_t json_size,
+                                         const kvcache_model_options* options,
                                          kvcache_model** model) {
   return Make(Model::FromConfig, "json", json, json_size, options, model);
 }
@@ -74,7 +75,7 @@ kvcache_status kvcache_model_from_config(const char* json, size_t json_size, con
 void kvcache_model_destroy(kvcache_model* model) { delete model; }
 
 kvcache_status kvcache_model_site_of(const kvcache_model* model, int32_t layer, const char* name,
-                                  int32_t* group, int32_t* layer_in_group) {
+                                     int32_t* group, int32_t* layer_in_group) {
   return Guard([&] {
     const Site site = Check(Required("model", model).model.SiteOf(layer, &Required("name", name)));
     Required("group", group) = site.group;

@@ -37,9 +37,10 @@ kvcache_status kvcache_store_kv(const kvcache_store_part* keys, const kvcache_st
   });
 }
 
-kvcache_status kvcache_store_quantized(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
-                                       const kvcache_tensor_view* slots, const kvcache_planes* planes,
-                                       const kvcache_launch* launch) {
+kvcache_status kvcache_store_quantized(const kvcache_page_layout* layout,
+                                       const kvcache_tensor_view* pages,
+                                       const kvcache_tensor_view* slots,
+                                       const kvcache_planes* planes, const kvcache_launch* launch) {
   return Guard([&] {
     Check(StoreQuantized(From(layout), From("pages", pages), From("slots", slots), From(planes),
                          From(launch)));
@@ -54,9 +55,11 @@ kvcache_status kvcache_gather(const kvcache_page_layout* layout, const kvcache_t
   });
 }
 
-kvcache_status kvcache_dequantize(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
-                                  const kvcache_selection* selection, const kvcache_tensor_view* out,
-                                  const kvcache_launch* launch, const kvcache_decode_options* options) {
+kvcache_status kvcache_dequantize(const kvcache_page_layout* layout,
+                                  const kvcache_tensor_view* pages,
+                                  const kvcache_selection* selection,
+                                  const kvcache_tensor_view* out, const kvcache_launch* launch,
+                                  const kvcache_decode_options* options) {
   return Guard([&] {
     Check(Dequantize(From(layout), From("pages", pages), From(selection), From("out", out),
                      From(launch), From(options)));
@@ -64,23 +67,28 @@ kvcache_status kvcache_dequantize(const kvcache_page_layout* layout, const kvcac
 }
 
 kvcache_status kvcache_copy_pages(const kvcache_page_layout* layout, const kvcache_tensor_view* to,
-                                  const kvcache_tensor_view* to_ids, const kvcache_tensor_view* from,
-                                  const kvcache_tensor_view* from_ids, const kvcache_launch* launch) {
+                                  const kvcache_tensor_view* to_ids,
+                                  const kvcache_tensor_view* from,
+                                  const kvcache_tensor_view* from_ids,
+                                  const kvcache_launch* launch) {
   return Guard([&] {
     Check(CopyPages(From(layout), From("to", to), From("to_ids", to_ids), From("from", from),
                     From("from_ids", from_ids), From(launch)));
   });
 }
 
-kvcache_status kvcache_clear_pages(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
-                                   const kvcache_tensor_view* page_ids, const kvcache_launch* launch) {
+kvcache_status kvcache_clear_pages(const kvcache_page_layout* layout,
+                                   const kvcache_tensor_view* pages,
+                                   const kvcache_tensor_view* page_ids,
+                                   const kvcache_launch* launch) {
   return Guard([&] {
     Check(ClearPages(From(layout), From("pages", pages), From("page_ids", page_ids), From(launch)));
   });
 }
 
-kvcache_status kvcache_plane_shape_of(const kvcache_quantized* like, const kvcache_tensor_view* rows,
-                                   int32_t plane, kvcache_tensor_view* shape) {
+kvcache_status kvcache_plane_shape_of(const kvcache_quantized* like,
+                                      const kvcache_tensor_view* rows, int32_t plane,
+                                      kvcache_tensor_view* shape) {
   return Guard([&] {
     const TensorView source = From("rows", rows);
     const auto found = Check(PlaneShapesOf(From(like), source.sizes()))[PlaneFrom(plane)];
@@ -92,14 +100,15 @@ kvcache_status kvcache_plane_shape_of(const kvcache_quantized* like, const kvcac
 }
 
 kvcache_status kvcache_quantize(const kvcache_tensor_view* rows, const kvcache_quantized* out,
-                                const kvcache_launch* launch, const kvcache_encode_options* options) {
+                                const kvcache_launch* launch,
+                                const kvcache_encode_options* options) {
   return Guard(
       [&] { Check(Quantize(From("rows", rows), From(out), From(launch), From(options))); });
 }
 
 kvcache_status kvcache_dequantize_rows(const kvcache_quantized* quantized,
-                                       const kvcache_tensor_view* indices, const kvcache_tensor_view* out,
-                                       const kvcache_launch* launch,
+                                       const kvcache_tensor_view* indices,
+                                       const kvcache_tensor_view* out, const kvcache_launch* launch,
                                        const kvcache_decode_options* options) {
   return Guard([&] {
     const Quantized source = From(quantized);
@@ -111,13 +120,14 @@ kvcache_status kvcache_dequantize_rows(const kvcache_quantized* quantized,
   });
 }
 
-kvcache_status kvcache_tile_scales(const kvcache_tensor_view* linear, const kvcache_tensor_view* tiled,
-                                   const kvcache_launch* launch) {
+kvcache_status kvcache_tile_scales(const kvcache_tensor_view* linear,
+                                   const kvcache_tensor_view* tiled, const kvcache_launch* launch) {
   return Guard(
       [&] { Check(TileScales(From("linear", linear), From("tiled", tiled), From(launch))); });
 }
 
-kvcache_status kvcache_untile_scales(const kvcache_tensor_view* tiled, const kvcache_tensor_view* linear,
+kvcache_status kvcache_untile_scales(const kvcache_tensor_view* tiled,
+                                     const kvcache_tensor_view* linear,
                                      const kvcache_launch* launch) {
   return Guard(
       [&] { Check(UntileScales(From("tiled", tiled), From("linear", linear), From(launch))); });
@@ -125,7 +135,8 @@ kvcache_status kvcache_untile_scales(const kvcache_tensor_view* tiled, const kvc
 
 kvcache_status kvcache_matmul(const kvcache_quantized* a, const kvcache_quantized* b,
                               const kvcache_tensor_view* out, double alpha,
-                              const kvcache_tensor_view* alpha_tensor, const kvcache_launch* launch) {
+                              const kvcache_tensor_view* alpha_tensor,
+                              const kvcache_launch* launch) {
   return Guard([&] {
     const Scale factor =
         alpha_tensor != nullptr ? Scale(From("alpha_tensor", alpha_tensor)) : Scale(alpha);
@@ -147,20 +158,19 @@ kvcache_status kvcache_measure_error(const kvcache_tensor_view* reference,
 
 kvcache_status kvcache_compress(const kvcache_tensor_view* kv, const kvcache_tensor_view* gate,
                                 const kvcache_compressor* compressor, const kvcache_quantized* out,
-                                const kvcache_launch* launch, const kvcache_encode_options* options) {
+                                const kvcache_launch* launch,
+                                const kvcache_encode_options* options) {
   return Guard([&] {
     Check(Compress(From("kv", kv), From("gate", gate), From(compressor), From(out), From(launch),
                    From(options)));
   });
 }
 
-kvcache_status kvcache_compress_store(const kvcache_paged_rows* entries,
-                                      const kvcache_paged_rows* state, const kvcache_tensor_view* kv,
-                                      const kvcache_tensor_view* gate,
-                                      const kvcache_compressor* compressor,
-                                      const kvcache_compress_batch* batch,
-                                      const kvcache_launch* launch,
-                                      const kvcache_encode_options* options) {
+kvcache_status kvcache_compress_store(
+    const kvcache_paged_rows* entries, const kvcache_paged_rows* state,
+    const kvcache_tensor_view* kv, const kvcache_tensor_view* gate,
+    const kvcache_compressor* compressor, const kvcache_compress_batch* batch,
+    const kvcache_launch* launch, const kvcache_encode_options* options) {
   return Guard([&] {
     const kvcache_compress_batch given = Read("batch", batch);
     Check(CompressStore(PagedFrom("entries", entries), PagedFrom("state", state), From("kv", kv),

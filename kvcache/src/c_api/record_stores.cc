@@ -119,8 +119,9 @@ kvcache_status kvcache_store_queue_submit(const kvcache_store_queue* queue,
     kvcache_store_request*& out = Required("request", request);
     const kvcache_store_batch given = Read("batch", batch);
     if (given.op < KVCACHE_STORE_PUT || given.op > KVCACHE_STORE_EXISTS) {
-      throw Failure(internal::Invalid("op: got ", given.op,
-                                      ", needs KVCACHE_STORE_PUT, KVCACHE_STORE_GET or KVCACHE_STORE_EXISTS"));
+      throw Failure(internal::Invalid(
+          "op: got ", given.op,
+          ", needs KVCACHE_STORE_PUT, KVCACHE_STORE_GET or KVCACHE_STORE_EXISTS"));
     }
     const auto op = static_cast<StoreOp>(given.op);
     const auto values = std::make_shared<std::vector<std::vector<uint8_t>>>(given.count);

@@ -31,8 +31,8 @@ kvcache_status kvcache_export_records(kvcache_cache* cache, const kvcache_record
                                       const kvcache_entry* entries, size_t count,
                                       const kvcache_tensor_view* records, void* stream) {
   return Guard([&] {
-    Check(ExportRecords(From(cache), From(origin), From(entries, count),
-                        From("records", records), static_cast<Stream>(stream)));
+    Check(ExportRecords(From(cache), From(origin), From(entries, count), From("records", records),
+                        static_cast<Stream>(stream)));
   });
 }
 
@@ -40,7 +40,7 @@ kvcache_status kvcache_import_records(kvcache_cache* cache, const kvcache_record
                                       const kvcache_entry* entries, size_t count,
                                       const kvcache_tensor_view* records, void* stream) {
   return Guard([&] {
-    Check(ImportRecords(From(cache), From(origin), From(entries, count),
-                        From("records", records), static_cast<Stream>(stream)));
+    Check(ImportRecords(From(cache), From(origin), From(entries, count), From("records", records),
+                        static_cast<Stream>(stream)));
   });
 }

@@ -68,8 +68,10 @@ kvcache_status kvcache_store_tier_fetch(kvcache_store_tier* tier, const kvcache_
   });
 }
 
-kvcache_status kvcache_store_tier_import_fetched(kvcache_store_tier* tier, kvcache_store_fetch* fetch,
-                                         const int64_t* max_tokens, void* stream, int64_t* hit) {
+kvcache_status kvcache_store_tier_import_fetched(kvcache_store_tier* tier,
+                                                 kvcache_store_fetch* fetch,
+                                                 const int64_t* max_tokens, void* stream,
+                                                 int64_t* hit) {
   return Guard([&] {
     const int64_t tokens = Check(Required("tier", tier)
                                      .tier.Import(Required("fetch", fetch).fetch,
@@ -81,9 +83,8 @@ kvcache_status kvcache_store_tier_import_fetched(kvcache_store_tier* tier, kvcac
 
 kvcache_status kvcache_store_tier_metric(const kvcache_store_tier* tier, const char* name,
                                          int64_t* value) {
-  return Guard([&] {
-    Required("value", value) = ValueOf(Required("tier", tier).tier.Metrics(), name, -1);
-  });
+  return Guard(
+      [&] { Required("value", value) = ValueOf(Required("tier", tier).tier.Metrics(), name, -1); });
 }
 
 kvcache_status kvcache_store_tier_prometheus(kvcache_store_tier* tier, const char** text) {

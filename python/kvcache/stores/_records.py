@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass
 
 from kvcache import _arrays
 from kvcache._arrays import Array
@@ -10,7 +10,8 @@ from kvcache._prefix import KINDS, Entry
 from kvcache.stores import _native
 
 
-class RecordOrigin(NamedTuple):
+@dataclass(frozen=True)
+class RecordOrigin:
     """Whose pages these are. The adapter and the tenant's salt are in each prefix key.
 
     model: names the weights, and all else that changes a page but is not in its layout: global
@@ -19,11 +20,13 @@ class RecordOrigin(NamedTuple):
     """
 
     model: str
+    _: KW_ONLY
     rank: int = 0
     ranks: int = 1
 
 
-class RecordHeader(NamedTuple):
+@dataclass(frozen=True)
+class RecordHeader:
     """`model` is a digest of the origin's."""
 
     entry: Entry
@@ -37,8 +40,8 @@ class RecordHeader(NamedTuple):
 def parse_record(record: bytes | bytearray | memoryview) -> RecordHeader:
     """The header of the record that starts these bytes. ValueError if it is cut or corrupt."""
     _arrays.expect("record", record, (bytes, bytearray, memoryview), "bytes")
-    kind, key, *rest = _native.parse_record(bytes(record))
-    return RecordHeader._make((Entry(KINDS[kind], key), *rest))
+    kind, key, rank, ranks, fingerprint, model, size = _native.parse_record(bytes(record))
+    return RecordHeader(Entry(KINDS[kind], key), rank, ranks, fingerprint, model, size)
 
 
 def export_records(
@@ -49,8 +52,7 @@ def export_records(
     out: uint8 [entries, at least RECORD_HEADER_BYTES + payload_bytes] on the host, pinned if the
     cache is on a GPU.
     """
-    check_owner(cache, origin)
-    _native.export_records(cache, origin, entries, out, cache._stream())
+    _native.export_records(cache, pack_origin(cache, origin), entries, out, cache._stream())
 
 
 def import_records(
@@ -60,10 +62,11 @@ def import_records(
 
     It adds none unless each is whole, and is that entry of this origin and layout.
     """
-    check_owner(cache, origin)
-    _native.import_records(cache, origin, entries, records, cache._stream())
+    _native.import_records(cache, pack_origin(cache, origin), entries, records, cache._stream())
 
 
-def check_owner(cache: Cache, origin: RecordOrigin) -> None:
+def pack_origin(cache: Cache, origin: RecordOrigin) -> tuple[str, int, int]:
+    """What the extension takes, once both are of the right type."""
     _arrays.expect("cache", cache, (Cache,), "a kvcache.Cache")
     _arrays.expect("origin", origin, (RecordOrigin,), "a RecordOrigin")
+    return origin.model, origin.rank, origin.ranks

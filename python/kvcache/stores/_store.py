@@ -92,7 +92,7 @@ def open_store(url: str) -> RecordStore:
 class StoreRequest:
     """A call in the background."""
 
-    def __init__(self, native: _native.Request) -> None:
+    def __init__(self, native: _native.Request, /) -> None:
         self._native = native
 
     def done(self) -> bool:

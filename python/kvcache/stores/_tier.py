@@ -2,17 +2,18 @@ from __future__ import annotations
 
 import time
 import weakref
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from kvcache import _arrays
+from kvcache import _arrays, _checks
 from kvcache._cache import Cache
 from kvcache._prefix import Prompt, Tokens, pack
 from kvcache.stores import _native
-from kvcache.stores._records import RecordOrigin, check_owner
+from kvcache.stores._records import RecordOrigin, pack_origin
 from kvcache.stores._store import RecordStore, native_store
 
 
-class FetchProgress(NamedTuple):
+@dataclass(frozen=True)
+class FetchProgress:
     """done: the fetch has ended, or its time is up.
     tokens: the hit that importing now would give, unless the cache has evicted since.
     more: staging ran out. After the import, another fetch goes on from there.
@@ -26,7 +27,7 @@ class FetchProgress(NamedTuple):
 class StoreFetch:
     """A prompt's records on their way. It holds staging until imported, cancelled or dropped."""
 
-    def __init__(self, native: _native.Fetch) -> None:
+    def __init__(self, native: _native.Fetch, /) -> None:
         self._native = native
 
     def progress(self) -> FetchProgress:
@@ -46,7 +47,7 @@ class StoreTier:
     Only `flush` and `close` wait. A store that is slow, dead, full or corrupt makes no call fail:
     it shortens hits, is counted, and is reported once to the "kvcache" logger.
 
-    fetch_bytes, save_bytes: pinned staging; by default 256 MiB and 64 MiB.
+    fetch_bytes, save_bytes: pinned staging, in bytes or as "1GiB"; by default 256 MiB and 64 MiB.
     threads, max_waiting, timeout: as in StoreQueue, for fetches and again for saves.
     """
 
@@ -56,19 +57,21 @@ class StoreTier:
         store: RecordStore | str,
         origin: RecordOrigin,
         *,
-        fetch_bytes: int = 0,
-        save_bytes: int = 0,
+        fetch_bytes: int | str = 0,
+        save_bytes: int | str = 0,
         threads: int = 2,
         max_waiting: int = 256,
         timeout: float = 10.0,
     ) -> None:
-        check_owner(cache, origin)
+        packed = pack_origin(cache, origin)
+        staging = (
+            _checks.byte_size("fetch_bytes", fetch_bytes),
+            _checks.byte_size("save_bytes", save_bytes),
+        )
         opened = native_store(store)
         self.cache = cache
         self._name = opened.name()
-        self._native = _native.Tier(
-            cache, opened, origin, (fetch_bytes, save_bytes), (threads, max_waiting, timeout)
-        )
+        self._native = _native.Tier(cache, opened, packed, staging, (threads, max_waiting, timeout))
         # Also at exit, while a Python store's calls can still end.
         weakref.finalize(self, self._native.close)
 

@@ -7,8 +7,12 @@
 #include <stdint.h>
 
 #ifdef __cplusplus
-#define KVCACHE_C_BEGIN extern "C" { _Pragma("GCC visibility push(default)")
-#define KVCACHE_C_END _Pragma("GCC visibility pop") }
+#define KVCACHE_C_BEGIN \
+  extern "C" {          \
+  _Pragma("GCC visibility push(default)")
+#define KVCACHE_C_END           \
+  _Pragma("GCC visibility pop") \
+  }
 #else
 #define KVCACHE_C_BEGIN
 #define KVCACHE_C_END
@@ -38,7 +42,12 @@ int32_t kvcache_cuda_device_count(void);
 /* From 0, and null past the last. */
 const char* kvcache_format_name(int32_t index);
 
-enum { KVCACHE_LOG_DEBUG = 0, KVCACHE_LOG_INFO = 1, KVCACHE_LOG_WARNING = 2, KVCACHE_LOG_ERROR = 3 };
+enum {
+  KVCACHE_LOG_DEBUG = 0,
+  KVCACHE_LOG_INFO = 1,
+  KVCACHE_LOG_WARNING = 2,
+  KVCACHE_LOG_ERROR = 3
+};
 
 KVCACHE_C_END
 /* NOLINTEND(modernize-*, performance-enum-size) */

@@ -63,14 +63,17 @@ kvcache_page_allocator* kvcache_cache_allocator(kvcache_cache* cache);
 kvcache_status kvcache_cache_reserve(kvcache_cache* cache, const kvcache_growth* batch,
                                      size_t count, void* stream, int32_t loads, uint64_t* step);
 /* That of the latest kvcache_cache_reserve that succeeded. */
-kvcache_status kvcache_cache_batch(const kvcache_cache* cache, int32_t group, const kvcache_batch* batch);
-kvcache_status kvcache_cache_padded_batch(const kvcache_cache* cache, int32_t group, int64_t sequences, int64_t tokens, const kvcache_batch* batch);
+kvcache_status kvcache_cache_batch(const kvcache_cache* cache, int32_t group,
+                                   const kvcache_batch* batch);
+kvcache_status kvcache_cache_padded_batch(const kvcache_cache* cache, int32_t group,
+                                          int64_t sequences, int64_t tokens,
+                                          const kvcache_batch* batch);
 kvcache_status kvcache_cache_await_layer(const kvcache_cache* cache, int32_t group, int32_t layer,
                                          void* stream);
 /* For the kernels of paged.h. The layout, the pages and the fault record stay the cache's. */
 kvcache_status kvcache_cache_layer_at(const kvcache_cache* cache, int32_t group, int32_t layer,
-                                   int32_t part, const kvcache_page_layout** layout,
-                                   kvcache_tensor_view* pages);
+                                      int32_t part, const kvcache_page_layout** layout,
+                                      kvcache_tensor_view* pages);
 kvcache_fault_record* kvcache_cache_faults(const kvcache_cache* cache);
 kvcache_status kvcache_cache_memory(const kvcache_cache* cache, int32_t tier,
                                     kvcache_tensor_view* memory);
@@ -78,9 +81,11 @@ kvcache_status kvcache_cache_memory(const kvcache_cache* cache, int32_t tier,
 uint64_t kvcache_cache_fingerprint(const kvcache_cache* cache);
 int64_t kvcache_cache_payload_bytes(const kvcache_cache* cache, int32_t kind);
 kvcache_status kvcache_cache_export_payloads(kvcache_cache* cache, const kvcache_entry* entries,
-                                    size_t count, const kvcache_tensor_view* payloads, void* stream);
+                                             size_t count, const kvcache_tensor_view* payloads,
+                                             void* stream);
 kvcache_status kvcache_cache_import_payloads(kvcache_cache* cache, const kvcache_entry* entries,
-                                    size_t count, const kvcache_tensor_view* payloads, void* stream);
+                                             size_t count, const kvcache_tensor_view* payloads,
+                                             void* stream);
 
 KVCACHE_C_END
 /* NOLINTEND(modernize-*, performance-enum-size) */

@@ -33,13 +33,13 @@ typedef struct {
 /* For unquantized entries, give `out` the format "fp32" or "bf16", and the entries as its codes. */
 kvcache_status kvcache_compress(const kvcache_tensor_view* kv, const kvcache_tensor_view* gate,
                                 const kvcache_compressor* compressor, const kvcache_quantized* out,
-                                const kvcache_launch* launch, const kvcache_encode_options* options);
-kvcache_status kvcache_compress_store(const kvcache_paged_rows* entries,
-                                      const kvcache_paged_rows* state, const kvcache_tensor_view* kv,
-                                      const kvcache_tensor_view* gate,
-                                      const kvcache_compressor* compressor,
-                                      const kvcache_compress_batch* batch,
-                                      const kvcache_launch* launch, const kvcache_encode_options* options);
+                                const kvcache_launch* launch,
+                                const kvcache_encode_options* options);
+kvcache_status kvcache_compress_store(
+    const kvcache_paged_rows* entries, const kvcache_paged_rows* state,
+    const kvcache_tensor_view* kv, const kvcache_tensor_view* gate,
+    const kvcache_compressor* compressor, const kvcache_compress_batch* batch,
+    const kvcache_launch* launch, const kvcache_encode_options* options);
 kvcache_status kvcache_state_layout_create(const kvcache_compressor* compressor, int64_t dim,
                                            int32_t dtype, int64_t rows_per_page,
                                            kvcache_page_layout** layout);

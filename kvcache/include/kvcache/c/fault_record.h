@@ -22,7 +22,7 @@ typedef struct {
 kvcache_status kvcache_fault_record_create(int32_t device, kvcache_fault_record** faults);
 void kvcache_fault_record_destroy(kvcache_fault_record* faults);
 kvcache_status kvcache_fault_record_read(const kvcache_fault_record* faults, void* stream,
-                                   kvcache_fault_counts* counts);
+                                         kvcache_fault_counts* counts);
 kvcache_status kvcache_fault_record_check(const kvcache_fault_record* faults, void* stream);
 kvcache_status kvcache_fault_record_reset(kvcache_fault_record* faults, void* stream);
 

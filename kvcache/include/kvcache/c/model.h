@@ -43,11 +43,12 @@ typedef struct {
 kvcache_status kvcache_model_preset(const char* name, const kvcache_model_options* options,
                                     kvcache_model** model);
 /* `json` is the bytes of a config.json. A `json_size` of 0 is for a terminated string. */
-kvcache_status kvcache_model_from_config(const char* json, size_t json_size, const kvcache_model_options* options,
+kvcache_status kvcache_model_from_config(const char* json, size_t json_size,
+                                         const kvcache_model_options* options,
                                          kvcache_model** model);
 void kvcache_model_destroy(kvcache_model* model);
 kvcache_status kvcache_model_site_of(const kvcache_model* model, int32_t layer, const char* name,
-                                  int32_t* group, int32_t* layer_in_group);
+                                     int32_t* group, int32_t* layer_in_group);
 kvcache_status kvcache_model_fit(kvcache_model* model, const kvcache_budget* budget,
                                  kvcache_capacity* capacity);
 

@@ -44,7 +44,13 @@ typedef struct {
   const kvcache_tensor_view* channel_scale;
 } kvcache_decode_options;
 
-enum { KVCACHE_PLANE_CODES = 0, KVCACHE_PLANE_BLOCK_SCALES = 1, KVCACHE_PLANE_ROW_SCALES = 2, KVCACHE_PLANE_REFINEMENT = 3, KVCACHE_PLANE_TAIL = 4 };
+enum {
+  KVCACHE_PLANE_CODES = 0,
+  KVCACHE_PLANE_BLOCK_SCALES = 1,
+  KVCACHE_PLANE_ROW_SCALES = 2,
+  KVCACHE_PLANE_REFINEMENT = 3,
+  KVCACHE_PLANE_TAIL = 4
+};
 
 typedef struct {
   size_t size;

@@ -33,20 +33,27 @@ kvcache_status kvcache_store(const kvcache_page_layout* layout, const kvcache_te
                              const kvcache_launch* launch, const kvcache_encode_options* options);
 kvcache_status kvcache_store_kv(const kvcache_store_part* keys, const kvcache_store_part* values,
                                 const kvcache_tensor_view* slots, const kvcache_launch* launch);
-kvcache_status kvcache_store_quantized(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
-                                       const kvcache_tensor_view* slots, const kvcache_planes* planes,
-                                       const kvcache_launch* launch);
+kvcache_status kvcache_store_quantized(const kvcache_page_layout* layout,
+                                       const kvcache_tensor_view* pages,
+                                       const kvcache_tensor_view* slots,
+                                       const kvcache_planes* planes, const kvcache_launch* launch);
 kvcache_status kvcache_gather(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
                               const kvcache_selection* selection, const kvcache_planes* out,
                               const kvcache_launch* launch);
-kvcache_status kvcache_dequantize(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
-                                  const kvcache_selection* selection, const kvcache_tensor_view* out,
-                                  const kvcache_launch* launch, const kvcache_decode_options* options);
+kvcache_status kvcache_dequantize(const kvcache_page_layout* layout,
+                                  const kvcache_tensor_view* pages,
+                                  const kvcache_selection* selection,
+                                  const kvcache_tensor_view* out, const kvcache_launch* launch,
+                                  const kvcache_decode_options* options);
 kvcache_status kvcache_copy_pages(const kvcache_page_layout* layout, const kvcache_tensor_view* to,
-                                  const kvcache_tensor_view* to_ids, const kvcache_tensor_view* from,
-                                  const kvcache_tensor_view* from_ids, const kvcache_launch* launch);
-kvcache_status kvcache_clear_pages(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
-                                   const kvcache_tensor_view* page_ids, const kvcache_launch* launch);
+                                  const kvcache_tensor_view* to_ids,
+                                  const kvcache_tensor_view* from,
+                                  const kvcache_tensor_view* from_ids,
+                                  const kvcache_launch* launch);
+kvcache_status kvcache_clear_pages(const kvcache_page_layout* layout,
+                                   const kvcache_tensor_view* pages,
+                                   const kvcache_tensor_view* page_ids,
+                                   const kvcache_launch* launch);
 
 KVCACHE_C_END
 /* NOLINTEND(modernize-*, performance-enum-size) */

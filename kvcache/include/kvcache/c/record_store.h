@@ -11,7 +11,13 @@ KVCACHE_C_BEGIN
 typedef struct kvcache_record_store kvcache_record_store;
 
 enum { KVCACHE_STORE_PUT = 0, KVCACHE_STORE_GET = 1, KVCACHE_STORE_EXISTS = 2 };
-enum { KVCACHE_KEY_OK = 0, KVCACHE_KEY_MISSING = 1, KVCACHE_KEY_FULL = 2, KVCACHE_KEY_TIMED_OUT = 3, KVCACHE_KEY_FAILED = 4 };
+enum {
+  KVCACHE_KEY_OK = 0,
+  KVCACHE_KEY_MISSING = 1,
+  KVCACHE_KEY_FULL = 2,
+  KVCACHE_KEY_TIMED_OUT = 3,
+  KVCACHE_KEY_FAILED = 4
+};
 
 /* Each array has `count` elements. */
 typedef struct {

@@ -41,8 +41,10 @@ kvcache_status kvcache_store_tier_flush(kvcache_store_tier* tier, void* stream);
 kvcache_status kvcache_store_tier_fetch(kvcache_store_tier* tier, const kvcache_prompt* prompt,
                                         kvcache_store_fetch** fetch);
 /* `max_tokens` and `hit` may be null. The fetch must still be destroyed. */
-kvcache_status kvcache_store_tier_import_fetched(kvcache_store_tier* tier, kvcache_store_fetch* fetch,
-                                         const int64_t* max_tokens, void* stream, int64_t* hit);
+kvcache_status kvcache_store_tier_import_fetched(kvcache_store_tier* tier,
+                                                 kvcache_store_fetch* fetch,
+                                                 const int64_t* max_tokens, void* stream,
+                                                 int64_t* hit);
 /* Such as "store_hit_tokens_total". */
 kvcache_status kvcache_store_tier_metric(const kvcache_store_tier* tier, const char* name,
                                          int64_t* value);

@@ -1,12 +1,10 @@
-// Layouts and fault records. The package wraps each in a class of its own.
-
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
-#include "cache.h"
+#include "bindings.h"
+#include "call.h"
 
 namespace kvcache::python {
-namespace {
 
 void BindLayout(nb::module_& module) {
   nb::class_<PageLayout>(module, "Layout")
@@ -40,37 +38,13 @@ void BindLayout(nb::module_& module) {
     }
     return planes;
   });
+  module.def("state_layout_of", [](bool overlap, int64_t dim, std::string_view dtype) {
+    const LayoutSpec spec = Check(StateLayoutOf({.overlap = overlap}, dim, Check(ParseDType(dtype))));
+    return nb::make_tuple(Name(spec.format), spec.dim, spec.heads);
+  });
   module.def("first_state_position", [](int ratio, bool overlap, int64_t length) {
     return FirstStatePosition({ratio, overlap}, length);
   });
-}
-
-void BindFaults(nb::module_& module) {
-  nb::class_<FaultRecord>(module, "Faults")
-      .def("__init__",
-           [](FaultRecord* self, std::string_view device) {
-             new (self) FaultRecord(Check(FaultRecord::Create(Check(ParseDevice(device)))));
-           })
-      .def("read",
-           [](const FaultRecord& self, uintptr_t stream) {
-             const FaultCounts counts = Check(self.Read(StreamOf(stream)));
-             return nb::make_tuple(counts.bad_indices, counts.last_bad_index,
-                                   counts.non_finite_values, counts.bad_scales,
-                                   counts.duplicate_slots);
-           })
-      .def("check",
-           [](const FaultRecord& self, uintptr_t stream) { Check(self.Check(StreamOf(stream))); })
-      .def("reset",
-           [](FaultRecord& self, uintptr_t stream) { Check(self.Reset(StreamOf(stream))); });
-}
-
-}  // namespace
-
-void BindObjects(nb::module_& module) {
-  BindLayout(module);
-  BindFaults(module);
-  BindCaches(module);
-  BindModel(module);
 }
 
 }  // namespace kvcache::python

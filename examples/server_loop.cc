@@ -1,0 +1,146 @@
+// Continuous batching in small: admission, prefix hits, chunked prefill, decode and preemption.
+//
+// The stand-in model's rows depend on every token so far, so a read of a wrong page shows.
+
+#include <kvcache/kvcache.h>
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <iostream>
+#include <numeric>
+
+namespace {
+
+using namespace kvcache;
+
+constexpr int kLayers = 2;
+constexpr int64_t kHeads = 2, kDim = 64, kWidth = kHeads * kDim;
+constexpr int64_t kMaxRunning = 4, kStepTokens = 96;
+
+struct Request {
+  std::vector<Token> tokens;  // The prompt, and then what is sampled.
+  int64_t final_length = 0;
+  SequenceId sequence{};
+};
+
+// Appends the rows of positions [start, end).
+void AppendRows(const Request& request, int64_t start, int64_t end, int layer, std::vector<float>& rows) {
+  int64_t sum = std::accumulate(request.tokens.begin(), request.tokens.begin() + start, int64_t{0});
+  for (int64_t position = start; position < end; ++position) {
+    sum += request.tokens[position];
+    for (int64_t i = 1; i <= kWidth; ++i) rows.push_back(std::sin((sum % 1009 + layer) * i));
+  }
+}
+
+struct Server {
+  absl::Status Admit() {
+    for (; !waiting.empty() && std::ssize(running) < seats; waiting.pop_front()) {
+      Request& request = running.emplace_back(std::move(waiting.front()));
+      KVCACHE_ASSIGN_OR_RETURN(request.sequence, cache.AddSequence({request.tokens}));
+      hit_tokens += *cache.allocator().Length(request.sequence);
+    }
+    return absl::OkStatus();
+  }
+
+  // Shares out a step's tokens, and preempts the newest sequences until the rest fit.
+  absl::StatusOr<Batch> Reserve() {
+    while (true) {
+      std::vector<Growth> growths;
+      int64_t room = kStepTokens;
+      for (const Request& request : running) {
+        const int64_t left = std::ssize(request.tokens) - *cache.allocator().Length(request.sequence);
+        growths.push_back({request.sequence, std::min(left, room)});  // 1 while it decodes.
+        room -= growths.back().tokens;
+      }
+      absl::StatusOr<Batch> batch = cache.Reserve(growths);
+      if (!absl::IsResourceExhausted(batch.status()) || running.size() == 1) return batch;
+      // Its whole blocks stay cached while there is room.
+      KVCACHE_RETURN_IF_ERROR(cache.Release(running.back().sequence));
+      waiting.push_front(std::move(running.back()));
+      running.pop_back();
+      seats = std::ssize(running);
+      ++preemptions;
+    }
+  }
+
+  // Stores a layer's new rows, and reads every sequence back where attention would.
+  absl::Status Forward(const Batch& batch, int layer) {
+    int64_t max_length = 0;
+    for (const Request& request : running) max_length = std::max(max_length, *cache.allocator().ReservedLength(request.sequence));
+    std::vector<float> fresh;
+    std::vector<float> expected;
+    for (const Request& request : running) {
+      const int64_t end = *cache.allocator().ReservedLength(request.sequence);
+      AppendRows(request, *cache.allocator().Length(request.sequence), end, layer, fresh);
+      AppendRows(request, 0, end, layer, expected);
+      expected.resize(expected.size() + (max_length - end) * kWidth);  // Padding reads as zeros.
+    }
+    const TensorView on_host(fresh.data(), DType::kFp32, {std::ssize(fresh) / kWidth, kHeads, kDim});
+    KVCACHE_ASSIGN_OR_RETURN(const Tensor rows, Tensor::CopyOf(on_host, cache.device()));
+    KVCACHE_RETURN_IF_ERROR(cache.Store({layer}, batch.slots(), rows));
+
+    const std::vector<int64_t> shape{std::ssize(running), max_length, kHeads, kDim};
+    KVCACHE_ASSIGN_OR_RETURN(const Tensor out, Tensor::Empty(DType::kFp32, shape, cache.device()));
+    const PaddedSequences everything{batch.page_table(), batch.lengths, max_length};
+    KVCACHE_RETURN_IF_ERROR(cache.Dequantize({layer}, everything, out));
+    KVCACHE_ASSIGN_OR_RETURN(const Tensor read, Tensor::CopyOf(out, Device::Cpu()));
+    const auto near = [](float a, float b) { return std::abs(a - b) < 0.04F; };
+    if (std::equal(expected.begin(), expected.end(), read.data<float>(), near)) return absl::OkStatus();
+    return absl::InternalError("a sequence read rows that are not its own");
+  }
+
+  absl::Status Sample(Request& request) {
+    const int64_t known = std::ssize(request.tokens);
+    if (*cache.allocator().Length(request.sequence) < known) return absl::OkStatus();  // Still in prefill.
+    const Token token = std::accumulate(request.tokens.begin(), request.tokens.end(), 0) % 50000;
+    KVCACHE_RETURN_IF_ERROR(cache.AppendTokens(request.sequence, known, {&token, 1}));
+    request.tokens.push_back(token);
+    if (known + 1 < request.final_length) return absl::OkStatus();
+    seats = kMaxRunning;
+    return cache.Release(request.sequence);
+  }
+
+  absl::Status Step() {
+    KVCACHE_RETURN_IF_ERROR(Admit());
+    KVCACHE_ASSIGN_OR_RETURN(const Batch batch, Reserve());
+    for (int layer = 0; layer < kLayers; ++layer) KVCACHE_RETURN_IF_ERROR(Forward(batch, layer));
+    KVCACHE_RETURN_IF_ERROR(cache.Commit(batch.step));
+    for (Request& request : running) KVCACHE_RETURN_IF_ERROR(Sample(request));
+    std::erase_if(running, [](const Request& r) { return std::ssize(r.tokens) == r.final_length; });
+    ++steps;
+    return absl::OkStatus();
+  }
+
+  Cache cache;
+  std::deque<Request> waiting{};
+  std::vector<Request> running{};  // Oldest first.
+  int64_t seats = kMaxRunning;     // Fewer after a preemption, until a request ends.
+  int64_t steps = 0, hit_tokens = 0, preemptions = 0;
+};
+
+absl::Status Serve() {
+  const LayoutSpec fp8{.format = Format::kFp8, .dim = kDim, .heads = kHeads, .rows_per_page = 16};
+  const CacheGroup group{.keys = fp8, .layers = kLayers, .num_pages = 32};
+  KVCACHE_ASSIGN_OR_RETURN(Cache cache, Cache::Create({.groups = {group}, .device = DefaultDevice()}));
+  Server server{std::move(cache)};
+  for (int user = 0; user < 12; ++user) {
+    std::vector<Token> prompt(64 + 40 + 9 * user);
+    std::iota(prompt.begin(), prompt.begin() + 64, 0);  // One system prompt.
+    std::iota(prompt.begin() + 64, prompt.end(), 1000 * user);
+    server.waiting.push_back({prompt, std::ssize(prompt) + 40});
+  }
+  while (!server.waiting.empty() || !server.running.empty()) KVCACHE_RETURN_IF_ERROR(server.Step());
+  KVCACHE_RETURN_IF_ERROR(server.cache.faults().Check());
+  KVCACHE_RETURN_IF_ERROR(server.cache.allocator().Audit());
+  std::cout << server.steps << " steps, " << server.hit_tokens << " tokens hit, " << server.preemptions << " preemptions\n";
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+int main() {
+  const absl::Status status = Serve();
+  if (!status.ok()) std::cerr << status << '\n';
+  return status.ok() ? 0 : 1;
+}

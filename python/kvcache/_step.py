@@ -1,0 +1,71 @@
+"""The work that a PageAllocator leaves to its caller."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class PlannedSequence:
+    """Its new tokens are [start, length). `unsettled` is for compress_store.
+
+    index: small, and no other live sequence's: for arrays of your own.
+    """
+
+    sequence: int
+    index: int
+    start: int
+    length: int
+    unsettled: int
+
+
+@dataclass(slots=True)
+class PlannedTable:
+    """It is -1 before `first`, as in the last plan up to `changed`, and then `changed_pages`."""
+
+    first: int
+    changed: int
+    changed_pages: list[int]
+    rows: int
+    written_from: int
+
+
+@dataclass(slots=True)
+class PlannedGroup:
+    """A table for each sequence, and the pages to clear and to copy first, in every layer."""
+
+    tables: list[PlannedTable]
+    clears: list[int]
+    copy_from: list[int]
+    copy_to: list[int]
+
+
+@dataclass(slots=True)
+class StepPlan:
+    """Transfers up to ticket `after` must end before it starts, and up to `loads` before a read."""
+
+    step: int
+    sequences: list[PlannedSequence]
+    groups: list[PlannedGroup]
+    after: int
+    loads: int
+
+
+@dataclass(slots=True)
+class TransferGroup:
+    """One group's (device page, far place) pairs, to copy in the order of these lists.
+
+    A far place is a page of the host pool. For exports and imports it is a place among the entries'
+    pages of this group: the entry's index times `pages_in_entry`, plus the page's.
+    """
+
+    offloads: list[tuple[int, int]]
+    exports: list[tuple[int, int]]
+    onloads: list[tuple[int, int]]
+    imports: list[tuple[int, int]]
+
+
+@dataclass(slots=True)
+class Transfers:
+    """Run them in order of ticket, after the steps that have ended. Ticket 0 has none."""
+
+    ticket: int
+    groups: list[TransferGroup]

@@ -1,0 +1,15 @@
+#pragma once
+
+// Each adds its part of the extension. The package wraps them in classes of its own.
+
+#include "errors.h"
+
+namespace kvcache::python {
+
+void BindLayout(nb::module_& module);
+void BindFaultRecord(nb::module_& module);
+void BindPageAllocator(nb::module_& module);
+void BindCache(nb::module_& module);
+void BindModel(nb::module_& module);
+
+}  // namespace kvcache::python
