@@ -25,7 +25,8 @@ struct Request {
 };
 
 // Appends the rows of positions [start, end).
-void AppendRows(const Request& request, int64_t start, int64_t end, int layer, std::vector<float>& rows) {
+void AppendRows(const Request& request, int64_t start, int64_t end, int layer,
+                std::vector<float>& rows) {
   int64_t sum = std::accumulate(request.tokens.begin(), request.tokens.begin() + start, int64_t{0});
   for (int64_t position = start; position < end; ++position) {
     sum += request.tokens[position];
@@ -38,7 +39,7 @@ struct Server {
     for (; !waiting.empty() && std::ssize(running) < seats; waiting.pop_front()) {
       Request& request = running.emplace_back(std::move(waiting.front()));
       KVCACHE_ASSIGN_OR_RETURN(request.sequence, cache.AddSequence({request.tokens}));
-      hit_tokens += *cache.allocator().Length(request.sequence);
+      hit_tokens += *cache.Length(request.sequence);
     }
     return absl::OkStatus();
   }
@@ -49,7 +50,7 @@ struct Server {
       std::vector<Growth> growths;
       int64_t room = kStepTokens;
       for (const Request& request : running) {
-        const int64_t left = std::ssize(request.tokens) - *cache.allocator().Length(request.sequence);
+        const int64_t left = std::ssize(request.tokens) - *cache.Length(request.sequence);
         growths.push_back({request.sequence, std::min(left, room)});  // 1 while it decodes.
         room -= growths.back().tokens;
       }
@@ -66,33 +67,33 @@ struct Server {
 
   // Stores a layer's new rows, and reads every sequence back where attention would.
   absl::Status Forward(const Batch& batch, int layer) {
-    int64_t max_length = 0;
-    for (const Request& request : running) max_length = std::max(max_length, *cache.allocator().ReservedLength(request.sequence));
     std::vector<float> fresh;
     std::vector<float> expected;
     for (const Request& request : running) {
-      const int64_t end = *cache.allocator().ReservedLength(request.sequence);
-      AppendRows(request, *cache.allocator().Length(request.sequence), end, layer, fresh);
+      const int64_t end = *cache.ReservedLength(request.sequence);
+      AppendRows(request, *cache.Length(request.sequence), end, layer, fresh);
       AppendRows(request, 0, end, layer, expected);
-      expected.resize(expected.size() + (max_length - end) * kWidth);  // Padding reads as zeros.
+      expected.resize(expected.size() + (batch.max_length - end) * kWidth);  // Padding is zeros.
     }
-    const TensorView on_host(fresh.data(), DType::kFp32, {std::ssize(fresh) / kWidth, kHeads, kDim});
+    const TensorView on_host(fresh.data(), DType::kFp32,
+                             {std::ssize(fresh) / kWidth, kHeads, kDim});
     KVCACHE_ASSIGN_OR_RETURN(const Tensor rows, Tensor::CopyOf(on_host, cache.device()));
     KVCACHE_RETURN_IF_ERROR(cache.Store({layer}, batch.slots(), rows));
 
-    const std::vector<int64_t> shape{std::ssize(running), max_length, kHeads, kDim};
+    const std::vector<int64_t> shape{std::ssize(running), batch.max_length, kHeads, kDim};
     KVCACHE_ASSIGN_OR_RETURN(const Tensor out, Tensor::Empty(DType::kFp32, shape, cache.device()));
-    const PaddedSequences everything{batch.page_table(), batch.lengths, max_length};
+    const PaddedSequences everything{batch.page_table(), batch.lengths, batch.max_length};
     KVCACHE_RETURN_IF_ERROR(cache.Dequantize({layer}, everything, out));
     KVCACHE_ASSIGN_OR_RETURN(const Tensor read, Tensor::CopyOf(out, Device::Cpu()));
     const auto near = [](float a, float b) { return std::abs(a - b) < 0.04F; };
-    if (std::equal(expected.begin(), expected.end(), read.data<float>(), near)) return absl::OkStatus();
+    if (std::equal(expected.begin(), expected.end(), read.data<float>(), near))
+      return absl::OkStatus();
     return absl::InternalError("a sequence read rows that are not its own");
   }
 
   absl::Status Sample(Request& request) {
     const int64_t known = std::ssize(request.tokens);
-    if (*cache.allocator().Length(request.sequence) < known) return absl::OkStatus();  // Still in prefill.
+    if (*cache.Length(request.sequence) < known) return absl::OkStatus();  // Still in prefill.
     const Token token = std::accumulate(request.tokens.begin(), request.tokens.end(), 0) % 50000;
     KVCACHE_RETURN_IF_ERROR(cache.AppendTokens(request.sequence, known, {&token, 1}));
     request.tokens.push_back(token);
@@ -122,7 +123,8 @@ struct Server {
 absl::Status Serve() {
   const LayoutSpec fp8{.format = Format::kFp8, .dim = kDim, .heads = kHeads, .rows_per_page = 16};
   const CacheGroup group{.keys = fp8, .layers = kLayers, .num_pages = 32};
-  KVCACHE_ASSIGN_OR_RETURN(Cache cache, Cache::Create({.groups = {group}, .device = DefaultDevice()}));
+  KVCACHE_ASSIGN_OR_RETURN(Cache cache,
+                           Cache::Create({.groups = {group}, .device = DefaultDevice()}));
   Server server{std::move(cache)};
   for (int user = 0; user < 12; ++user) {
     std::vector<Token> prompt(64 + 40 + 9 * user);
@@ -133,7 +135,8 @@ absl::Status Serve() {
   while (!server.waiting.empty() || !server.running.empty()) KVCACHE_RETURN_IF_ERROR(server.Step());
   KVCACHE_RETURN_IF_ERROR(server.cache.faults().Check());
   KVCACHE_RETURN_IF_ERROR(server.cache.allocator().Audit());
-  std::cout << server.steps << " steps, " << server.hit_tokens << " tokens hit, " << server.preemptions << " preemptions\n";
+  std::cout << server.steps << " steps, " << server.hit_tokens << " tokens hit, "
+            << server.preemptions << " preemptions\n";
   return absl::OkStatus();
 }
 

@@ -48,16 +48,15 @@ class Server:
             self.hit_tokens += self.cache.length(sequence)
             self.running[sequence] = request
 
-    def reserve(self) -> tuple[dict[int, int], kvcache.Batch]:
+    def reserve(self) -> kvcache.Batch:
         """Shares out a step's tokens, and preempts the newest sequences until the rest fit."""
         while True:
             growths: dict[int, int] = {}
             for sequence, request in self.running.items():
                 left = len(request.tokens) - self.cache.length(sequence)  # 1 while it decodes.
-                if tokens := min(left, STEP_TOKENS - sum(growths.values())):
-                    growths[sequence] = tokens
+                growths[sequence] = min(left, STEP_TOKENS - sum(growths.values()))
             try:
-                return growths, self.cache.reserve(growths)
+                return self.cache.reserve(growths)
             except kvcache.OutOfPagesError:
                 if len(self.running) == 1:
                     raise
@@ -67,11 +66,11 @@ class Server:
                 self.seats = len(self.running)
                 self.preemptions += 1
 
-    def forward(self, growths: dict[int, int], batch: kvcache.Batch) -> None:
+    def forward(self, batch: kvcache.Batch) -> None:
         """Stores the new rows, and reads every sequence back where attention would."""
-        starts = [self.cache.length(sequence) for sequence in growths]
-        seen = [self.running[s].tokens[: self.cache.reserved_length(s)] for s in growths]
-        everything = kvcache.PaddedSequences(batch.page_table, batch.lengths, max(map(len, seen)))
+        starts = [self.cache.length(sequence) for sequence in self.running]
+        seen = [r.tokens[: self.cache.reserved_length(s)] for s, r in self.running.items()]
+        everything = kvcache.PaddedSequences(batch.page_table, batch.lengths, batch.max_length)
         for layer in range(LAYERS):
             keys = [keys_of(tokens, layer) for tokens in seen]
             new = np.concatenate([rows[start:] for rows, start in zip(keys, starts, strict=True)])
@@ -100,10 +99,10 @@ class Server:
 
     def step(self) -> None:
         self.admit()
-        growths, batch = self.reserve()
-        self.forward(growths, batch)
+        batch = self.reserve()
+        self.forward(batch)
         self.cache.commit(batch)
-        for sequence in growths:
+        for sequence in list(self.running):
             self.sample(sequence)
         self.steps += 1
 

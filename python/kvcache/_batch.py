@@ -56,9 +56,11 @@ class Batch(_Arrays):
     """What kernels need for a step, as int32 unless stated.
 
     The next `reserve` overwrites these arrays, in stream order.
+
+    max_length: the greatest of `lengths`, as an int. In a padded batch, the most that one can be.
     """
 
-    __slots__ = ("groups", "step")
+    __slots__ = ("groups", "max_length", "step")
 
     def __init__(
         self,
@@ -67,10 +69,12 @@ class Batch(_Arrays):
         step: int,
         sequences: int,
         tokens: int,
+        max_length: int,
         /,
     ) -> None:
         super().__init__(whole, sequences, tokens)
         self.step = step
+        self.max_length = max_length
         self.groups = tuple(BatchGroup(group, sequences, tokens) for group in groups)
 
     @property

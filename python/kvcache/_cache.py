@@ -137,7 +137,7 @@ class Cache(Bookkeeping):
         options = (eviction, checkpoint_tokens, max_events)
         self._native = _core.Cache(_pack(self.groups), self.device, memory, limits, options)
         self.faults = FaultRecord._of(self._native.faults(), self.device, self.library)
-        shared, groups = self._native.batch(max_batch_sequences, max_batch_tokens)
+        shared, groups, _ = self._native.batch(max_batch_sequences, max_batch_tokens)
         self._shared, *self._by_group = (
             {name: self._adopt(array) for name, array in arrays.items()}
             for arrays in (shared, *groups)
@@ -173,8 +173,8 @@ class Cache(Bookkeeping):
 
     def padded_batch(self, sequences: int, tokens: int) -> Batch:
         """The batch arrays at a fixed size, for a graph. Past the latest batch they are padding."""
-        self._native.batch(sequences, tokens)  # Checks the sizes.
-        return Batch(self._shared, self._by_group, 0, sequences, tokens)
+        *_, max_length = self._native.batch(sequences, tokens)
+        return Batch(self._shared, self._by_group, 0, sequences, tokens, max_length)
 
     @property
     def fingerprint(self) -> int:

@@ -62,7 +62,7 @@ nb::tuple ExportBatch(const OwnedCache& self, int64_t sequences, int64_t tokens)
                                  {"starts", batch.starts},
                                  {"unsettled", batch.unsettled},
                                  {"positions", batch.positions}}),
-                        groups);
+                        groups, batch.max_length);
 }
 
 }  // namespace
@@ -81,7 +81,7 @@ void BindCache(nb::module_& module) {
                  Check(self.cache.Reserve(GrowthsOf(growths), StreamOf(stream),
                                           by_layer ? Loads::kByLayer : Loads::kBeforeStep));
              return nb::make_tuple(static_cast<uint64_t>(batch.step), batch.lengths.shape[0],
-                                   batch.positions.shape[0]);
+                                   batch.positions.shape[0], batch.max_length);
            })
       .def("await_layer",
            [](const OwnedCache& self, int layer, int group, uintptr_t stream) {

@@ -39,7 +39,8 @@ void BindLayout(nb::module_& module) {
     return planes;
   });
   module.def("state_layout_of", [](bool overlap, int64_t dim, std::string_view dtype) {
-    const LayoutSpec spec = Check(StateLayoutOf({.overlap = overlap}, dim, Check(ParseDType(dtype))));
+    const LayoutSpec spec =
+        Check(StateLayoutOf({.overlap = overlap}, dim, Check(ParseDType(dtype))));
     return nb::make_tuple(Name(spec.format), spec.dim, spec.heads);
   });
   module.def("first_state_position", [](int ratio, bool overlap, int64_t length) {

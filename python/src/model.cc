@@ -1,10 +1,11 @@
+#include "kvcache/model.h"
+
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "kvcache/model.h"
 
 namespace kvcache::python {
 namespace {
@@ -27,14 +28,16 @@ nb::tuple TupleOf(const ModelGroup& named) {
   return nb::make_tuple(named.name, named.layers, TupleOf(group.keys), values, group.ratio, window);
 }
 
-void Create(Model* self, bool preset, const nb::bytes& bytes, const std::vector<FormatName>& formats,
-            std::string_view state_dtype, int tensor_parallel) {
+void Create(Model* self, bool preset, const nb::bytes& bytes,
+            const std::vector<FormatName>& formats, std::string_view state_dtype,
+            int tensor_parallel) {
   const auto format = [&](size_t index) -> std::optional<Format> {
     const FormatName& name = formats.at(index);
     if (!name.has_value()) return std::nullopt;
     return Check(ParseFormat(*name));
   };
-  const ModelOptions options{format(0), format(1), format(2), format(3), Check(ParseDType(state_dtype)), tensor_parallel};
+  const ModelOptions options{
+      format(0), format(1), format(2), format(3), Check(ParseDType(state_dtype)), tensor_parallel};
   const std::string_view text(bytes.c_str(), bytes.size());
   new (self) Model(Check(preset ? Model::Preset(text, options) : Model::FromConfig(text, options)));
 }

@@ -15,9 +15,13 @@ NB_MODULE(_core, module) {  // NOLINT
     exception.attr("__doc__") = doc;
     exception.attr("__module__") = "kvcache";  // For tracebacks and pickles.
   };
-  publish(nb::exception<OutOfPagesError>(module, "OutOfPagesError", PyExc_RuntimeError), "A call needs more pages than are free, and changed nothing.");
-  publish(nb::exception<FaultError>(module, "FaultError", PyExc_RuntimeError), "A fault record holds faults.");
-  module.def("parse_byte_size", [](std::string_view text, std::string_view name) { return Check(kvcache::ParseByteSize(text, name)); });
+  publish(nb::exception<OutOfPagesError>(module, "OutOfPagesError", PyExc_RuntimeError),
+          "A call needs more pages than are free, and changed nothing.");
+  publish(nb::exception<FaultError>(module, "FaultError", PyExc_RuntimeError),
+          "A fault record holds faults.");
+  module.def("parse_byte_size", [](std::string_view text, std::string_view name) {
+    return Check(kvcache::ParseByteSize(text, name));
+  });
   module.def("version", kvcache_version);
   module.def("cuda_device_count", kvcache::CudaDeviceCount,
              "The number of GPUs: 0 with no driver, or in a build without CUDA.");

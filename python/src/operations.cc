@@ -142,14 +142,16 @@ Compressor CompressorOf(Call& call, handle ratio, handle overlap, handle bias) {
           call.Optional("bias", bias)};
 }
 
-void CompressDense(handle kv, handle gate, handle ratio, handle overlap, handle bias,
-                   handle out, const dict& options) {
+void CompressDense(handle kv, handle gate, handle ratio, handle overlap, handle bias, handle out,
+                   const dict& options) {
   Call call;
   const std::array inputs{call.In("kv", kv), call.In("gate", gate)};
   const Compressor compressor = CompressorOf(call, ratio, overlap, bias);
   const auto run = [&](const auto& target) {
     const EncodeOptions encoding = call.OptionsOf(options, Takes::kEncode);
-    call.Run([&](const Launch& on) { return Compress(inputs[0], inputs[1], compressor, target, on, encoding); });
+    call.Run([&](const Launch& on) {
+      return Compress(inputs[0], inputs[1], compressor, target, on, encoding);
+    });
   };
   if (nb::isinstance<tuple>(out)) return run(call.QuantizedOf(nb::borrow<tuple>(out), true));
   run(call.Out("out", out));

@@ -9,8 +9,8 @@ using PoolTuple = std::tuple<int64_t, int64_t, int64_t, WindowTuple, int64_t>;
 nb::tuple TupleOf(const StepPlan& plan) {
   nb::list sequences;
   for (const StepPlan::Sequence& sequence : plan.sequences) {
-    sequences.append(nb::make_tuple(static_cast<uint64_t>(sequence.id), sequence.index, sequence.start,
-                                    sequence.length, sequence.unsettled));
+    sequences.append(nb::make_tuple(static_cast<uint64_t>(sequence.id), sequence.index,
+                                    sequence.start, sequence.length, sequence.unsettled));
   }
   nb::list groups;
   for (const StepPlan::Group& group : plan.groups) {
@@ -34,7 +34,8 @@ nb::tuple TupleOf(const Transfers& transfers) {
   };
   nb::list groups;
   for (const Transfers::Group& group : transfers.groups) {
-    groups.append(nb::make_tuple(pairs(group.offloads), pairs(group.exports), pairs(group.onloads), pairs(group.imports)));
+    groups.append(nb::make_tuple(pairs(group.offloads), pairs(group.exports), pairs(group.onloads),
+                                 pairs(group.imports)));
   }
   return nb::make_tuple(transfers.ticket, groups);
 }
@@ -59,9 +60,12 @@ void BindPageAllocator(nb::module_& module) {
            [](PageAllocator& self, nb::handle batch) {
              return TupleOf(*Check(self.Reserve(GrowthsOf(batch))));
            })
-      .def("export_entries", [](PageAllocator& self, nb::handle entries) { Check(self.Export(EntriesOf(entries))); })
-      .def("import_entries", [](PageAllocator& self, nb::handle entries) { Check(self.Import(EntriesOf(entries))); })
-      .def("pages_in_entry", [](const PageAllocator& self, int group) { return Check(self.PagesInEntry(group)); })
+      .def("export_entries",
+           [](PageAllocator& self, nb::handle entries) { Check(self.Export(EntriesOf(entries))); })
+      .def("import_entries",
+           [](PageAllocator& self, nb::handle entries) { Check(self.Import(EntriesOf(entries))); })
+      .def("pages_in_entry",
+           [](const PageAllocator& self, int group) { return Check(self.PagesInEntry(group)); })
       .def("transfers", [](const PageAllocator& self) { return TupleOf(self.transfers()); });
 }
 

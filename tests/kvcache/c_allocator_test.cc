@@ -161,12 +161,13 @@ TEST_CASE("A C model sizes a cache, which exports and imports", "[c]") {
   Ok(kvcache_cache_reserve(cache, &growth, 1, nullptr, KVCACHE_LOADS_BY_LAYER, &step));
   Ok(kvcache_cache_await_layer(cache, group, layer, nullptr));
   kvcache_tensor_view rows{sizeof rows};
-  const kvcache_batch batch{.size = sizeof batch, .rows = &rows};
+  int64_t max_length = 0;
+  const kvcache_batch batch{.size = sizeof batch, .rows = &rows, .max_length = &max_length};
   Ok(kvcache_cache_padded_batch(cache, group, 3, 300, &batch));
   CHECK(rows.shape[0] == 3);
   Fails(kvcache_cache_batch(cache, 9, &batch), KVCACHE_INVALID_ARGUMENT, "group: got 9");
   Ok(kvcache_cache_batch(cache, group, &batch));
-  CHECK(rows.shape[0] == 1);
+  CHECK((rows.shape[0] == 1 && max_length == 300));
   CHECK(*static_cast<int32_t*>(rows.data) == 2);
   Ok(kvcache_commit(allocator, step, nullptr, 0));
 

@@ -79,6 +79,7 @@ def test_a_batch_has_what_kernels_need(lib):
     ]
     for array, values in expected:
         assert lib.numpy(array).tolist() == values
+    assert (batch.max_length, cache.padded_batch(2, 4).max_length) == (11, 16)
     cache.commit(batch, [1, 1])
     assert (cache.length(a), cache.free_pages(1)) == (9, 7)
     with pytest.raises(ValueError, match="no longer retain"):

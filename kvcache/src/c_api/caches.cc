@@ -64,6 +64,7 @@ void WriteBatch(const Batch& all, int32_t group, const kvcache_batch* batch) {
            {out.positions, all.positions}}) {
     if (to != nullptr) Write("batch", to, view);
   }
+  if (out.max_length != nullptr) *out.max_length = all.max_length;
 }
 
 }  // namespace

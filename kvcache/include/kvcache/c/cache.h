@@ -39,7 +39,7 @@ typedef struct {
 enum { KVCACHE_PART_KEYS = 0, KVCACHE_PART_VALUES = 1 };
 enum { KVCACHE_LOADS_BEFORE_STEP = 0, KVCACHE_LOADS_BY_LAYER = 1 };
 
-/* Where to put the tensors of a Batch, and of one of its groups. Null ones are left out. */
+/* Where to put the fields of a Batch, and of one of its groups. Null ones are left out. */
 typedef struct {
   size_t size;
   kvcache_tensor_view* slots;
@@ -53,6 +53,7 @@ typedef struct {
   kvcache_tensor_view* starts;
   kvcache_tensor_view* unsettled;
   kvcache_tensor_view* positions;
+  int64_t* max_length;
 } kvcache_batch;
 
 kvcache_status kvcache_cache_bytes_needed(const kvcache_cache_config* config, int64_t* bytes);
