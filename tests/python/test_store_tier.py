@@ -191,7 +191,8 @@ def test_bad_arguments():
         ((cache, store, stores.RecordOrigin("")), {}, ValueError, "model: got none"),
         ((cache, store, stores.RecordOrigin("m", rank=1)), {}, ValueError, "rank: got 1"),
         ((cache, store, ORIGIN), {"fetch_bytes": 1}, ValueError, "fetch_bytes: got 1"),
-        ((cache, store, ORIGIN), {"save_bytes": "1GiB"}, TypeError, "save_bytes: got str"),
+        ((cache, store, ORIGIN), {"save_bytes": 1.5}, TypeError, "save_bytes: got float"),
+        ((cache, store, ORIGIN), {"fetch_bytes": "1KiB"}, ValueError, "fetch_bytes: got 1024"),
     ):
         with pytest.raises(error, match=words):
             stores.StoreTier(*arguments, **options)
