@@ -19,6 +19,7 @@ include(cmake/Dependencies.cmake)
 
 add_subdirectory(quant)
 add_subdirectory(allocator)
+add_subdirectory(input)
 add_subdirectory(kvcache)
 if(KVCACHE_BUILD_TOOLS OR KVCACHE_BUILD_TESTS)
   add_subdirectory(tools)

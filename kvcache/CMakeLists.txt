@@ -33,7 +33,7 @@ kvcache_add_module(kvcache_paged
     src/paged/whole_pages.cu)
 # The paged kernels are quant's row kernels with another locator.
 target_include_directories(kvcache_paged PRIVATE ../quant/src)
-target_link_libraries(kvcache_paged PUBLIC kvcache_quant kvcache_allocator PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(kvcache_paged PUBLIC kvcache_quant kvcache_allocator PRIVATE kvcache_input)
 if(KVCACHE_HAS_CUDA)  # For NVTX, which is only headers.
   target_include_directories(kvcache_paged SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
@@ -53,7 +53,7 @@ add_library(kvcache::kvcache ALIAS kvcache)
 kvcache_configure(kvcache)
 target_link_libraries(kvcache
   PUBLIC absl::status absl::statusor
-  PRIVATE kvcache_quant kvcache_allocator kvcache_paged)
+  PRIVATE kvcache_quant kvcache_allocator kvcache_input kvcache_paged)
 target_compile_features(kvcache INTERFACE cxx_std_20)
 foreach(module quant allocator kvcache)
   target_include_directories(kvcache INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${module}/include>)

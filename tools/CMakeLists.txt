@@ -1,4 +1,5 @@
 add_library(kvcache_readers STATIC
+  readers/array.cc
   readers/file.cc
   readers/npy.cc
   readers/safetensors.cc
@@ -6,7 +7,7 @@ add_library(kvcache_readers STATIC
   readers/trace.cc)
 kvcache_configure(kvcache_readers)
 target_include_directories(kvcache_readers PUBLIC .)
-target_link_libraries(kvcache_readers PUBLIC kvcache::kvcache absl::strings nlohmann_json::nlohmann_json)
+target_link_libraries(kvcache_readers PUBLIC kvcache::kvcache kvcache_input)
 
 add_executable(kvcache_command
   bench/allocator_cases.cc

@@ -1,7 +1,8 @@
 #include <CLI/CLI.hpp>
-#include <functional>
+#include <algorithm>
 #include <iostream>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "commands/commands.h"
 #include "kvcache/c_api.h"
@@ -9,9 +10,11 @@
 namespace kvcache::tools {
 namespace {
 
+constexpr int kFailed = 1;
+constexpr int kBadUsage = 2;
+
 // Everything that the command line can say, as typed.
 struct Arguments {
-  bool json = false;
   std::string device = "auto";
   std::string path;
   std::string tensor;
@@ -38,7 +41,7 @@ absl::StatusOr<Report> Run(const std::string& command, const Arguments& argument
   KVCACHE_ASSIGN_OR_RETURN(const Device device, arguments.device == "auto"
                                                     ? DefaultDevice()
                                                     : ParseDevice(arguments.device));
-  if (command == "demo") return Demo({arguments.path, spec.format, device});
+  if (command == "demo") return Demo({arguments.path, arguments.tensor, spec.format, device});
   if (command == "eval") return Eval({arguments.path, arguments.tensor, device});
   if (command == "bench") return Bench(arguments.filter, device);
   ReplayOptions replay = arguments.replay;
@@ -46,6 +49,13 @@ absl::StatusOr<Report> Run(const std::string& command, const Arguments& argument
   replay.layout = spec;
   replay.device = device;
   return Replay(replay);
+}
+
+// CLI11 would read 0100 as octal, and a number too large as the largest.
+std::string Decimal(const std::string& text) {
+  int64_t number = 0;
+  if (absl::SimpleAtoi(text, &number)) return absl::StrCat(number);
+  throw CLI::ValidationError(absl::StrCat("got \"", text, "\", needs a whole number"));
 }
 
 CLI::App* DescribePlan(CLI::App& app, PlanOptions& options) {
@@ -75,16 +85,15 @@ void Describe(CLI::App& app, Arguments& arguments) {
   for (const FormatInfo& info : kFormats) absl::StrAppend(&formats, " ", std::string(info.name));
 
   CLI::App* demo = app.add_subcommand("demo", "Store, gather and dequantize real attention keys");
-  demo->add_option("KEYS", arguments.path,
-                   "A .npy of [tokens, dim] or [tokens, heads, dim]; a sample by default");
+  demo->add_option(
+      "KEYS", arguments.path,
+      "A .npy or .safetensors of [tokens, dim] or [tokens, heads, dim]; a sample by default");
   CLI::App* layout = app.add_subcommand("layout", "Show a map of a page");
   layout->add_option("FORMAT", arguments.format, formats)->required();
   CLI::App* eval =
       app.add_subcommand("eval", "Show every format's size, error and speed on your data");
   eval->add_option("FILE", arguments.path, "A .npy or .safetensors, whose last axis is a row")
       ->required();
-  eval->add_option("--tensor", arguments.tensor,
-                   "Which tensor of a .safetensors; the largest by default");
   CLI::App* replay =
       app.add_subcommand("replay", "Run a request trace through a cache, and check every byte");
   replay
@@ -95,7 +104,7 @@ void Describe(CLI::App& app, Arguments& arguments) {
       ->capture_default_str();
   replay->add_flag("--metadata-only", arguments.replay.metadata_only,
                    "Run the allocator alone, on whole pages of prompts");
-  replay->add_option("--policy", arguments.replay.policy, "For eviction: adaptive or lru")
+  replay->add_option("--eviction,--policy", arguments.replay.eviction, "adaptive or lru")
       ->capture_default_str();
   replay->add_option("--host-pages", arguments.replay.host_pages, "Pages in the host tier")
       ->capture_default_str();
@@ -109,12 +118,16 @@ void Describe(CLI::App& app, Arguments& arguments) {
       "bench", "Time the allocator, and the kernels beside the GPU's copy bandwidth");
   bench->add_option("FILTER", arguments.filter, "Run the cases whose names contain this");
 
+  for (CLI::App* command : {demo, eval}) {
+    command->add_option("--tensor", arguments.tensor,
+                        "Which tensor of a .safetensors; the largest by default");
+  }
   for (CLI::App* command : {demo, replay}) {
     command->add_option("--format", arguments.format, formats)->capture_default_str();
   }
   for (CLI::App* command : {layout, replay}) {
     command->add_option("--dim", arguments.layout.dim,
-                        "Values in a row; 128 or a record's own by default");
+                        "Values in a row; by default 128, or a format's only width");
     command->add_option("--heads", arguments.layout.heads, "Rows a token")->capture_default_str();
     command->add_option("--rows-per-page", arguments.layout.rows_per_page, "Tokens a page")
         ->capture_default_str();
@@ -124,39 +137,84 @@ void Describe(CLI::App& app, Arguments& arguments) {
     command->add_option("--device", arguments.device, "auto, cpu, cuda or cuda:N")
         ->capture_default_str();
   }
-  for (CLI::App* command : {demo, layout, eval, replay, plan, bench}) {
-    command->add_flag("--json", arguments.json, "Print one JSON object");
+  for (CLI::App* command : {&app, demo, layout, eval, replay, plan, bench}) {
+    command->add_flag("--json")->description("Print one JSON object, on failure too");
+    for (CLI::Option* option : command->get_options()) {
+      if (option->get_type_name() == "INT") option->transform(Decimal);
+    }
   }
 }
 
-int Main(int argc, char** argv) {
+// The words of the command line, last first as CLI11 takes them. A shell splits `--memory 60 GiB`.
+std::vector<std::string> WordsOf(int argc, char** argv) {
+  std::vector<std::string> words;
+  for (int i = 1; i < argc; ++i) {
+    const std::string word = argv[i];
+    const bool unit = i > 2 && std::string_view(argv[i - 2]) == "--memory" &&
+                      ParseByteSize(words.back() + " " + word).ok();
+    if (unit) {
+      words.back() += word;
+    } else {
+      words.push_back(word);
+    }
+  }
+  std::ranges::reverse(words);
+  return words;
+}
+
+void Print(const Json& json) {
+  std::cout << json.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
+}
+
+int Fail(int status, const std::string& message, bool json) {
+  std::cerr << "kvcache: " << message << '\n';
+  if (json) Print({{"error", message}});
+  return status;
+}
+
+int Main(std::vector<std::string> words, bool json) {
   CLI::App app("Paged, quantized KV cache for LLM servers", "kvcache");
   app.set_version_flag("--version", kvcache_version());
   app.require_subcommand(0, 1);
   Arguments arguments;
   Describe(app, arguments);
-  CLI11_PARSE(app, argc, argv);
+  try {
+    app.parse(words);
+  } catch (const CLI::CallForVersion& version) {
+    if (!json) return app.exit(version);
+    Print({{"version", kvcache_version()}});
+    return 0;
+  } catch (const CLI::Success& help) {
+    return app.exit(help);
+  } catch (const CLI::ParseError& error) {
+    return Fail(kBadUsage, absl::StrCat(error.what(), "; see --help"), json);
+  }
   if (app.get_subcommands().empty()) {
     std::cerr << app.help();
-    return 2;
+    return Fail(kBadUsage, "a subcommand is required", json);
   }
   const absl::StatusOr<Report> report = Run(app.get_subcommands().front()->get_name(), arguments);
-  if (!report.ok()) {
-    std::cerr << "kvcache: " << report.status().message() << '\n';
-    return 1;
+  if (!report.ok()) return Fail(kFailed, std::string(report.status().message()), json);
+  if (json) {
+    Print(report->json);
+  } else {
+    std::cout << report->text;
   }
-  std::cout << (arguments.json
-                    ? report->json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n'
-                    : report->text);
-  return std::cout.flush() ? 0 : 1;
+  return std::cout.flush() ? 0 : Fail(kFailed, "could not write to standard output", false);
 }
 
 }  // namespace
 }  // namespace kvcache::tools
 
-int main(int argc, char** argv) try {
-  return kvcache::tools::Main(argc, argv);
-} catch (const std::exception& error) {
-  std::cerr << "kvcache: " << error.what() << '\n';
-  return 1;
+int main(int argc, char** argv) {
+  using namespace kvcache::tools;
+  // Not from the parser, which stops at the first mistake.
+  const bool json = std::count(argv, argv + argc, std::string_view("--json")) > 0;
+  try {
+    return Main(WordsOf(argc, argv), json);
+  } catch (const std::bad_alloc&) {
+    return Fail(kFailed, "out of host memory", json);
+  } catch (const std::exception& error) {
+    return Fail(kFailed, error.what(), json);
+  }
 }

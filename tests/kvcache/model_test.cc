@@ -52,6 +52,10 @@ TEST_CASE("A config.json gives the groups", "[model]") {
   CHECK(outline(R"("sliding_window": 99, "model_type": "mistral")") == "window 6x8x64 fp8");
   CHECK(outline(R"("sliding_window": 99, "sliding_window_pattern": 3)") ==
         "kv 2x8x64 fp8, window 4x8x64 fp8");
+  CHECK(
+      Outline(Model::FromConfig(
+          R"({"model_type": "longcat_flash", "num_layers": 3, "kv_lora_rank": 512, "qk_rope_head_dim": 64})")) ==
+      "kv 6x1x576 mla_fp8");
   CHECK(outline(R"("kv_lora_rank": 512, "qk_rope_head_dim": 64)") == "kv 6x1x576 mla_fp8");
   CHECK(
       outline(
@@ -71,6 +75,42 @@ TEST_CASE("A config.json gives the groups", "[model]") {
   Refused(Model::FromConfig(Config(R"("layer_types": ["full_attention"])")), "one for each of 6");
   Refused(Model::FromConfig(Config(R"("compress_ratios": [0, 0, 0, 0, 0, 2])")),
           "needs 0, 4 or 128");
+}
+
+TEST_CASE("Other families' words for heads and layers are understood or refused", "[model]") {
+  const auto [more, outline] = GENERATE(table<std::string, std::string>({
+      {R"("n_kv_heads": 2)", "kv 6x2x64 fp8"},
+      {R"("n_head_kv": 2)", "kv 6x2x64 fp8"},
+      {R"("attn_config": {"kv_n_heads": 2})", "kv 6x2x64 fp8"},
+      {R"("multi_query_attention": true, "multi_query_group_num": 2, "kv_channels": 128)",
+       "kv 6x2x128 fp8"},
+      {R"("multi_query": "true")", "kv 6x1x64 fp8"},
+      {R"("model_type": "mistral", "sliding_window": 9, "use_sliding_window": 0)", "kv 6x8x64 fp8"},
+      {R"("model_type": "gemma3_text", "sliding_window": 9)", "kv 1x8x256 fp8, window 5x8x256 fp8"},
+      {R"("cross_attention_layers": [])", "kv 6x8x64 fp8"},
+  }));
+  CHECK(Outline(Model::FromConfig(Config(more))) == outline);
+}
+
+TEST_CASE("A config that would be misread is refused by its key", "[model]") {
+  const auto [key, value] = GENERATE(table<std::string, std::string>({
+      {"num_key_value_heads", "NaN"},
+      {"multi_query", R"("perhaps")"},
+      {"conv_L_cache", "3"},
+      {"cross_attention_layers", "[3]"},
+      {"index_head_dim", "128"},
+      {"model_type", R"("mimo_v2_flash")"},
+  }));
+  Refused(Model::FromConfig(Config('"' + key + "\": " + value)), key + ": got");
+}
+
+TEST_CASE("A config.json reads the same however it was saved", "[model]") {
+  const std::string latin1 = Config("\r\n\"name\": \"caf\xE9\"");
+  std::string utf16 = "\xFF\xFE";
+  for (const char letter : latin1) utf16 += {letter, '\0'};
+  for (const std::string& bytes : {latin1, utf16, latin1 + "\r\n\x1A"}) {
+    CHECK(Outline(Model::FromConfig(bytes)) == "kv 6x8x64 fp8");
+  }
 }
 
 TEST_CASE("A damaged config is refused or read, and nothing worse", "[model]") {

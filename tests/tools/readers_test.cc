@@ -1,3 +1,7 @@
+#include <unistd.h>
+
+#include <numeric>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "readers/array.h"
@@ -38,6 +42,11 @@ absl::StatusOr<tools::NamedTensor> ReadSafetensors(const std::string& bytes,
   return tools::ReadSafetensors(file, name);
 }
 
+absl::StatusOr<tools::NamedTensor> ReadFloats(const std::string& bytes) {
+  File file = File::InMemory("a", bytes);
+  return tools::ReadFloats(file, "");
+}
+
 absl::StatusOr<std::vector<tools::Request>> ReadTrace(const std::string& bytes) {
   File file = File::InMemory("a.jsonl", bytes);
   return tools::ReadTrace(file);
@@ -71,16 +80,75 @@ TEST_CASE("Every way that NumPy saves an array reads the same", "[readers]") {
 TEST_CASE("A bad array is refused with the cause", "[readers]") {
   Refused(ReadNpy(Npy("'<f4'", "(2, 4)", BytesOf(kSix))), "a.npy: the file is cut short");
   Refused(ReadNpy(Npy("'<f4'", "(4294967296, 4294967296)", "")), "limit of 4 GiB");
-  Refused(ReadNpy(Npy("'<f4'", "(-1,)", "")), "not a list of sizes");
-  Refused(ReadNpy(Npy("'|O'", "(1,)", "")), "dtype is '|O'");
+  Refused(ReadNpy(Npy("'<f4'", "(-1,)", "")), "shape: got -1");
+  Refused(ReadNpy(Npy("'|O'", "(1,)", "")), "got pickled objects");
   Refused(ReadNpy(Npy("'<V2'", "(1,)", "ab")), "bfloat16");
-  Refused(ReadNpy(Npy("[('a', '<f4')]", "(1,)", "abcd")), "records");
-  Refused(ReadNpy("PK\x03\x04 and so on"), ".npz");
+  Refused(ReadNpy(Npy("[('a', '<f4')]", "(1,)", "abcd")), "structured array");
+  Refused(ReadNpy(Npy("'<f4'", "(1, 1, 1, 1, 1, 1, 1, 1, 1)", "abcd")), "a.npy: shape: got 9 axes");
+  Refused(ReadFloats(Npy("'<f4'", "(0, 16)", "")), "got float32[0, 16], needs at least one row");
+  Refused(ReadFloats(Npy("'<i4'", "(1,)", "abcd")), "got int32[1], needs floats");
+  Refused(ReadFloats(Npy("'<f8'", "(2, 2)", BytesOf(std::vector<double>{0, 0, 1e300, 0}))),
+          "the value at [1, 0] is NaN, infinite or too large");
+  Refused(ReadSafetensors(Safetensors(std::string(100, '['), "")), "header: got JSON nested");
+  Refused(ReadSafetensors(BytesOf(std::vector{uint64_t{1} << 25}) + "{"), "limit of 16 MiB");
   Refused(ReadSafetensors(kTwoTensors, "keys"), "it has large, small");
   Refused(ReadSafetensors(absl::StrReplaceAll(kTwoTensors, {{"34]", "30]"}})),
           "do not fit its shape");
   Refused(ReadSafetensors(kTwoTensors.substr(0, kTwoTensors.size() - 1)), "cut short");
-  Refused(tools::ReadFloats("no such file"), "no such file: No such file");
+}
+
+TEST_CASE("Files that NumPy and safetensors wrote are read", "[readers]") {
+  const std::string name =
+      GENERATE("npy/v1_float32.npy", "npy/v2_float16_big_endian.npy",
+               "npy/v3_float64_big_endian_fortran.npy", "safetensors/three_tensors.safetensors");
+  File file = Must(File::Open(KVCACHE_SOURCE_DIR "/tests/fuzz/seeds/" + name));
+  const Tensor tensor = Must(tools::ReadFloats(file, "")).tensor;
+  Floats counting(24);
+  std::iota(counting.begin(), counting.end(), 1);
+  CHECK(Describe(tensor).ends_with("[2, 3, 4]"));
+  CHECK(DownloadFloats(tensor) == counting);
+}
+
+TEST_CASE("A header's length does not change what kind of file it is", "[readers]") {
+  std::string header = R"({"k": {"dtype": "F32", "shape": [6], "data_offsets": [0, 24]}})";
+  header.resize(0x0280, ' ');  // As a pickle starts.
+  CHECK(DownloadFloats(Must(ReadFloats(Safetensors(header, BytesOf(kSix)))).tensor) == kSix);
+  const std::string npy = Npy("'<f4'", "(6,)" + std::string(63, ' '), BytesOf(kSix));
+  REQUIRE(npy[8] == '{');  // As a safetensors header starts.
+  CHECK(DownloadFloats(Must(ReadFloats(npy)).tensor) == kSix);
+}
+
+TEST_CASE("Every reader names a file of another kind", "[readers]") {
+  const auto [bytes, cause] = GENERATE(table<std::string, std::string>({
+      {"version https://git-lfs.github.com/spec/v1\n", "got a Git LFS pointer"},
+      {"\x1F\x8B\x08", "got a gzip file"},
+      {"PK\x03\x04", "got a zip archive (as .npz"},
+      {"\x80\x04\x95", "got a pickle"},
+      {"<!doctype html>", "got a web page"},
+  }));
+  Refused(ReadFloats(bytes), cause);
+  Refused(ReadTrace(bytes), cause);
+  Refused(Model::FromConfig(bytes), cause);
+}
+
+TEST_CASE("A pipe is read like a file, up to a limit", "[readers]") {
+  const auto through_pipe = [](const std::string& bytes, int64_t limit) {
+    int ends[2];
+    REQUIRE(pipe(ends) == 0);
+    REQUIRE(write(ends[1], bytes.data(), bytes.size()) == std::ssize(bytes));
+    close(ends[1]);
+    absl::StatusOr<File> file = File::Open(absl::StrCat("/dev/fd/", ends[0]), limit);
+    close(ends[0]);
+    return file;
+  };
+  File file = Must(through_pipe(kTwoTensors, std::ssize(kTwoTensors)));
+  CHECK(DownloadFloats(Must(tools::ReadFloats(file, "")).tensor) == kSix);
+  Refused(file.ReadAll(10), "bytes, needs at most 10");
+  Refused(through_pipe("four", 3), "more than the limit of 3 bytes");
+  Refused(through_pipe("", 3), "the file is empty");
+  Refused(File::Open("/dev/zero"), "got a device");
+  Refused(File::Open("."), "got a folder");
+  Refused(File::Open("no such file"), "no such file: No such file");
 }
 
 TEST_CASE("A safetensors file gives the named tensor, or the largest", "[readers]") {
@@ -105,41 +173,20 @@ TEST_CASE("A trace reads the same however it was saved", "[readers]") {
 
 TEST_CASE("A bad line of a trace gets its number and the cause", "[readers]") {
   const auto [line, cause] = GENERATE(table<std::string, std::string>({
-      {R"({"input_length": 5,)", "not valid JSON at column 20"},
-      {"[1]", "it is an array"},
-      {R"({"input_length": 5, "hash_ids": [1]})", "output_length is missing"},
-      {R"({"input_length": -5})", "input_length is -5"},
-      {R"({"input_length": "five"})", R"(input_length is "five")"},
+      {R"({"input_length": 5,)", "got text that is not JSON at column 20"},
+      {"[1]",
+       "got an array, needs an object; a trace has one whole JSON object on each line, as `jq"},
+      {R"({"input_length": 5, "hash_ids": [1]})", "output_length: got nothing"},
+      {R"({"input_length": -5})", "input_length: got -5"},
+      {R"({"input_length": "five"})", R"(input_length: got "five")"},
       {R"({"input_length": 1e12})",
-       "input_length is 1000000000000.0, and must be a whole number from 0 to 16777216"},
-      {R"({"input_length": 5, "output_length": 1, "hash_ids": [1.5]})", "hash_ids has 1.5"},
+       "input_length: got 1000000000000.0, needs a whole number from 0 to 16777216"},
+      {R"({"input_length": 5, "output_length": 1, "hash_ids": [1.5]})", "hash_ids: got 1.5"},
+      {R"({"input_length": 5, "output_length": 1, "hash_ids": "1"})", R"(hash_ids: got "1")"},
       {R"({"input_length": 600, "output_length": 1, "hash_ids": [1]})",
-       "hash_ids has 1 ids, and an input_length of 600 needs 2"},
+       "hash_ids: got 1, needs 2 for an input_length of 600"},
   }));
   Refused(ReadTrace(kTrace + "\n" + line), "a.jsonl: line 4: " + cause);
-}
-
-TEST_CASE("Damaged files are read or refused, and never crash", "[readers]") {
-  Random random(1);
-  int refused = 0;
-  const auto damage = [&](std::string bytes) {
-    for (int64_t i = Between(1, 3, random); i > 0; --i) {
-      const auto letter = static_cast<char>(random());
-      bytes[Between(0, std::ssize(bytes) - 1, random)] =
-          OneOf({letter, '9', '0', '[', '"', '-', ','}, random);
-    }
-    return bytes.substr(0, Between(0, 3 * std::ssize(bytes), random));
-  };
-  for (int i = 0; i < 3000; ++i) {
-    for (const absl::Status& status :
-         {ReadNpy(damage(Npy("'>f8'", "(3, 1)", BytesOf(kSix), true))).status(),
-          ReadSafetensors(damage(kTwoTensors)).status(), ReadTrace(damage(kTrace)).status()}) {
-      if (!status.ok()) REQUIRE(absl::IsInvalidArgument(status));
-      refused += status.ok() ? 0 : 1;
-    }
-  }
-  CHECK(refused > 3000);
-  CHECK(refused < 9000);
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ absl::StatusOr<Report> ShowLayout(const LayoutSpec& spec);
 
 struct DemoOptions {
   std::string path;  // Empty for the sample.
+  std::string tensor;
   Format format = Format::kFp8;
   Device device;
 };
@@ -28,7 +29,7 @@ struct ReplayOptions {
   LayoutSpec layout;
   bool metadata_only = false;
   Device device;
-  std::string policy = "adaptive";
+  std::string eviction = "adaptive";
   int64_t host_pages = 0;
   std::optional<std::string> store;  // A URL.
   std::string plot;                  // An SVG to write, if not empty.

@@ -81,20 +81,25 @@ class RoundTrip {
   Scale scale_;
 };
 
-absl::StatusOr<Tensor> LoadKeys(const std::string& path) {
-  if (path.empty()) {
-    File sample = File::InMemory("sample", {kvcache_sample_start, kvcache_sample_end});
-    return ReadNpy(sample);
-  }
-  KVCACHE_ASSIGN_OR_RETURN(NamedTensor named, ReadFloats(path));
-  return std::move(named.tensor);
+absl::StatusOr<NamedTensor> LoadKeys(const DemoOptions& options) {
+  KVCACHE_ASSIGN_OR_RETURN(
+      File file, options.path.empty()
+                     ? File::InMemory("the sample", {kvcache_sample_start, kvcache_sample_end})
+                     : File::Open(options.path));
+  return ReadFloats(file, options.tensor);
 }
 
 }  // namespace
 
 absl::StatusOr<Report> Demo(const DemoOptions& options) {
-  KVCACHE_ASSIGN_OR_RETURN(const Tensor keys, LoadKeys(options.path));
-  const TensorView rows = AsRows(keys);
+  KVCACHE_ASSIGN_OR_RETURN(const NamedTensor keys, LoadKeys(options));
+  TensorView rows = AsRows(keys.tensor);
+  std::string source = options.path.empty() ? "layer 15 of SmolLM2-135M-Instruct" : options.path;
+  if (!keys.name.empty()) absl::StrAppend(&source, ", tensor \"", keys.name, "\"");
+  if (const int64_t only = InfoOf(options.format).packing.dim; only != 0 && options.path.empty()) {
+    rows = {rows.data, rows.dtype, {rows.elements() / only, 1, only}};
+    absl::StrAppend(&source, ", joined into rows of ", only);
+  }
   const LayoutSpec spec{.format = options.format, .dim = rows.shape[2], .heads = rows.shape[1]};
   KVCACHE_ASSIGN_OR_RETURN(const Report layout, ShowLayout(spec));
   KVCACHE_ASSIGN_OR_RETURN(const std::string back_end, BackEndName(options.device));
@@ -109,20 +114,18 @@ absl::StatusOr<Report> Demo(const DemoOptions& options) {
   const int64_t plain_bytes = 2 * rows.elements();
   const int64_t stored_bytes = rows.shape[0] * layout.json["bytes_per_token"].get<int64_t>();
   const double saved = 1 - static_cast<double>(stored_bytes) / static_cast<double>(plain_bytes);
-  const std::string source =
-      options.path.empty() ? "layer 15 of SmolLM2-135M-Instruct" : options.path;
   return Report{
       absl::StrFormat("Running on %s.\nKeys: %s from %s.\n\n%s\n"
                       "Memory      %s in place of %s at 16 bits: %.1f%% saved\n"
                       "Error       cosine %.5f, relative error %.2f%%, PSNR %.1f dB\n"
                       "Throughput  store %.1f GB/s, gather %.1f GB/s, dequantize %.1f GB/s\n"
                       "            (bytes read and written, over %d tokens of these keys)\n",
-                      back_end, Describe(keys), source, layout.text, ByteSize(stored_bytes),
+                      back_end, Describe(keys.tensor), source, layout.text, ByteSize(stored_bytes),
                       ByteSize(plain_bytes), 100 * saved, error.cosine, 100 * error.relative_error,
                       error.psnr, speeds["store"].get<double>(), speeds["gather"].get<double>(),
                       speeds["dequantize"].get<double>(), timed_tokens),
       {{"device", back_end},
-       {"shape", keys.view().sizes()},
+       {"shape", keys.tensor.view().sizes()},
        {"layout", layout.json},
        {"bytes", stored_bytes},
        {"bytes_at_16_bits", plain_bytes},

@@ -103,13 +103,13 @@ std::vector<std::string> RowOf(const Json& result) {
 }  // namespace
 
 absl::StatusOr<Report> Eval(const EvalOptions& options) {
-  KVCACHE_ASSIGN_OR_RETURN(const NamedTensor named, ReadFloats(options.path, options.tensor));
+  KVCACHE_ASSIGN_OR_RETURN(File file, File::Open(options.path));
+  KVCACHE_ASSIGN_OR_RETURN(const NamedTensor named, ReadFloats(file, options.tensor));
   const TensorView& array = named.tensor.view();
   const int64_t dim = array.sizes().back();
   if (dim % codec::kChunkValues != 0 || dim > kMaxDim) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(options.path, ": it holds ", Describe(array),
-                     ", and the last axis must be a multiple of 16, up to ", kMaxDim));
+    return file.Error("got ", Describe(array),
+                      ", needs a last axis that is a multiple of 16, up to ", kMaxDim);
   }
   const TensorView host(array.data, array.dtype, {array.elements() / dim, dim});
   KVCACHE_ASSIGN_OR_RETURN(const std::string back_end, BackEndName(options.device));

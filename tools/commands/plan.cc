@@ -7,24 +7,19 @@
 namespace kvcache::tools {
 namespace {
 
-// A file's text, or nothing for a preset.
+// A file's bytes, or nothing for a preset.
 absl::StatusOr<std::optional<std::string>> ConfigOf(const std::string& model) {
   std::error_code error;
-  if (!std::filesystem::exists(model, error)) {
+  if (model != "-" && !std::filesystem::exists(model, error)) {
     const absl::Status preset = Model::Preset(model).status();
     if (preset.ok()) return std::nullopt;
     return absl::InvalidArgumentError(
         absl::StrCat(preset.message(), ", or the path of a config.json"));
   }
+  const bool folder = std::filesystem::is_directory(model, error);
   KVCACHE_ASSIGN_OR_RETURN(
-      File file,
-      File::Open(std::filesystem::is_directory(model, error) ? model + "/config.json" : model));
-  if (file.size() > Model::kMaxConfigBytes) {
-    return file.Error("the file has ", file.size(), " bytes, and the limit is ",
-                      Model::kMaxConfigBytes);
-  }
-  KVCACHE_ASSIGN_OR_RETURN(const std::string bytes, file.Read(0, file.size(), "the text"));
-  return ToAscii(bytes);
+      File file, File::Open(folder ? model + "/config.json" : model, Model::kMaxConfigBytes));
+  return file.ReadAll(Model::kMaxConfigBytes);
 }
 
 std::string Describe(const Model& model, const Capacity* capacity, Json& json) {
@@ -61,9 +56,7 @@ absl::StatusOr<Report> Plan(const PlanOptions& options) {
   KVCACHE_ASSIGN_OR_RETURN(budget.memory, ParseByteSize(options.memory, "--memory"));
   KVCACHE_ASSIGN_OR_RETURN(const std::optional<std::string> config, ConfigOf(options.model));
   ModelOptions choice{.tensor_parallel = options.tensor_parallel};
-  for (const DType dtype : {DType::kBf16, DType::kFp16}) {
-    if (options.state_dtype == Name(dtype)) choice.state_dtype = dtype;
-  }
+  KVCACHE_ASSIGN_OR_RETURN(choice.state_dtype, ParseDType(options.state_dtype));
   const auto make = [&] {
     return config.has_value() ? Model::FromConfig(*config, choice)
                               : Model::Preset(options.model, choice);

@@ -1,4 +1,7 @@
+#include <unistd.h>
+
 #include <chrono>
+#include <filesystem>
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
@@ -105,6 +108,23 @@ absl::StatusOr<Outcome> RunBytes(const std::vector<Request>& requests, const Cac
   return outcome;
 }
 
+absl::Status CannotPlotTo(const std::string& path) {
+  return absl::InvalidArgumentError(
+      absl::StrCat("--plot: ", path, ": ", std::generic_category().message(errno)));
+}
+
+// The chart is written last, when a mistake in its path would cost the whole run.
+absl::Status CheckPlotPath(const ReplayOptions& options) {
+  namespace fs = std::filesystem;
+  std::error_code error;
+  if (fs::equivalent(options.plot, options.path, error) || fs::is_directory(options.plot, error)) {
+    return absl::InvalidArgumentError("--plot: got a folder or the trace, needs a file to write");
+  }
+  const fs::path path = fs::absolute(options.plot, error);
+  const fs::path written = fs::exists(path, error) ? path : path.parent_path();
+  return access(written.c_str(), W_OK) == 0 ? absl::OkStatus() : CannotPlotTo(options.plot);
+}
+
 // Halves the size for as long as the longest request fits.
 absl::StatusOr<Json> Plot(const std::vector<Request>& requests, CacheConfig config,
                           int64_t least_pages, const std::string& path) {
@@ -129,10 +149,7 @@ absl::StatusOr<Json> Plot(const std::vector<Request>& requests, CacheConfig conf
           line.values.emplace_back(outcome.ShareOfPrompts(outcome.counters.hit_tokens));
     }
   }
-  if (!(std::ofstream(path) << ToSvg(chart) << std::flush)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(path, ": ", std::generic_category().message(errno)));
-  }
+  if (!(std::ofstream(path) << ToSvg(chart) << std::flush)) return CannotPlotTo(path);
   return points;
 }
 
@@ -140,10 +157,11 @@ absl::StatusOr<Json> Plot(const std::vector<Request>& requests, CacheConfig conf
 
 absl::StatusOr<Report> Replay(const ReplayOptions& options) {
   KVCACHE_ASSIGN_OR_RETURN(const PageLayout layout, PageLayout::Create(options.layout));
-  KVCACHE_ASSIGN_OR_RETURN(const EvictionFactory eviction, ParseEviction(options.policy));
+  KVCACHE_ASSIGN_OR_RETURN(const EvictionFactory eviction, ParseEviction(options.eviction));
   if (options.store.has_value() && options.metadata_only) {
     return absl::InvalidArgumentError("--store: a store keeps bytes, so leave out --metadata-only");
   }
+  if (!options.plot.empty()) KVCACHE_RETURN_IF_ERROR(CheckPlotPath(options));
   KVCACHE_ASSIGN_OR_RETURN(File file, File::Open(options.path));
   KVCACHE_ASSIGN_OR_RETURN(const std::vector<Request> requests, ReadTrace(file));
   const int64_t rows = layout.spec().rows_per_page;
@@ -154,9 +172,8 @@ absl::StatusOr<Report> Replay(const ReplayOptions& options) {
   const Request& longest = *std::ranges::max_element(requests, {}, pages_of);
   const int64_t needed = std::max<int64_t>(pages_of(longest), 1);
   if (needed > options.pages) {
-    return absl::InvalidArgumentError(absl::StrCat(options.path, ": line ", longest.line,
-                                                   ": the request needs ", needed,
-                                                   " pages, and --pages is ", options.pages));
+    return file.Error("line ", longest.line, ": the request needs ", needed,
+                      " pages, and --pages is ", options.pages);
   }
   const CacheConfig config{.groups = {{.keys = layout.spec(),
                                        .num_pages = options.pages,
@@ -190,7 +207,7 @@ absl::StatusOr<Report> Replay(const ReplayOptions& options) {
   Json json{{"device", back_end},
             {"pages", options.pages},
             {"host_pages", options.host_pages},
-            {"policy", options.policy},
+            {"eviction", options.eviction},
             {"requests", requests.size()},
             {"prompt_tokens", counters.prompt_tokens},
             {"output_tokens", output_tokens},
@@ -225,10 +242,10 @@ absl::StatusOr<Report> Replay(const ReplayOptions& options) {
   if (!options.plot.empty()) {
     KVCACHE_ASSIGN_OR_RETURN(json["plot"], Plot(requests, config, needed, options.plot));
   }
-  return Report{
-      absl::StrFormat("Replayed %s through %d pages with %s eviction, on %s, in %.1f s.\n%s",
-                      options.path, options.pages, options.policy, back_end, seconds, Table(table)),
-      json};
+  return Report{absl::StrFormat(
+                    "Replayed %s through %d pages with %s eviction, on %s, in %.1f s.\n%s",
+                    options.path, options.pages, options.eviction, back_end, seconds, Table(table)),
+                json};
 }
 
 }  // namespace kvcache::tools

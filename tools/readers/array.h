@@ -3,6 +3,7 @@
 // Reads arrays into contiguous host tensors. float64 becomes float32.
 
 #include <string>
+#include <string_view>
 
 #include "kvcache/quant/memory.h"
 #include "readers/file.h"
@@ -10,6 +11,8 @@
 namespace kvcache::tools {
 
 inline constexpr int64_t kMaxArrayBytes = int64_t{4} << 30;
+
+bool IsNpy(std::string_view start);
 
 // Floats, int32, int64 or uint8, in either byte order and either axis order.
 absl::StatusOr<Tensor> ReadNpy(File& file);
@@ -19,10 +22,12 @@ struct NamedTensor {
   Tensor tensor;
 };
 
+bool IsSafetensors(std::string_view start);
+
 // The float tensor called `name` or, with no name, the largest.
 absl::StatusOr<NamedTensor> ReadSafetensors(File& file, const std::string& name);
 
 // Either kind of file, told apart by its contents. The result is finite floats, at least one.
-absl::StatusOr<NamedTensor> ReadFloats(const std::string& path, const std::string& name = "");
+absl::StatusOr<NamedTensor> ReadFloats(File& file, const std::string& name);
 
 }  // namespace kvcache::tools

@@ -1,34 +1,66 @@
 #include "readers/file.h"
 
-#include <cerrno>
-#include <filesystem>
-#include <fstream>
-#include <sstream>
+#include <sys/stat.h>
+#include <unistd.h>
 
-#include "absl/strings/str_replace.h"
+#include <cerrno>
+#include <fstream>
+#include <iostream>
+#include <sstream>
+#include <system_error>
+
+#include "input/file_kind.h"
 #include "kvcache/quant/status_macros.h"
 
 namespace kvcache::tools {
+namespace {
 
-absl::StatusOr<File> File::Open(const std::string& path) {
+// Stops soon after `max_bytes`.
+std::string Drain(std::istream& pipe, int64_t max_bytes) {
+  std::string bytes;
+  std::string piece(size_t{1} << 16, '\0');
+  while (pipe && std::ssize(bytes) <= max_bytes) {
+    bytes.append(piece, 0, pipe.read(piece.data(), std::ssize(piece)).gcount());
+  }
+  return bytes;
+}
+
+}  // namespace
+
+absl::StatusOr<File> File::Open(const std::string& path, int64_t max_pipe_bytes) {
+  const bool standard_input = path == "-";
   File file;
-  file.path_ = path;
-  std::error_code error;
-  const std::filesystem::file_status status = std::filesystem::status(path, error);
-  if (error) return file.Error(error.message());
-  if (!is_regular_file(status)) return file.Error("not a regular file");
-  file.size_ = static_cast<int64_t>(std::filesystem::file_size(path, error));
-  file.stream_ = std::make_unique<std::ifstream>(path, std::ios::binary);
-  if (!*file.stream_) return file.Error(std::generic_category().message(errno));
+  file.path_ = standard_input ? "standard input" : path;
+  const auto system_error = [&] { return file.Error(std::generic_category().message(errno)); };
+  struct stat status{};
+  if ((standard_input ? fstat(STDIN_FILENO, &status) : stat(path.c_str(), &status)) != 0) {
+    return system_error();
+  }
+  if (S_ISDIR(status.st_mode)) return file.Error("got a folder, needs a file");
+  if (S_ISCHR(status.st_mode) || S_ISBLK(status.st_mode)) {
+    return file.Error("got a device, needs a file or a pipe");
+  }
+  if (!standard_input) {
+    file.stream_ = std::make_unique<std::ifstream>(path, std::ios::binary);
+    if (!*file.stream_) return system_error();
+    file.size_ = status.st_size;
+  }
+  if (standard_input || !S_ISREG(status.st_mode)) {
+    std::string bytes = Drain(standard_input ? std::cin : *file.stream_, max_pipe_bytes);
+    if (std::ssize(bytes) > max_pipe_bytes) {
+      return file.Error("the pipe has more than the limit of ", max_pipe_bytes, " bytes");
+    }
+    file = InMemory(file.path_, std::move(bytes));
+  }
   if (file.size_ == 0) return file.Error("the file is empty");
   return file;
 }
 
-File File::InMemory(std::string name, const std::string& bytes) {
+File File::InMemory(std::string name, std::string bytes) {
   File file;
   file.path_ = std::move(name);
-  file.stream_ = std::make_unique<std::istringstream>(bytes);
   file.size_ = std::ssize(bytes);
+  file.stream_ = std::make_unique<std::istringstream>(std::move(bytes));
   return file;
 }
 
@@ -51,29 +83,20 @@ absl::StatusOr<std::string> File::Read(int64_t offset, int64_t bytes, const char
   return text;
 }
 
-std::string ToAscii(const std::string& bytes) {
-  const bool little =
-      bytes.starts_with("\xFF\xFE") || (bytes.size() > 1 && bytes[0] != 0 && bytes[1] == 0);
-  const bool big =
-      bytes.starts_with("\xFE\xFF") || (bytes.size() > 1 && bytes[0] == 0 && bytes[1] != 0);
-  const size_t width = little || big ? 2 : 1;
-  std::string text;
-  for (size_t i = 0; i + width <= bytes.size(); i += width) {
-    uint32_t unit = static_cast<uint8_t>(bytes[big ? i + 1 : i]);
-    if (width == 2) unit |= static_cast<uint8_t>(bytes[big ? i : i + 1]) << 8;
-    if (width == 1 && bytes.compare(i, 3, "\xEF\xBB\xBF") == 0) {
-      i += 2;  // Files joined end to end have a byte order mark each.
-    } else if (unit != 0xFEFF) {
-      text += unit < 0x80 && unit != 0 ? static_cast<char>(unit) : '?';
-    }
-  }
-  return absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
+absl::StatusOr<std::string> File::Start() {
+  return Read(0, std::min<int64_t>(size_, input::kFileKindBytes), "start");
 }
 
-uint64_t LittleEndian(const std::string& bytes) {
-  uint64_t value = 0;
-  for (size_t i = bytes.size(); i-- > 0;) value = (value << 8) | static_cast<uint8_t>(bytes[i]);
-  return value;
+absl::StatusOr<std::string> File::ReadAll(int64_t max_bytes) {
+  if (size_ > max_bytes) return Error("got ", size_, " bytes, needs at most ", max_bytes);
+  return Read(0, size_, "text");
+}
+
+absl::StatusOr<uint64_t> File::ReadCount(int64_t offset, int64_t bytes, const char* what) {
+  KVCACHE_ASSIGN_OR_RETURN(const std::string stored, Read(offset, bytes, what));
+  uint64_t count = 0;
+  for (size_t i = stored.size(); i-- > 0;) count = (count << 8) | static_cast<uint8_t>(stored[i]);
+  return count;
 }
 
 }  // namespace kvcache::tools

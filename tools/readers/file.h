@@ -10,11 +10,14 @@
 
 namespace kvcache::tools {
 
-// A regular file, whose errors start with its path.
+// A file or a pipe, whose errors start with its path.
 class File {
  public:
-  static absl::StatusOr<File> Open(const std::string& path);
-  static File InMemory(std::string name, const std::string& bytes);
+  static constexpr int64_t kMaxPipeBytes = int64_t{1} << 30;
+
+  // "-" is standard input. A pipe is read to its end, which must come within `max_pipe_bytes`.
+  static absl::StatusOr<File> Open(const std::string& path, int64_t max_pipe_bytes = kMaxPipeBytes);
+  static File InMemory(std::string name, std::string bytes);
 
   int64_t size() const { return size_; }
 
@@ -22,6 +25,12 @@ class File {
   absl::Status Require(int64_t offset, int64_t bytes, const char* what) const;
   absl::Status Read(int64_t offset, int64_t bytes, const char* what, char* to);
   absl::StatusOr<std::string> Read(int64_t offset, int64_t bytes, const char* what);
+
+  // Enough of the first bytes to tell what kind of file it is.
+  absl::StatusOr<std::string> Start();
+  absl::StatusOr<std::string> ReadAll(int64_t max_bytes);
+  // A little-endian count of up to 8 bytes.
+  absl::StatusOr<uint64_t> ReadCount(int64_t offset, int64_t bytes, const char* what);
 
   template <class... Pieces>
   absl::Status Error(const Pieces&... pieces) const {
@@ -33,11 +42,5 @@ class File {
   std::unique_ptr<std::istream> stream_;
   int64_t size_ = 0;
 };
-
-// UTF-8 or UTF-16 with any line ends. Every field that matters is ASCII, so any other character
-// becomes '?'.
-std::string ToAscii(const std::string& bytes);
-
-uint64_t LittleEndian(const std::string& bytes);
 
 }  // namespace kvcache::tools

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <map>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "kvcache/quant/status_macros.h"
 #include "readers/stored_array.h"
@@ -7,44 +9,56 @@
 namespace kvcache::tools {
 namespace {
 
-constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+using input::Json;
+using input::Show;
+
+constexpr int64_t kLengthBytes = 8;
 constexpr size_t kNamesShown = 8;
+
+// Nothing for a tensor that is not of floats.
+absl::StatusOr<std::optional<StoredArray>> ParseEntry(const Json& entry, int64_t data_start) {
+  static const std::map<std::string, DType> kTypes{
+      {"BF16", DType::kBf16}, {"F16", DType::kFp16}, {"F32", DType::kFp32}, {"F64", DType::kFp32}};
+  const Json* dtype = input::Find(entry, "dtype");
+  if (dtype == nullptr || !dtype->is_string()) return absl::InvalidArgumentError("it has no dtype");
+  const auto type = kTypes.find(dtype->get<std::string>());
+  if (type == kTypes.end()) return std::nullopt;
+  StoredArray array{.dtype = type->second, .is_float64 = type->first == "F64"};
+  KVCACHE_ASSIGN_OR_RETURN(array.shape, SizesOf(entry, "shape"));
+  KVCACHE_ASSIGN_OR_RETURN(const std::vector<int64_t> range, SizesOf(entry, "data_offsets"));
+  if (range.size() != 2 || std::min(range[1] - range[0], kMaxArrayBytes + 1) != array.bytes()) {
+    return absl::InvalidArgumentError("its data_offsets do not fit its shape");
+  }
+  array.offset = data_start + range[0];
+  return array;
+}
 
 // The float tensors, by name.
 absl::StatusOr<std::map<std::string, StoredArray>> ReadHeader(File& file) {
-  KVCACHE_ASSIGN_OR_RETURN(const std::string length, file.Read(0, 8, "header"));
-  if (LittleEndian(length) > kMaxHeaderBytes) {
-    return file.Error("its header is over the limit of 100 MB");
-  }
-  const auto header_bytes = static_cast<int64_t>(LittleEndian(length));
-  KVCACHE_ASSIGN_OR_RETURN(const std::string text, file.Read(8, header_bytes, "header"));
-  nlohmann::json header = nlohmann::json::parse(text, nullptr, false);
-  if (!header.is_object()) return file.Error("its header is not a JSON object");
-  header.erase("__metadata__");
+  KVCACHE_ASSIGN_OR_RETURN(const uint64_t length, file.ReadCount(0, kLengthBytes, "header"));
+  if (length > input::kMaxJsonBytes) return file.Error("its header is over the limit of 16 MiB");
+  const auto header_bytes = static_cast<int64_t>(length);
+  KVCACHE_ASSIGN_OR_RETURN(const std::string text, file.Read(kLengthBytes, header_bytes, "header"));
+  const absl::StatusOr<Json> header = input::ParseObject(text);
+  if (!header.ok()) return file.Error("header: ", header.status().message());
 
-  const std::map<std::string, DType> types{
-      {"BF16", DType::kBf16}, {"F16", DType::kFp16}, {"F32", DType::kFp32}, {"F64", DType::kFp32}};
   std::map<std::string, StoredArray> arrays;
-  for (const auto& [name, entry] : header.items()) {
-    if (!entry.is_object() || !entry["dtype"].is_string()) {
-      return file.Error("tensor \"", name, "\" has no dtype");
-    }
-    const auto type = entry["dtype"].get<std::string>();
-    if (!types.contains(type)) continue;
-    StoredArray array{.dtype = types.at(type), .is_float64 = type == "F64"};
-    KVCACHE_ASSIGN_OR_RETURN(array.shape, ParseShape(file, entry["shape"]));
-    const std::vector<int64_t> range =
-        ParseShape(file, entry["data_offsets"]).value_or(std::vector<int64_t>());
-    if (range.size() != 2 || std::min(range[1] - range[0], kMaxArrayBytes + 1) != array.bytes()) {
-      return file.Error("the data_offsets of tensor \"", name, "\" do not fit its shape");
-    }
-    array.offset = 8 + header_bytes + std::min(range[0], file.size());
-    arrays.emplace(name, std::move(array));
+  for (const auto& [name, entry] : header->get_ref<const Json::object_t&>()) {
+    if (name == "__metadata__") continue;
+    const auto parsed = ParseEntry(entry, kLengthBytes + header_bytes);
+    if (!parsed.ok()) return file.Error("tensor ", Show(name), ": ", parsed.status().message());
+    if (const std::optional<StoredArray>& array = *parsed) arrays.emplace(name, *array);
   }
   return arrays;
 }
 
 }  // namespace
+
+// The format has no mark: only a length, which fits in half its bytes, and then JSON.
+bool IsSafetensors(std::string_view start) {
+  return start.size() > kLengthBytes && start.substr(4, 4) == std::string(4, '\0') &&
+         (start[kLengthBytes] == '{' || absl::ascii_isspace(start[kLengthBytes]));
+}
 
 absl::StatusOr<NamedTensor> ReadSafetensors(File& file, const std::string& name) {
   KVCACHE_ASSIGN_OR_RETURN(const auto arrays, ReadHeader(file));
@@ -58,8 +72,8 @@ absl::StatusOr<NamedTensor> ReadSafetensors(File& file, const std::string& name)
     for (const auto& entry : arrays) {
       if (names.size() < kNamesShown) names.push_back(entry.first);
     }
-    return file.Error("it has no float tensor \"", name, "\"; it has ", absl::StrJoin(names, ", "),
-                      arrays.size() > kNamesShown ? ", and more" : "");
+    return file.Error("it has no tensor \"", name, "\" of BF16, F16, F32 or F64; it has ",
+                      absl::StrJoin(names, ", "), arrays.size() > kNamesShown ? ", and more" : "");
   }
   KVCACHE_ASSIGN_OR_RETURN(Tensor tensor, Load(file, chosen->second));
   return NamedTensor{chosen->first, std::move(tensor)};

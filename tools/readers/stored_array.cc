@@ -9,6 +9,8 @@
 namespace kvcache::tools {
 namespace {
 
+constexpr int64_t kMaxSize = int64_t{1} << 50;
+
 // Steps through a Fortran-order array in C order.
 class FortranWalk {
  public:
@@ -37,13 +39,6 @@ class FortranWalk {
   int64_t index_ = 0;
 };
 
-bool IsFiniteAt(const Tensor& tensor, int64_t i) {
-  if (tensor.view().dtype == DType::kFp32) return codec::IsFinite(tensor.data<float>()[i]);
-  const uint16_t half = tensor.data<uint16_t>()[i];
-  return codec::IsFinite(tensor.view().dtype == DType::kBf16 ? codec::FromBf16(half)
-                                                             : codec::FromFp16(half));
-}
-
 }  // namespace
 
 int64_t StoredArray::bytes() const {
@@ -56,17 +51,16 @@ int64_t StoredArray::bytes() const {
   return product;
 }
 
-absl::StatusOr<std::vector<int64_t>> ParseShape(const File& file, const nlohmann::json& shape) {
-  const auto is_size = [](const nlohmann::json& size) {
-    return size.is_number_unsigned() && size.get<uint64_t>() <= INT64_MAX;
-  };
-  if (!shape.is_array() || !std::all_of(shape.begin(), shape.end(), is_size)) {
-    return file.Error("the header's shape is not a list of sizes");
+absl::StatusOr<std::vector<int64_t>> SizesOf(const input::Json& object, const char* name) {
+  const input::Json* list = input::Find(object, name);
+  if (list == nullptr || !list->is_array()) {
+    return absl::InvalidArgumentError(absl::StrCat("its ", name, " is not a list"));
   }
-  if (shape.size() > kMaxRank) {
-    return file.Error("the array has ", shape.size(), " axes, and the limit is ", kMaxRank);
+  std::vector<int64_t> sizes;
+  for (const input::Json& size : *list) {
+    KVCACHE_ASSIGN_OR_RETURN(sizes.emplace_back(), input::WholeNumber(name, size, 0, kMaxSize));
   }
-  return shape.get<std::vector<int64_t>>();
+  return sizes;
 }
 
 absl::StatusOr<Tensor> Load(File& file, const StoredArray& array) {
@@ -75,7 +69,9 @@ absl::StatusOr<Tensor> Load(File& file, const StoredArray& array) {
     return file.Error("the array is over the limit of 4 GiB; save a slice of it");
   }
   KVCACHE_RETURN_IF_ERROR(file.Require(array.offset, bytes, "data"));
-  KVCACHE_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Empty(array.dtype, array.shape));
+  absl::StatusOr<Tensor> made = Tensor::Empty(array.dtype, array.shape);
+  if (!made.ok()) return file.Error(made.status().message());
+  Tensor tensor = *std::move(made);
   if (bytes == 0) return tensor;
   if (!array.is_float64 && !array.big_endian && !array.fortran_order) {
     KVCACHE_RETURN_IF_ERROR(file.Read(array.offset, bytes, "data", tensor.data<char>()));
@@ -95,34 +91,6 @@ absl::StatusOr<Tensor> Load(File& file, const StoredArray& array) {
     }
   }
   return tensor;
-}
-
-absl::StatusOr<NamedTensor> ReadFloats(const std::string& path, const std::string& name) {
-  KVCACHE_ASSIGN_OR_RETURN(File file, File::Open(path));
-  KVCACHE_ASSIGN_OR_RETURN(const std::string start,
-                           file.Read(0, std::min<int64_t>(file.size(), 9), "start"));
-  NamedTensor named;
-  if (start.size() == 9 && start.back() == '{') {
-    KVCACHE_ASSIGN_OR_RETURN(named, ReadSafetensors(file, name));
-  } else {
-    KVCACHE_ASSIGN_OR_RETURN(named.tensor, ReadNpy(file));
-    if (!name.empty()) {
-      return file.Error("a .npy file has one array and no names; leave out --tensor");
-    }
-  }
-  const TensorView& view = named.tensor.view();
-  if (view.dtype != DType::kBf16 && view.dtype != DType::kFp16 && view.dtype != DType::kFp32) {
-    return file.Error("it holds ", Describe(view), ", and floats are needed");
-  }
-  if (view.rank == 0 || view.elements() == 0) {
-    return file.Error("it holds ", Describe(view), ", which has no rows");
-  }
-  for (int64_t i = 0; i < view.elements(); ++i) {
-    if (!IsFiniteAt(named.tensor, i)) {
-      return file.Error("value ", i, " is NaN, infinite or too large for float32");
-    }
-  }
-  return named;
 }
 
 }  // namespace kvcache::tools

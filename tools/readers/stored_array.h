@@ -2,8 +2,7 @@
 
 // What the array formats share, once their headers are parsed.
 
-#include <nlohmann/json.hpp>
-
+#include "input/json.h"
 #include "readers/array.h"
 #include "readers/file.h"
 
@@ -22,7 +21,8 @@ struct StoredArray {
   int64_t bytes() const;
 };
 
-absl::StatusOr<std::vector<int64_t>> ParseShape(const File& file, const nlohmann::json& shape);
+// A member of a header that is a list of sizes or offsets.
+absl::StatusOr<std::vector<int64_t>> SizesOf(const input::Json& object, const char* name);
 
 absl::StatusOr<Tensor> Load(File& file, const StoredArray& array);
 

@@ -1,78 +1,79 @@
 #include "model/config.h"
 
-#include <cmath>
-#include <nlohmann/json.hpp>
+#include <algorithm>
 
-#include "absl/strings/str_replace.h"
 #include "errors.h"
+#include "input/file_kind.h"
+#include "input/json.h"
+#include "input/text.h"
 #include "kvcache/model.h"
 
 namespace kvcache::internal {
 namespace {
 
-using nlohmann::json;
+using input::Find;
+using input::Json;
+using input::Show;
+using input::WholeNumber;
 using enum LayerKind;
 using Names = std::initializer_list<const char*>;
+
+static_assert(Model::kMaxConfigBytes <= input::kMaxJsonBytes);
 
 constexpr int64_t kMaxLayers = 4096;
 constexpr int64_t kMaxSize = int64_t{1} << 24;
 
-std::string Show(const json& value) {
-  if (value.is_structured()) return absl::StrCat("an ", value.type_name());
-  return value.dump(-1, ' ', true, json::error_handler_t::replace).substr(0, 40);
-}
-
-const json* Find(const json& config, const char* name) {
-  const auto found = config.find(name);
-  return found == config.end() || found->is_null() ? nullptr : &*found;
-}
-
-// Tools write whole numbers as 32.0 and "32" too.
-absl::StatusOr<int64_t> WholeNumber(const char* name, const json& value, int64_t least,
-                                    int64_t most) {
-  const json parsed =
-      value.is_string() ? json::parse(value.get<std::string>(), nullptr, false) : json();
-  const json& number = value.is_string() ? parsed : value;
-  const double real = number.is_number() ? number.get<double>() : -1;
-  if (real >= static_cast<double>(least) && real <= static_cast<double>(most) &&
-      real == std::floor(real)) {
-    return static_cast<int64_t>(real);
-  }
-  return Invalid(name, ": got ", Show(value), ", needs a whole number from ", least, " to ", most);
-}
-
 // The first of the names that is there. A fallback of 0 makes it required.
-absl::StatusOr<int64_t> Size(const json& config, Names names, int64_t fallback = 0,
+absl::StatusOr<int64_t> Size(const Json& config, Names names, int64_t fallback = 0,
                              int64_t most = kMaxSize) {
   for (const char* name : names) {
-    if (const json* value = Find(config, name)) return WholeNumber(name, *value, 1, most);
+    if (const Json* value = Find(config, name)) return WholeNumber(name, *value, 1, most);
   }
   if (fallback > 0) return fallback;
   return Invalid(*names.begin(), ": got nothing, needs a number");
 }
 
-bool Is(const json& config, const char* name, const json& value) {
-  const json* found = Find(config, name);
-  return found != nullptr && !found->is_structured() && *found == value;
+absl::StatusOr<bool> Flag(const Json& config, const char* name, bool fallback) {
+  const Json* value = Find(config, name);
+  if (value == nullptr) return fallback;
+  if (value->is_boolean()) return value->get<bool>();
+  if (*value == 1 || *value == "true" || *value == "True") return true;
+  if (*value == 0 || *value == "false" || *value == "False") return false;
+  return Invalid(name, ": got ", Show(*value), ", needs true or false");
+}
+
+bool IsType(const Json& config, Names types) {
+  const Json* type = Find(config, "model_type");
+  return type != nullptr &&
+         std::ranges::any_of(types, [&](const char* name) { return *type == name; });
 }
 
 // A cache that left these out would serve hits that the model cannot use.
-absl::Status RefuseOtherState(const json& config) {
+absl::Status RefuseOtherState(const Json& config) {
+  constexpr std::string_view kRecurrentPrefixes[] = {"mamba_", "ssm_", "linear_conv_",
+                                                     "conv_L_cache", "conv1d_width"};
+  constexpr std::string_view kUnevenLayers[] = {
+      "global_head_dim", "swa_head_dim",           "kv_source_layer_ids",    "per_layer_config",
+      "block_configs",   "cross_attention_layers", "sparse_attention_config"};
+  const auto uncovered = [](std::string_view key) {
+    return Invalid(key, ": got layers that no preset covers; list their groups yourself");
+  };
   for (const auto& item : config.items()) {
-    const std::string& key = item.key();
-    if (item.value().is_null()) continue;
-    if (key.starts_with("mamba_") || key.starts_with("ssm_") || key.starts_with("linear_conv_")) {
-      return Invalid(key, ": got a model with recurrent layers, needs one with attention alone");
+    const std::string_view key = item.key();
+    if (item.value().empty()) continue;
+    if (std::ranges::any_of(kRecurrentPrefixes,
+                            [&](auto start) { return key.starts_with(start); })) {
+      return Invalid(key.substr(0, 40),
+                     ": got a model with recurrent layers, needs one with attention alone");
     }
-    if (key == "global_head_dim" || key == "swa_head_dim" || key == "kv_source_layer_ids" ||
-        (key == "per_layer_config" && !item.value().empty())) {
-      return Invalid(key, ": got layers that no preset covers; list their groups yourself");
-    }
+    if (std::ranges::count(kUnevenLayers, key) > 0) return uncovered(key);
   }
+  // Its sliding layers have twice the heads, which no key says.
+  if (IsType(config, {"mimo_v2_flash"})) return uncovered("model_type");
   return absl::OkStatus();
 }
 
-absl::StatusOr<LayerKind> KindNamed(const json& name) {
+absl::StatusOr<LayerKind> KindNamed(const Json& name) {
   if (name == "full_attention" || name == "attention" || name == "deepseek_sparse_attention")
     return kFull;
   if (name == "sliding_attention" || name == "chunked_attention") return kSliding;
@@ -81,7 +82,7 @@ absl::StatusOr<LayerKind> KindNamed(const json& name) {
   return Invalid("layer_types: got ", Show(name), ", needs a kind of attention that keeps keys");
 }
 
-absl::StatusOr<LayerKind> KindOfRatio(const json& value) {
+absl::StatusOr<LayerKind> KindOfRatio(const Json& value) {
   KVCACHE_ASSIGN_OR_RETURN(const int64_t ratio, WholeNumber("compress_ratios", value, 0, kMaxSize));
   if (ratio == 0 || ratio == 4 || ratio == 128)
     return ratio == 0 ? kSliding : ratio == 4 ? kCsa : kHca;
@@ -89,38 +90,40 @@ absl::StatusOr<LayerKind> KindOfRatio(const json& value) {
 }
 
 // Older files give the pattern by the model's type. Where it is not known, keeping all is safe.
-absl::StatusOr<LayerKind> KindByPattern(const json& config, int64_t layer) {
-  if (Is(config, "model_type", "deepseek_v4")) return layer >= 2 && layer % 2 == 1 ? kCsa : kHca;
-  if (Find(config, "sliding_window") == nullptr || Is(config, "use_sliding_window", false))
-    return kFull;
-  if (Find(config, "sliding_window_pattern") != nullptr || Is(config, "model_type", "gemma2")) {
-    KVCACHE_ASSIGN_OR_RETURN(const int64_t period, Size(config, {"sliding_window_pattern"}, 2));
+absl::StatusOr<LayerKind> KindByPattern(const Json& config, int64_t layer) {
+  if (IsType(config, {"deepseek_v4"})) return layer >= 2 && layer % 2 == 1 ? kCsa : kHca;
+  KVCACHE_ASSIGN_OR_RETURN(const bool slides, Flag(config, "use_sliding_window", true));
+  if (!slides || Find(config, "sliding_window") == nullptr) return kFull;
+  if (Find(config, "sliding_window_pattern") != nullptr ||
+      IsType(config, {"gemma2", "gemma3_text"})) {
+    KVCACHE_ASSIGN_OR_RETURN(const int64_t period, Size(config, {"sliding_window_pattern"},
+                                                        IsType(config, {"gemma2"}) ? 2 : 6));
     return (layer + 1) % period == 0 ? kFull : kSliding;
   }
-  if (const json* first = Find(config, "max_window_layers");
-      first != nullptr && Is(config, "use_sliding_window", true)) {
+  if (const Json* first = Find(config, "max_window_layers");
+      first != nullptr && Find(config, "use_sliding_window") != nullptr) {
     KVCACHE_ASSIGN_OR_RETURN(const int64_t full,
                              WholeNumber("max_window_layers", *first, 0, kMaxSize));
     return layer < full ? kFull : kSliding;
   }
-  for (const char* type : {"mistral", "mixtral", "phi3", "starcoder2"}) {
-    if (Is(config, "model_type", type)) return kSliding;
-  }
-  return kFull;
+  return IsType(config, {"mistral", "mixtral", "phi3", "starcoder2"}) ? kSliding : kFull;
 }
 
-absl::StatusOr<std::vector<LayerKind>> LayersOf(const json& config) {
+absl::StatusOr<std::vector<LayerKind>> LayersOf(const Json& config) {
   KVCACHE_ASSIGN_OR_RETURN(
       int64_t count,
       Size(config, {"num_hidden_layers", "n_layer", "n_layers", "num_layers"}, 0, kMaxLayers));
-  if (const json* shared = Find(config, "num_kv_shared_layers")) {
+  if (IsType(config, {"longcat_flash"}) && Find(config, "num_hidden_layers") == nullptr) {
+    count *= 2;  // Each of its num_layers attends twice.
+  }
+  if (const Json* shared = Find(config, "num_kv_shared_layers")) {
     KVCACHE_ASSIGN_OR_RETURN(const int64_t borrowing,
                              WholeNumber("num_kv_shared_layers", *shared, 0, count - 1));
     count -= borrowing;
   }
   const bool named = Find(config, "layer_types") != nullptr;
   const char* list_name = named ? "layer_types" : "compress_ratios";
-  const json* list = Find(config, list_name);
+  const Json* list = Find(config, list_name);
   // A list may go on to the layers that predict drafts.
   if (list != nullptr && (!list->is_array() || std::ssize(*list) < count)) {
     return Invalid(list_name, ": got ", Show(*list), " of ", list->size(),
@@ -135,21 +138,43 @@ absl::StatusOr<std::vector<LayerKind>> LayersOf(const json& config) {
   return layers;
 }
 
-absl::Status ReadHeads(const json& config, Architecture& model) {
+absl::StatusOr<int64_t> KeyHeadsOf(const Json& config, int64_t queries) {
+  KVCACHE_ASSIGN_OR_RETURN(const bool one, Flag(config, "multi_query", false));
+  KVCACHE_ASSIGN_OR_RETURN(const bool newer, Flag(config, "new_decoder_architecture", false));
+  if (one && !newer) return 1;
+  KVCACHE_ASSIGN_OR_RETURN(const bool grouped, Flag(config, "multi_query_attention", false));
+  if (grouped) return Size(config, {"multi_query_group_num"});
+  const Json* attention = Find(config, "attn_config");
+  if (attention != nullptr && Find(*attention, "kv_n_heads") != nullptr) {
+    return Size(*attention, {"kv_n_heads"});
+  }
+  return Size(config, {"num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_head_kv"}, queries);
+}
+
+absl::StatusOr<int64_t> HeadDimOf(const Json& config, int64_t queries) {
+  for (const char* name : {"head_dim", "kv_channels"}) {
+    if (Find(config, name) != nullptr) return Size(config, {name});
+  }
+  // A text_config leaves out what equals its type's default.
+  if (IsType(config, {"gemma", "gemma2", "gemma3_text", "gemma3n_text"})) return 256;
+  KVCACHE_ASSIGN_OR_RETURN(const int64_t hidden,
+                           Size(config, {"hidden_size", "n_embd", "d_model"}));
+  return Size(config, {"head_dim"}, hidden / queries);
+}
+
+absl::Status ReadHeads(const Json& config, Architecture& model) {
+  if (Find(config, "index_head_dim") != nullptr) {
+    return Invalid("index_head_dim: got an indexer with no kv_lora_rank, which no preset covers");
+  }
   KVCACHE_ASSIGN_OR_RETURN(const int64_t queries,
                            Size(config, {"num_attention_heads", "n_head", "n_heads"}));
-  KVCACHE_ASSIGN_OR_RETURN(model.heads,
-                           Size(config, {"num_key_value_heads", "num_kv_heads"}, queries));
-  if (Is(config, "multi_query", true) && !Is(config, "new_decoder_architecture", true))
-    model.heads = 1;
-  const absl::StatusOr<int64_t> hidden = Size(config, {"hidden_size", "n_embd", "d_model"});
-  if (Find(config, "head_dim") == nullptr) KVCACHE_RETURN_IF_ERROR(hidden.status());
-  KVCACHE_ASSIGN_OR_RETURN(model.dim, Size(config, {"head_dim"}, hidden.value_or(0) / queries));
+  KVCACHE_ASSIGN_OR_RETURN(model.heads, KeyHeadsOf(config, queries));
+  KVCACHE_ASSIGN_OR_RETURN(model.dim, HeadDimOf(config, queries));
   KVCACHE_ASSIGN_OR_RETURN(model.value_dim, Size(config, {"v_head_dim"}, model.dim));
   return absl::OkStatus();
 }
 
-absl::Status ReadLatent(const json& config, Architecture& model) {
+absl::Status ReadLatent(const Json& config, Architecture& model) {
   model.family = Architecture::Family::kLatent;
   KVCACHE_ASSIGN_OR_RETURN(const int64_t latent, Size(config, {"kv_lora_rank"}));
   KVCACHE_ASSIGN_OR_RETURN(const int64_t rope, Size(config, {"qk_rope_head_dim"}));
@@ -159,13 +184,13 @@ absl::Status ReadLatent(const json& config, Architecture& model) {
   return absl::OkStatus();
 }
 
-absl::Status ReadCompressed(const json& config, Architecture& model) {
+absl::Status ReadCompressed(const Json& config, Architecture& model) {
   constexpr int64_t kMaxRatio = 256;
   model.family = Architecture::Family::kCompressed;
   KVCACHE_ASSIGN_OR_RETURN(model.dim, Size(config, {"head_dim"}));
   KVCACHE_ASSIGN_OR_RETURN(model.indexer_dim, Size(config, {"index_head_dim"}, 128));
-  const json* rates = Find(config, "compress_rates");
-  const json& given = rates != nullptr ? *rates : config;
+  const Json* rates = Find(config, "compress_rates");
+  const Json& given = rates != nullptr ? *rates : config;
   KVCACHE_ASSIGN_OR_RETURN(
       model.csa_ratio,
       Size(given, {"compressed_sparse_attention", "compress_rate_csa"}, 4, kMaxRatio));
@@ -175,35 +200,27 @@ absl::Status ReadCompressed(const json& config, Architecture& model) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<json> Parse(std::string_view text) {
-  if (std::ssize(text) > Model::kMaxConfigBytes) {
-    return Invalid("config: got ", text.size(), " bytes, needs at most ", Model::kMaxConfigBytes);
+absl::StatusOr<Json> Parse(std::string_view bytes) {
+  KVCACHE_RETURN_IF_ERROR(input::RefuseOtherKinds(bytes, "JSON"));
+  if (std::ssize(bytes) > Model::kMaxConfigBytes) {
+    return Invalid("got ", bytes.size(), " bytes, needs at most ", Model::kMaxConfigBytes);
   }
-  try {
-    // Python writes these, though JSON has none of them. No string that matters holds one.
-    const std::string strict = absl::StrReplaceAll(
-        std::string(text), {{"-Infinity", "null"}, {"Infinity", "null"}, {"NaN", "null"}});
-    return json::parse(strict, nullptr, true, /*ignore_comments=*/true);
-  } catch (const json::exception& error) {
-    std::string cause = error.what();
-    cause = cause.substr(cause.find("] ") + 2);
-    return Invalid("config: got text that is not JSON: ",
-                   cause.substr(0, cause.find("; last read")));
-  }
+  return input::ParseObject(input::ToAscii(std::string(bytes)));
 }
 
 }  // namespace
 
-absl::StatusOr<Architecture> ReadConfig(std::string_view text) {
-  KVCACHE_ASSIGN_OR_RETURN(const json whole, Parse(text));
-  const json* nested = Find(whole, "text_config");
-  const json& config = nested != nullptr ? *nested : whole;
-  if (!config.is_object()) return Invalid("config: got ", Show(config), ", needs an object");
+absl::StatusOr<Architecture> ReadConfig(std::string_view bytes) {
+  const absl::StatusOr<Json> whole = Parse(bytes);
+  if (!whole.ok()) return Invalid("config: ", whole.status().message());
+  const Json* nested = Find(*whole, "text_config");
+  const Json& config = nested != nullptr ? *nested : *whole;
+  if (!config.is_object()) return Invalid("text_config: got ", Show(config), ", needs an object");
   KVCACHE_RETURN_IF_ERROR(RefuseOtherState(config));
   Architecture model;
   KVCACHE_ASSIGN_OR_RETURN(model.layers, LayersOf(config));
   const auto has = [&](LayerKind kind) { return std::ranges::count(model.layers, kind) > 0; };
-  const bool compressed = has(kCsa) || has(kHca) || Is(config, "model_type", "deepseek_v4");
+  const bool compressed = has(kCsa) || has(kHca) || IsType(config, {"deepseek_v4"});
   if (compressed && has(kFull)) {
     return Invalid("layer_types: got full attention beside compressed, which no preset covers");
   }

@@ -24,6 +24,7 @@ struct Architecture {
   int64_t hca_ratio = 128;
 };
 
-absl::StatusOr<Architecture> ReadConfig(std::string_view text);
+// The bytes of the file, however it was saved.
+absl::StatusOr<Architecture> ReadConfig(std::string_view bytes);
 
 }  // namespace kvcache::internal
