@@ -1,4 +1,5 @@
 import signal
+import subprocess
 
 import pytest
 from store_checks import (
@@ -102,6 +103,37 @@ def test_a_full_server(tmp_path):
         answers = store.put([str(i) for i in range(64)], [bytes(100_000)] * 64)
         assert (answers[0].status, answers[-1].status) == (OK, FULL)
         assert store.get(["0"], 100_000) == [Answer(OK, bytes(100_000))]
+
+
+def test_a_value_past_the_servers_limit_fails_alone(tmp_path):
+    with Valkey(tmp_path) as server:
+        store = open_store(f"valkey://{server.address}?timeout_ms=60000")
+        answers = store.put(["a", "b", "c"], [b"1", bytes((512 << 20) + 1), b"3"])
+        assert statuses(answers) == [OK, FAILED, OK]
+        assert "proto-max-bulk-len" in answers[1].error
+        assert statuses(store.exists(["a", "b", "c"])) == [OK, MISSING, OK]
+
+
+def test_exists_counts_as_a_use(tmp_path):
+    with Valkey(tmp_path, "--maxmemory-policy", "allkeys-lfu", "--lfu-log-factor", 0) as server:
+        store = open_store(f"valkey://{server.address}")
+        store.put(["asked", "idle"], [b"1", b"2"])
+        store.exists(["asked"] * 10)
+        asked, idle = (int(server.ask("object", "freq", f"kvcache:{k}")) for k in ("asked", "idle"))
+        assert asked > idle + 5
+
+
+def test_a_child_process_inherits_no_connection(tmp_path):
+    def inherited():
+        listing = subprocess.check_output(["ls", "-l", "/proc/self/fd"], close_fds=False)
+        return listing.count(b"socket:")
+
+    with valkey_cluster(tmp_path) as nodes:
+        before = inherited()
+        stores = [open_store(f"valkey://{nodes[0].address}{q}") for q in ("", "?cluster=true")]
+        for store in stores:
+            assert MISSING in statuses(store.exists([str(i) for i in range(20)]))
+        assert inherited() == before
 
 
 def test_a_cluster_with_a_password_and_tls(tmp_path):

@@ -15,6 +15,21 @@ namespace {
 // libvalkey copies a whole pipeline into one buffer.
 constexpr size_t kPipelineBytes = size_t{4} << 20;
 constexpr size_t kPipelineCommands = 1024;
+// A server hangs up on a longer value, unless its proto-max-bulk-len is raised.
+constexpr size_t kUsualValueBytes = size_t{512} << 20;
+// libvalkey's cluster client holds a command's length in an int.
+constexpr size_t kMaxValueBytes = size_t{2047} << 20;
+
+// A large value goes alone, so that a server which refuses it takes no other with it.
+size_t PipelineLength(std::span<const StoreItem> items) {
+  size_t count = 1;
+  for (size_t bytes = items[0].bytes.size(); count < std::min(items.size(), kPipelineCommands);
+       ++count) {
+    bytes += items[count].bytes.size();
+    if (bytes > kPipelineBytes) break;
+  }
+  return count;
+}
 
 // libvalkey's write to a server that has died raises SIGPIPE, which would end the host.
 class NoSigpipe {
@@ -55,11 +70,14 @@ class Valkey final : public RecordStore {
     std::unique_ptr<ValkeyClient> client = TakeClient();
     absl::Status status;
     while (!items.empty()) {
-      size_t count = 0;
-      for (size_t bytes = 0;
-           count < std::min(items.size(), kPipelineCommands) && bytes < kPipelineBytes;) {
-        bytes += items[count++].bytes.size();
+      const size_t first_bytes = op == StoreOp::kPut ? items[0].bytes.size() : 0;
+      if (first_bytes > kMaxValueBytes) {
+        Fail(items[0], KeyStatus::kFailed,
+             absl::StrCat("value: got ", first_bytes, " bytes, needs at most ", kMaxValueBytes));
+        items = items.subspan(1);
+        continue;
       }
+      const size_t count = PipelineLength(items);
       std::vector<std::string> keys(count);
       std::vector<ValkeyCommand> commands(count);
       for (size_t i = 0; i < count; ++i) {
@@ -73,6 +91,11 @@ class Valkey final : public RecordStore {
       // One time-out is enough for a call.
       if (!absl::IsDeadlineExceeded(status)) status = client->Run(commands, replies);
       for (size_t i = 0; i < count; ++i) Answer(op, replies[i].get(), status, items[i]);
+      if (first_bytes > kUsualValueBytes && items[0].status == KeyStatus::kFailed) {
+        absl::StrAppend(&items[0].error, "; a value of ", first_bytes,
+                        " bytes needs the server's proto-max-bulk-len and "
+                        "client-query-buffer-limit to be larger");
+      }
       items = items.subspan(count);
     }
     const std::scoped_lock lock(mutex_);

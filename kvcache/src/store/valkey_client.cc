@@ -1,5 +1,6 @@
 #include "store/valkey_client.h"
 
+#include <fcntl.h>
 #include <valkey/cluster.h>
 
 #include "errors.h"
@@ -25,6 +26,11 @@ ValkeyReply Own(void* reply) { return ValkeyReply(static_cast<valkeyReply*>(repl
 
 timeval TimevalOf(std::chrono::milliseconds time) {
   return {time.count() / 1000, time.count() % 1000 * 1000};
+}
+
+// Or a program that the host starts would inherit a connection that is logged in.
+void CloseOnExec(const valkeyContext* connection, int /*status*/ = VALKEY_OK) {
+  if (connection->err == 0) fcntl(connection->fd, F_SETFD, FD_CLOEXEC);
 }
 
 // libvalkey reports a time-out in several ways, so the clock tells whether a failure was one.
@@ -73,6 +79,7 @@ class ServerClient final : public ValkeyClient {
     const Attempt attempt(config_);
     context_.reset(valkeyConnectWithOptions(&options));
     if (context_ == nullptr) return attempt.Failure("out of memory");
+    CloseOnExec(context_.get());
     if (config_.tls != nullptr) config_.tls->Start(context_.get());
     if (context_->err != 0) return Disconnect(attempt.Failure(context_->errstr));
 
@@ -155,6 +162,7 @@ class ClusterClient final : public ValkeyClient {
         .username = config_.user.empty() ? nullptr : config_.user.c_str(),
         .password = config_.password.empty() ? nullptr : config_.password.c_str(),
         .select_db = config_.database,
+        .connect_callback = CloseOnExec,
         .tls = config_.tls.get(),
         .tls_init_fn = [](valkeyContext* connection, valkeyTLSContext* tls) {
           return reinterpret_cast<const ValkeyTls*>(tls)->Start(connection);
