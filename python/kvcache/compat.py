@@ -14,6 +14,19 @@ import torch
 import kvcache
 from kvcache._layout import layout_from, tiled_shape
 
+__all__ = [
+    "FP4MXBlock16KVQuantizeUtil",
+    "KVFP4QuantizeUtil",
+    "MXFP4QuantizeUtil",
+    "cp_gather_indexer_k_quant_cache",
+    "cutlass_scaled_fp4_mm",
+    "fusedQuantizeNv",
+    "fused_store_index_k_cache",
+    "indexer_k_quant_and_cache",
+    "reshape_and_cache_flash",
+    "to_blocked",
+]
+
 _layout = functools.lru_cache(maxsize=256)(layout_from)
 _PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
@@ -35,11 +48,21 @@ def fused_store_index_k_cache(
     index_k_with_scale: torch.Tensor,
     out_cache_loc: torch.Tensor,
     page_size: int = 64,
+    dcp_size: int = 1,
+    dcp_rank: int = 0,
 ) -> None:
-    """SGLang: quantizes indexer keys of [..., 128] into FP8 pages."""
+    """SGLang: quantizes indexer keys of [..., 128] into FP8 pages.
+
+    With decode context parallelism, slot `s` is slot `s // dcp_size` of rank `s % dcp_size`.
+    """
+    if not 0 <= dcp_rank < dcp_size:
+        raise ValueError(f"dcp_rank: got {dcp_rank}, needs 0 or more and under dcp_size {dcp_size}")
+    slots = out_cache_loc
+    if dcp_size > 1:
+        slots = torch.where(slots % dcp_size == dcp_rank, slots // dcp_size, -1)
     rows = key if key.dim() == 2 else key.view(-1, key.shape[-1])
     layout = _layout("fp8", rows.shape[1], 1, page_size, "NHD")
-    kvcache.store(layout, index_k_with_scale, out_cache_loc, rows)
+    kvcache.store(layout, index_k_with_scale, slots, rows)
 
 
 def indexer_k_quant_and_cache(
@@ -49,12 +72,23 @@ def indexer_k_quant_and_cache(
     quant_block_size: int,
     kv_cache_dtype: str,
 ) -> None:
-    """vLLM: the same, with power-of-two scales if `kv_cache_dtype` is "ue8m0"."""
+    """vLLM: the same, with power-of-two scales if `kv_cache_dtype` is "ue8m0" or "mxfp8".
+
+    With "mxfp8", which vLLM uses on sm_100, a scale is stored as four equal E8M0 bytes.
+    """
     dim = k.shape[-1]
     if quant_block_size != dim:
         raise ValueError(f"quant_block_size: got {quant_block_size}, needs the head size {dim}")
-    format = "fp8_pow2" if kv_cache_dtype == "ue8m0" else "fp8"
-    kvcache.store(*_indexer_pages(kv_cache, format, dim), slot_mapping, k[: len(slot_mapping)])
+    format = "fp8_pow2" if kv_cache_dtype in ("ue8m0", "mxfp8") else "fp8"
+    layout, pages = _indexer_pages(kv_cache, format, dim)
+    rows = k[: len(slot_mapping)]
+    if kv_cache_dtype != "mxfp8":
+        kvcache.store(layout, pages, slot_mapping, rows)
+        return
+    planes = kvcache.quantize(rows, format).planes
+    exponents = planes["row_scales"].view(torch.int32).bitwise_right_shift_(23)
+    exponents.mul_(0x01010101)
+    kvcache.store_quantized(layout, pages, slot_mapping, planes)
 
 
 def cp_gather_indexer_k_quant_cache(
@@ -64,7 +98,7 @@ def cp_gather_indexer_k_quant_cache(
     block_table: torch.Tensor,
     cu_seq_lens: torch.Tensor,
 ) -> None:
-    """vLLM: gathers whole sequences' codes, and their scales as [tokens, 4] bytes."""
+    """vLLM: gathers whole sequences' codes, FP8 or FP4, and their scales as [tokens, 4] bytes."""
     tokens, dim = dst_k.shape
     kvcache.gather(
         *_indexer_pages(kv_cache, "fp8", dim),
@@ -128,6 +162,9 @@ class KVFP4QuantizeUtil:
         planes = {"codes": quant_tensor.reshape(b, m * half), "block_scales": scale_factors}
         rows: torch.Tensor = kvcache.Quantized("kvfp4", planes).dequantize(dtype=dtype)
         return rows.view(b, m, 2 * half)
+
+
+FP4MXBlock16KVQuantizeUtil = KVFP4QuantizeUtil  # Its name in later releases of SGLang.
 
 
 def _as_blocks(tensor: torch.Tensor, block: int) -> torch.Tensor:
@@ -209,11 +246,12 @@ def cutlass_scaled_fp4_mm(
     block_scale_b: torch.Tensor,
     alpha: torch.Tensor,
     out_dtype: torch.dtype,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """vLLM: alpha * a @ b.T for NVFP4 codes with tiled scales."""
+    """vLLM: alpha * a @ b.T + bias for NVFP4 codes with tiled scales."""
     left, right = (
         kvcache.Quantized("nvfp4_static", {"codes": codes, "block_scales": scales}, tiled=True)
         for codes, scales in ((a, block_scale_a), (b, block_scale_b))
     )
     product: torch.Tensor = kvcache.matmul(left, right, alpha=alpha, dtype=out_dtype)
-    return product
+    return product if bias is None else product.add_(bias)

@@ -31,57 +31,82 @@ def unpack(codes):
 
 def test_signatures():
     expected = {
-        compat.fused_store_index_k_cache: "key index_k_with_scale out_cache_loc page_size",
+        compat.fused_store_index_k_cache: (
+            "key index_k_with_scale out_cache_loc page_size dcp_size dcp_rank"
+        ),
         compat.indexer_k_quant_and_cache: "k kv_cache slot_mapping quant_block_size kv_cache_dtype",
         compat.cp_gather_indexer_k_quant_cache: "kv_cache dst_k dst_scale block_table cu_seq_lens",
         compat.reshape_and_cache_flash: (
             "key value key_cache value_cache slot_mapping kv_cache_dtype k_scale v_scale"
         ),
-        compat.KVFP4QuantizeUtil.batched_dequantize: "quant_tensor scale_factors dtype",
+        compat.FP4MXBlock16KVQuantizeUtil.batched_dequantize: "quant_tensor scale_factors dtype",
         compat.MXFP4QuantizeUtil.quantize: "input block_size",
         compat.MXFP4QuantizeUtil.dequantize: "quantized_data dtype scale block_sizes",
         compat.fusedQuantizeNv: "a b global_scale",
         compat.to_blocked: "input_matrix backend",
-        compat.cutlass_scaled_fp4_mm: "a b block_scale_a block_scale_b alpha out_dtype",
+        compat.cutlass_scaled_fp4_mm: "a b block_scale_a block_scale_b alpha out_dtype bias",
     }
     for function, names in expected.items():
         assert list(inspect.signature(function).parameters) == names.split()
 
 
-@pytest.mark.parametrize("scale_format", ["ue8m0", "fp8_e4m3"])
+@pytest.mark.parametrize("scale_format", ["ue8m0", "mxfp8", "fp8_e4m3"])
 def test_indexer_store_and_gather(scale_format):
-    keys = torch.randn(72, 128).bfloat16()
+    keys = (torch.randn(72, 128) * torch.logspace(-3, 5, 72)[:, None]).bfloat16()
     slots = torch.cat([torch.arange(128, 192), torch.arange(3), torch.arange(64, 67)])
     cache = torch.zeros(3, 64, 132, dtype=torch.uint8)
     compat.indexer_k_quant_and_cache(keys, cache, slots, 128, scale_format)
     scales = (keys[:70].double().abs().amax(1, keepdim=True) / 448).float()
-    if scale_format == "ue8m0":
+    if scale_format != "fp8_e4m3":
         scales = scales.log2().ceil().exp2()
     else:
         pages = torch.zeros(3, 8448, dtype=torch.uint8)
         compat.fused_store_index_k_cache(keys[:70, None], pages, slots)
         same(pages, cache.view(3, -1))
     codes = e4m3(keys[:70] * scales.reciprocal())
-    same(
-        cache.view(3, -1)[2],
-        torch.cat([codes[:64].flatten(), scales[:64].view(torch.uint8).flatten()]),
-    )
+    scale_bytes = scales.view(torch.uint8)
+    if scale_format == "mxfp8":
+        scale_bytes = (scales.log2().round() + 127).byte().expand(-1, 4)
+    same(cache.view(3, -1)[2], torch.cat([codes[:64].flatten(), scale_bytes[:64].flatten()]))
 
     got_codes = torch.empty(70, 128, dtype=torch.float8_e4m3fn)
     got_scales = torch.empty(70, 4, dtype=torch.uint8)
     table, offsets = torch.tensor([[2, 0], [1, 0]]).int(), torch.tensor([0, 67, 70]).int()
     compat.cp_gather_indexer_k_quant_cache(cache, got_codes, got_scales, table, offsets)
     same(got_codes.view(torch.uint8), codes)
-    same(got_scales.view(torch.float32), scales)
+    same(got_scales, scale_bytes)
 
 
-@pytest.mark.parametrize("head_major", [False, True])
+def test_each_context_parallel_rank_stores_its_own_slots():
+    keys, slots = torch.randn(6, 128).bfloat16(), torch.tensor([0, 1, -1, -2, 129, 200])
+    for rank, own in enumerate([[0, -1, -1, -1, -1, 100], [-1, 0, -1, -1, 64, -1]]):
+        got, expected = torch.zeros(2, 2, 8448, dtype=torch.uint8)
+        compat.fused_store_index_k_cache(keys, got, slots, dcp_size=2, dcp_rank=rank)
+        compat.fused_store_index_k_cache(keys, expected, torch.tensor(own))
+        same(got, expected)
+    with pytest.raises(ValueError, match="dcp_rank: got 2"):
+        compat.fused_store_index_k_cache(keys, got, slots, dcp_size=2, dcp_rank=2)
+
+
+def test_gather_of_fp4_indexer_pages_that_are_padded():
+    memory = torch.randint(256, (2, 4608), dtype=torch.uint8)
+    codes, scales = (torch.empty(64, width, dtype=torch.uint8) for width in (64, 4))
+    table, offsets = torch.tensor([[1]]).int(), torch.tensor([0, 64]).int()
+    cache = memory[:, :4352].view(2, 64, 68)
+    compat.cp_gather_indexer_k_quant_cache(cache, codes, scales, table, offsets)
+    same(torch.cat([codes.flatten(), scales.flatten()]), memory[1, :4352])
+
+
+@pytest.mark.parametrize("order", ["NHD", "HND", "keys beside values"])
 @pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
-def test_reshape_and_cache_flash(head_major, cache_dtype):
+def test_reshape_and_cache_flash(order, cache_dtype):
     _, keys, values = torch.randn(5, 3, 2, 64).bfloat16().unbind(1)
     dtype = torch.bfloat16 if cache_dtype == "auto" else torch.uint8
-    memory = torch.zeros((3, 2, 2, 16, 64) if head_major else (3, 2, 16, 2, 64), dtype=dtype)
-    caches = (memory.transpose(2, 3) if head_major else memory).unbind(1)
+    caches = {
+        "NHD": torch.zeros(3, 2, 16, 2, 64, dtype=dtype).unbind(1),
+        "HND": torch.zeros(3, 2, 2, 16, 64, dtype=dtype).transpose(2, 3).unbind(1),
+        "keys beside values": torch.zeros(3, 2, 16, 128, dtype=dtype).transpose(1, 2).split(64, -1),
+    }[order]
     scales = torch.tensor(0.5), torch.tensor([0.25, 2.0])
     compat.reshape_and_cache_flash(
         keys, values, *caches, torch.tensor([17, -1, 40]), cache_dtype, *scales
@@ -144,3 +169,6 @@ def test_rotate_quantize_and_multiply():
     (a, a_scales), (b, b_scales) = operands
     product = compat.cutlass_scaled_fp4_mm(a, b, a_scales, b_scales, torch.ones(1), torch.bfloat16)
     same(product, (decoded[0].double() @ decoded[1].double().T).bfloat16())
+    bias = (1000 * torch.randn(200)).bfloat16()
+    arguments = a, b, a_scales, b_scales, torch.ones(1), torch.bfloat16
+    same(compat.cutlass_scaled_fp4_mm(*arguments, bias=bias), product + bias)
