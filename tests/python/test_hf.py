@@ -68,6 +68,20 @@ def test_assisted_decoding_drops_rejected_tokens(device, monkeypatch):
     cache.cache.audit()
 
 
+@pytest.mark.parametrize("has_drafts", [False, True])
+def test_assisted_decoding_refuses_a_cache_in_use(has_drafts):
+    ids = torch.arange(3, 13).repeat(2 if has_drafts else 1)
+    model, inputs = tiny_model(), left_padded([ids])
+    cache = PagedCache(model.config, "fp32")
+    for _ in range(2):
+        cache.reset()
+        assert generate(model, inputs, cache, prompt_lookup_num_tokens=3) == generate(model, inputs)
+        held = cache.get_seq_length()
+        with pytest.raises(ValueError, match=f"holds {held} tokens"):
+            generate(model, left_padded([random_ids(held + 5)]), cache, prompt_lookup_num_tokens=3)
+        assert cache.get_seq_length() == held
+
+
 @pytest.mark.parametrize(
     ("keys", "values", "bound"),
     [

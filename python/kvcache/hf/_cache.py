@@ -80,6 +80,7 @@ class PagedCache(transformers.Cache):
         )
         self._formats = format, value_format
         self._just_prefilled = False
+        self._recording_paused = False
         self._rows = Rows(layers, functools.partial(Pages, codings, layers, max_tokens))
         super().__init__(layers=[_Layer(self._rows, index) for index in range(layers)])
 
@@ -120,8 +121,16 @@ class PagedCache(transformers.Cache):
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         """Assisted decoding calls this, and then runs the whole prompt whatever the cache holds."""
+        # Later releases pause around a first pass that has no drafts, and call again after it.
+        resumes = self._recording_paused
+        self._recording_paused = kwargs.get("recurrent_states_to_keep") == 0
         if self._just_prefilled:
             self.reset()
+        elif (held := self.get_seq_length()) and not resumes:
+            raise ValueError(
+                f"cache: got one that holds {held} tokens, but assisted decoding would run them "
+                "again; call reset() first"
+            )
 
     def reset(self) -> None:
         """Drops all rows. Prefixes stay cached until their pages are needed."""
