@@ -18,6 +18,10 @@ def use_and_kill(folder):
         lender = master.lend(64 << 20)
         check_acts_as_a_dict(store, shortest=1)
         assert statuses(lender.exists(["a"])) == [OK]
+        assert statuses(store.put(["large"], [bytes(20 << 20)])) == [OK]
+        small = open_store(f"{master.url}?local_buffer_size={16 << 20}")
+        for answer in small.put(["b"], [bytes(20 << 20)]) + small.get(["large"], 20 << 20):
+            assert "local_buffer_size" in answer.error
         check_kill_in_mid_transfer(store, master.kill)
         with pytest.raises(ConnectionError, match="could not join"):
             open_store(master.url)

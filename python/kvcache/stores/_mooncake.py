@@ -8,8 +8,10 @@ from urllib.parse import parse_qsl
 
 from kvcache.stores._store import Answer, KeyStatus, RecordStore
 
-_NO_SPACE, _RPC_FAILED, _RPC_TIMED_OUT = -200, -900, -901  # From Mooncake's ErrorCode.
+# From Mooncake's ErrorCode.
+_NO_SPACE, _INVALID, _RPC_FAILED, _RPC_TIMED_OUT = -200, -600, -900, -901
 _STATUSES = {0: KeyStatus.OK, _NO_SPACE: KeyStatus.FULL, _RPC_TIMED_OUT: KeyStatus.TIMED_OUT}
+_NOT_DELIVERED = "the key exists, but its transfer failed or did not fit in local_buffer_size"
 _URL = re.compile(r"mooncake://([\w.-]+)(?::(\d{1,5}))?/?(?:\?(.*))?", re.IGNORECASE)
 # By Mooncake's own names. A client that lends no memory takes no record with it when it exits.
 _DEFAULTS = {
@@ -62,7 +64,8 @@ class MooncakeStore(RecordStore):
         answers: list[Answer] = []
         for key, value in zip(_named(keys), values, strict=True):
             code = self._client.upsert(key, value)
-            answers.append(_answer(code))
+            hint = f"; a value of {len(value)} bytes needs a larger local_buffer_size"
+            answers.append(_answer(code, hint if code == _INVALID and value else ""))
             if code in (_RPC_FAILED, _RPC_TIMED_OUT):  # Each further key would wait as long.
                 break
         return answers + answers[-1:] * (len(keys) - len(answers))
@@ -73,7 +76,7 @@ class MooncakeStore(RecordStore):
         # It does not say why a key gave nothing.
         empty = [key for key, value in zip(keys, values, strict=True) if value is None]
         reasons = (
-            Answer(KeyStatus.FAILED, error="the key exists, but its transfer failed")
+            Answer(KeyStatus.FAILED, error=_NOT_DELIVERED)
             if answer.status == KeyStatus.OK
             else answer
             for answer in self.exists(empty)
@@ -90,5 +93,6 @@ def _named(keys: Sequence[str]) -> list[str]:
     return [f"kvcache:{key}" for key in keys]
 
 
-def _answer(code: int) -> Answer:
-    return Answer(_STATUSES.get(code, KeyStatus.FAILED), error=f"error {code}" if code else "")
+def _answer(code: int, hint: str = "") -> Answer:
+    error = f"error {code}{hint}" if code else ""
+    return Answer(_STATUSES.get(code, KeyStatus.FAILED), error=error)
