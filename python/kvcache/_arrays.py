@@ -94,20 +94,36 @@ def output(out: Array | None, like: Array, shape: Sequence[int], dtype: Any) -> 
     return out
 
 
+def _export_torch(name: str, tensor: Array) -> tuple[Any, str]:
+    """Not by `__dlpack__`, which refuses a tensor on any GPU but the current one."""
+    torch = sys.modules["torch"]
+    no_memory = f"{name}: got a tensor with no plain memory, needs a dense one"
+    dtype = dtype_name(tensor.dtype)
+    stands_for = dtype if dtype in _STAND_INS else ""  # Older releases export no float8.
+    try:
+        if tensor.numel() and not tensor.untyped_storage().data_ptr():
+            raise TypeError(no_memory)
+        tensor = tensor.detach()
+        if stands_for:
+            tensor = tensor.view(getattr(torch, _STAND_INS[dtype]))
+        return torch.to_dlpack(tensor), stands_for
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(no_memory) from error
+
+
 def export(name: str, array: Array) -> tuple[Any, str]:
     """A DLPack capsule of an array, and the dtype that it stands for if not its own."""
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{name}: got {type(array).__name__}, needs an array")
     library = library_of(array)
-    stands_for = ""
     if library == "torch":
-        array = array.detach()
-    elif library is not None and array.dtype.name in _STAND_INS:
+        return _export_torch(name, array)
+    stands_for = ""
+    if library is not None and array.dtype.name in _STAND_INS:
         stands_for = array.dtype.name
         array = array.view(_STAND_INS[stands_for])
-    # Work goes on these libraries' own streams. Any other orders its array before the default one.
-    on_own_stream = library == "cupy" or (library == "torch" and array.is_cuda)
-    stream = _NO_SYNC if on_own_stream else None
+    # Work goes on CuPy's own stream. Any other library orders its array before the default one.
+    stream = _NO_SYNC if library == "cupy" else None
     try:
         try:
             return array.__dlpack__(stream=stream, max_version=(1, 0)), stands_for

@@ -16,6 +16,8 @@ from kvcache import _core, _launch, _layout
 from kvcache._faults import RECORDS, FaultRecord
 from kvcache._layout import PageLayout
 
+__all__: list[str] = []
+
 # The arguments of each function of the extension that it writes, beyond any clip mask.
 _OUTPUTS = {
     "store": (1,),

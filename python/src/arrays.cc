@@ -13,10 +13,19 @@ constexpr std::array<uint8_t, 8> kTypeCodes{1, 0, 0, 4, 2, 2, 10, 14};
 
 nb::object Helper(const char* name) { return nb::module_::import_("kvcache._arrays").attr(name); }
 
+// Such as a DTensor. It inherits the exchange table, which gives an address whether or not there is
+// memory behind it.
+bool OverridesTorchDispatch(nb::handle type) {
+  static PyObject* const attribute = PyUnicode_InternFromString("__torch_dispatch__");
+  const nb::object dispatch = nb::getattr(type, attribute, nb::none());
+  return !dispatch.is_none() && PyCFunction_Check(dispatch.ptr()) == 0;
+}
+
 const dlpack::ExchangeTable* ExchangeTableOf(nb::handle array) {
   static PyObject* const attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
   const nb::object capsule = nb::getattr(array.type(), attribute, nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  if (OverridesTorchDispatch(array.type())) return nullptr;
   const auto* table = static_cast<const dlpack::ExchangeTable*>(
       PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   while (table != nullptr && table->major != 1) table = table->older;
