@@ -91,4 +91,5 @@ foreach(format dsv41_fp8 dsv41_fp4)
   kvcache_add_command_test("replay ${format}" "hit rate +0.44.*exit 0" replay ${trace} --pages 24 --format ${format} --eviction lru)
 endforeach()
 
+add_subdirectory(fuzz)
 add_subdirectory(stores)

@@ -11,9 +11,3 @@ target_include_directories(store_tests PRIVATE ..)
 target_link_libraries(store_tests PRIVATE Catch2::Catch2WithMain kvcache_readers absl::str_format)
 target_compile_definitions(store_tests PRIVATE ${definitions} KVCACHE_SHARED_DIR="")
 set_target_properties(store_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-
-# scripts/fuzz links the fuzzer, with clang. This gives the target flags to be linted with.
-add_library(fuzz_target OBJECT EXCLUDE_FROM_ALL fuzz_target.cc)
-kvcache_configure(fuzz_target)
-target_include_directories(fuzz_target PRIVATE ${PROJECT_SOURCE_DIR}/kvcache/src)
-target_link_libraries(fuzz_target PRIVATE kvcache::kvcache)

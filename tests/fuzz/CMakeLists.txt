@@ -1,0 +1,6 @@
+# scripts/fuzz links these, with clang. This gives them flags to be linted with.
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL ${sources})
+kvcache_configure(fuzz_targets)
+target_include_directories(fuzz_targets PRIVATE ${PROJECT_SOURCE_DIR}/kvcache/src)
+target_link_libraries(fuzz_targets PRIVATE kvcache_readers)
