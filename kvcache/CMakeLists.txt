@@ -63,13 +63,15 @@ target_compile_features(kvcache INTERFACE cxx_std_20)
 foreach(module quant allocator kvcache)
   target_include_directories(kvcache INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${module}/include>)
 endforeach()
+configure_file(exports.map.in exports.map @ONLY)
 target_link_options(kvcache PRIVATE
-  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--as-needed)
+  LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map LINKER:--as-needed)
 set_target_properties(kvcache PROPERTIES
-  LINKER_LANGUAGE CXX LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  LINKER_LANGUAGE CXX LINK_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
 # A wheel cannot hold the symbolic links of a versioned library.
 if(NOT KVCACHE_BUILD_PYTHON)
-  set_target_properties(kvcache PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+  # The C ABI only grows, so every release has the same SONAME.
+  set_target_properties(kvcache PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 endif()
 
 add_subdirectory(src/store)
