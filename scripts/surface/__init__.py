@@ -1,0 +1,1 @@
+"""Reads the public surface, and holds it to the record in surface/."""

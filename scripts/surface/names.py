@@ -1,0 +1,22 @@
+"""The names that the library takes or gives as strings."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import kvcache
+from kvcache import stores
+
+
+def read() -> Iterator[str]:
+    yield from (f"{name}: format" for name in kvcache.FORMATS)
+    cache = kvcache.Cache(kvcache.PageLayout("fp8", dim=16), num_pages=1, device="cpu")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        stores.StoreTier(cache, Path(folder).as_uri(), stores.RecordOrigin("model")) as tier,
+    ):
+        text = cache.prometheus() + tier.prometheus()
+    for line in text.splitlines():
+        if line.startswith("# TYPE "):
+            name, kind = line.split()[2:]
+            yield f"{name}: {kind}"
