@@ -1,6 +1,6 @@
 """SGLang's and vLLM's cache functions, with their signatures, on kvcache's kernels. Needs PyTorch.
 
-docs/python.md lists where the results differ from theirs.
+docs/compat.md lists where the results differ from theirs.
 """
 
 from __future__ import annotations

@@ -45,7 +45,7 @@ class KVCACHE_API RecordStore {
   virtual std::string Name() const = 0;
 };
 
-// file:///PATH or valkey[s]://[USER:PASSWORD@]HOST[:PORT][/DB], with the options in docs/stores.md.
+// file:///PATH or valkey[s]://[USER:PASSWORD@]HOST[:PORT][/DB], with the options in docs/tiers.md.
 // A server is not contacted until the first call. No error repeats the URL.
 KVCACHE_API absl::StatusOr<std::shared_ptr<RecordStore>> OpenStore(std::string_view url);
 

@@ -1,4 +1,4 @@
-"""Prefixes that outlive a process or are shared between machines. See docs/stores.md."""
+"""Prefixes that outlive a process or are shared between machines. See docs/tiers.md."""
 
 from kvcache.stores._mooncake import MooncakeStore
 from kvcache.stores._native import RECORD_HEADER_BYTES, has_valkey

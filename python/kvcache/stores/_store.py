@@ -79,7 +79,7 @@ class _BuiltIn(RecordStore):
 def open_store(url: str) -> RecordStore:
     """Opens file:///PATH, valkey[s]://[USER:PASSWORD@]HOST[:PORT][/DB] or mooncake://HOST[:PORT].
 
-    docs/stores.md has the options. No error repeats the URL.
+    docs/tiers.md has the options. No error repeats the URL.
     """
     _arrays.expect("url", url, (str,), "a str")
     if url.strip().lower().startswith("mooncake://"):
