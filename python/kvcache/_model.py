@@ -88,7 +88,7 @@ class Model:
     def from_config(cls, config: Any, **options: Unpack[ModelOptions]) -> Model:
         """From a Transformers config, its dict, or the path of a config.json or its folder."""
         if isinstance(config, str | os.PathLike):
-            return cls(_make(False, _read(Path(config)), options))
+            return cls(_from_file(Path(config), options))
         values = config.to_dict() if hasattr(config, "to_dict") else config
         _arrays.expect("config", values, (Mapping,), "a config, a dict or a path")
         return cls(
@@ -139,9 +139,12 @@ def _make(preset: bool, text: bytes, options: ModelOptions) -> _core.Model:
     return _core.Model(preset, text, formats, state_dtype, options.get("tensor_parallel", 1))
 
 
-def _read(path: Path) -> bytes:
+def _from_file(path: Path, options: ModelOptions) -> _core.Model:
     with (path / "config.json" if path.is_dir() else path).open("rb") as file:
         data = file.read(_core.MAX_CONFIG_BYTES + 1)
     if len(data) > _core.MAX_CONFIG_BYTES:
         raise ValueError(f"{path}: got a file of over {_core.MAX_CONFIG_BYTES} bytes")
-    return data.decode(json.detect_encoding(data), "replace").encode()
+    try:
+        return _make(False, data, options)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

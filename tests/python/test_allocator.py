@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import numpy as np
@@ -198,6 +199,13 @@ def test_a_model_from_a_saved_config(tmp_path, encoding):
     assert model.fit("1 MiB") == capacity
     assert capacity.bytes_per_token == 2 * 2 * (36 + 22)
     assert kvcache.Cache(capacity.groups).free_pages() * 64 == capacity.tokens == 4480
+
+
+def test_a_wrong_kind_of_config_is_named_with_its_path(tmp_path):
+    path = tmp_path / "config.json"
+    path.write_bytes(gzip.compress(json.dumps(CONFIG).encode()))
+    with pytest.raises(ValueError, match=r"config\.json: .*gzip"):
+        kvcache.Model.from_config(path)
 
 
 def test_a_preset():
