@@ -1,11 +1,17 @@
 kvcache_add_module(kvcache_paged
   SOURCES
+    src/byte_size.cc
     src/c_api/allocators.cc
     src/c_api/caches.cc
     src/c_api/convert.cc
-    src/c_api/handles.cc
+    src/c_api/fault_records.cc
+    src/c_api/layouts.cc
+    src/c_api/library.cc
     src/c_api/models.cc
     src/c_api/operations.cc
+    src/c_api/record_stores.cc
+    src/c_api/records.cc
+    src/c_api/store_tiers.cc
     src/cache/batch_tensors.cc
     src/cache/cache.cc
     src/cache/event.cc
@@ -32,12 +38,12 @@ kvcache_add_module(kvcache_paged
     src/paged/whole_pages.cu)
 # The paged kernels are quant's row kernels with another locator.
 target_include_directories(kvcache_paged PRIVATE ../quant/src)
-target_link_libraries(kvcache_paged PUBLIC kvcache_quant kvcache_allocator PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(kvcache_paged PUBLIC kvcache_quant kvcache_allocator PRIVATE kvcache_input)
 if(KVCACHE_HAS_CUDA)  # For NVTX, which is only headers.
   target_include_directories(kvcache_paged SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 
-set_property(SOURCE src/c_api/handles.cc PROPERTY COMPILE_DEFINITIONS KVCACHE_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE src/c_api/library.cc PROPERTY COMPILE_DEFINITIONS KVCACHE_VERSION="${PROJECT_VERSION}")
 
 # spdlog and fmt are compiled in and hidden, so that a host's own copies are never touched.
 get_target_property(spdlog_includes spdlog::spdlog_header_only INTERFACE_INCLUDE_DIRECTORIES)
@@ -52,19 +58,21 @@ add_library(kvcache::kvcache ALIAS kvcache)
 kvcache_configure(kvcache)
 target_link_libraries(kvcache
   PUBLIC absl::status absl::statusor
-  PRIVATE kvcache_quant kvcache_allocator kvcache_paged)
+  PRIVATE kvcache_quant kvcache_allocator kvcache_input kvcache_paged)
 target_compile_features(kvcache INTERFACE cxx_std_20)
 foreach(module quant allocator kvcache)
   target_include_directories(kvcache INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${module}/include>)
 endforeach()
+configure_file(exports.map.in exports.map @ONLY)
 target_link_options(kvcache PRIVATE
-  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--as-needed
+  LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map LINKER:--as-needed
   LINKER:-Bsymbolic-functions)  # Its calls to itself skip the PLT, and never reach another copy.
 set_target_properties(kvcache PROPERTIES
-  LINKER_LANGUAGE CXX LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  LINKER_LANGUAGE CXX LINK_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
 # A wheel cannot hold the symbolic links of a versioned library.
 if(NOT KVCACHE_BUILD_PYTHON)
-  set_target_properties(kvcache PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+  # The C ABI only grows, so every release has the same SONAME.
+  set_target_properties(kvcache PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 endif()
 
 add_subdirectory(src/store)
