@@ -66,6 +66,13 @@ TEST_CASE("A config.json gives the groups", "[model]") {
           "\xEF\xBB\xBF{\"text_config\":\r\n {\"n_layer\": 2, \"n_head\": 1, \"n_embd\": 32}}")) ==
       "kv 2x1x32 fp8");
 
+  const std::string indexed =
+      R"({"n_layer": 1, "n_head": 1, "n_embd": 64, "layer_types": ["indexed_attention"])";
+  CHECK(
+      Outline(Model::FromConfig(
+          indexed + R"(, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128})")) ==
+      "kv 1x1x576 mla_fp8, indexer 1x1x128 fp8_pow2");
+  Refused(Model::FromConfig(indexed + "}"), R"(got "indexed_attention")");
   Refused(Model::FromConfig("{\n,"), "line 2");
   Refused(Model::FromConfig("[]"), "needs an object");
   Refused(Model::FromConfig("{}"), "num_hidden_layers: got nothing");
@@ -81,6 +88,7 @@ TEST_CASE("Other families' words for heads and layers are understood or refused"
   const auto [more, outline] = GENERATE(table<std::string, std::string>({
       {R"("n_kv_heads": 2)", "kv 6x2x64 fp8"},
       {R"("n_head_kv": 2)", "kv 6x2x64 fp8"},
+      {R"("num_attention_groups": 2)", "kv 6x2x64 fp8"},
       {R"("attn_config": {"kv_n_heads": 2})", "kv 6x2x64 fp8"},
       {R"("multi_query_attention": true, "multi_query_group_num": 2, "kv_channels": 128)",
        "kv 6x2x128 fp8"},

@@ -73,7 +73,8 @@ absl::Status RefuseOtherState(const Json& config) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<LayerKind> KindNamed(const Json& name) {
+absl::StatusOr<LayerKind> KindNamed(const Json& config, const Json& name) {
+  if (name == "indexed_attention" && Find(config, "kv_lora_rank") != nullptr) return kFull;
   if (name == "full_attention" || name == "attention" || name == "deepseek_sparse_attention")
     return kFull;
   if (name == "sliding_attention" || name == "chunked_attention") return kSliding;
@@ -132,7 +133,7 @@ absl::StatusOr<std::vector<LayerKind>> LayersOf(const Json& config) {
   std::vector<LayerKind> layers(count);
   for (int64_t layer = 0; layer < count; ++layer) {
     KVCACHE_ASSIGN_OR_RETURN(layers[layer], list == nullptr ? KindByPattern(config, layer)
-                                            : named         ? KindNamed((*list)[layer])
+                                            : named         ? KindNamed(config, (*list)[layer])
                                                             : KindOfRatio((*list)[layer]));
   }
   return layers;
@@ -148,7 +149,10 @@ absl::StatusOr<int64_t> KeyHeadsOf(const Json& config, int64_t queries) {
   if (attention != nullptr && Find(*attention, "kv_n_heads") != nullptr) {
     return Size(*attention, {"kv_n_heads"});
   }
-  return Size(config, {"num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_head_kv"}, queries);
+  return Size(
+      config,
+      {"num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_head_kv", "num_attention_groups"},
+      queries);
 }
 
 absl::StatusOr<int64_t> HeadDimOf(const Json& config, int64_t queries) {
