@@ -20,7 +20,7 @@ kvcache_add_module(kvcache_quant
 
 if(KVCACHE_HAS_CUDA)
   target_sources(kvcache_quant PRIVATE src/cuda/runtime.cc)
-  target_link_libraries(kvcache_quant PRIVATE CUDA::cudart_static)
+  target_link_libraries(kvcache_quant PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 else()
   target_sources(kvcache_quant PRIVATE src/cuda/no_runtime.cc)
 endif()

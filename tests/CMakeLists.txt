@@ -56,7 +56,7 @@ target_compile_definitions(kvcache_tests PRIVATE KVCACHE_SHARED_DIR="${PROJECT_S
 target_compile_options(kvcache_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
 if(KVCACHE_HAS_CUDA)
   target_sources(kvcache_tests PRIVATE kvcache/stream_test.cc support/kernels.cu)
-  target_link_libraries(kvcache_tests PRIVATE CUDA::cudart_static)
+  target_link_libraries(kvcache_tests PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()
 
 # The output that must match ends with "exit" and the status.

@@ -1,4 +1,5 @@
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 
 #include <thread>
 
@@ -140,6 +141,41 @@ TEST_CASE("One compressor graph serves every step, though its indices change jus
   CHECK(RelativeError(Download<float>(entries.pages.view().Slice(0, 0, 3)), model.Entries(inputs)) <
         1e-5);
   CHECK(Download(entries.pages.view().Select(0, 3)) == Bytes(256, 0xFF));
+}
+
+TEST_CASE("A thread that had no context is left with none", "[stream][gpu]") {
+  const Device device = Gpu();
+  const auto get_context = reinterpret_cast<int (*)(void**)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuCtxGetCurrent"));
+  absl::Status status;
+  void* context = &status;
+  std::jthread([&] {
+    status = [&]() -> absl::Status {
+      KVCACHE_ASSIGN_OR_RETURN(
+          Cache cache,
+          Cache::Create({.groups = {{.keys = {kFp8, 16}, .num_pages = 1}}, .device = device}));
+      KVCACHE_ASSIGN_OR_RETURN(const SequenceId sequence, cache.AddSequence());
+      KVCACHE_ASSIGN_OR_RETURN(const Batch batch, cache.Reserve({{sequence, 1}}));
+      return cache.Commit(batch.step);
+    }();
+    get_context(&context);
+  }).join();
+  Must(status);
+  CHECK(context == nullptr);
+}
+
+TEST_CASE("Destroying a cache does not end someone's capture", "[stream][gpu]") {
+  const Device device = Gpu();
+  const ModelPages model({kFp8, 128}, 1, device);
+  const Tensor ids = UploadIndices({0}, device);
+  std::optional<Cache> dead = Must(Cache::Create(
+      {.groups = {{.keys = {kFp8, 16}, .num_pages = 1, .host_pages = 1}}, .device = device}));
+  SideStream side;
+  const std::vector<bool> kernels = side.Capture([&] {
+    dead.reset();
+    Must(ClearPages(model.layout, model.pages, ids, {side.stream}));
+  });
+  CHECK(kernels == std::vector{true});
 }
 
 TEST_CASE("Kernels can be launched from any thread", "[stream][gpu]") {

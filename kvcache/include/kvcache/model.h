@@ -57,7 +57,7 @@ class KVCACHE_API Model {
   // case. "deepseek-" may be left out. Any other name is kNotFound.
   static absl::StatusOr<Model> Preset(std::string_view name, const ModelOptions& options = {});
 
-  // The UTF-8 text of a Hugging Face config.json.
+  // The bytes of a Hugging Face config.json, in UTF-8 or UTF-16.
   static absl::StatusOr<Model> FromConfig(std::string_view json, const ModelOptions& options = {});
 
   const std::vector<ModelGroup>& groups() const { return groups_; }

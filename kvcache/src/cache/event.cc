@@ -6,30 +6,34 @@ namespace kvcache::internal {
 
 absl::StatusOr<Event> Event::Create(Device device) {
   Event made;
-  made.device_ = device;
   if (!device.is_cuda()) return made;
   KVCACHE_ASSIGN_OR_RETURN(cuda::Event event, cuda::OnDevice(device, cuda::CreateEvent));
-  made.event_.reset(event);
+  made.event_ = {event, {device}};
   return made;
+}
+
+void Event::Destroy::operator()(cuda::Event event) const {
+  cuda::OnDevice(device, [&] { return cuda::DestroyEvent(event); }).IgnoreError();
 }
 
 absl::Status Event::Record(Stream stream) const {
   if (event_ == nullptr) return absl::OkStatus();
-  return cuda::OnDevice(device_, [&] { return cuda::Record(event_.get(), stream); });
+  return cuda::OnDevice(device(), [&] { return cuda::Record(event_.get(), stream); });
 }
 
 absl::Status Event::Wait() const {
-  return event_ == nullptr ? absl::OkStatus() : cuda::Wait(event_.get());
+  if (event_ == nullptr) return absl::OkStatus();
+  return cuda::OnDevice(device(), [&] { return cuda::Wait(event_.get()); });
 }
 
 absl::Status Event::HoldBack(Stream stream) const {
   if (event_ == nullptr) return absl::OkStatus();
-  return cuda::OnDevice(device_, [&] { return cuda::Wait(event_.get(), stream); });
+  return cuda::OnDevice(device(), [&] { return cuda::Wait(event_.get(), stream); });
 }
 
 absl::StatusOr<bool> Event::IsDone() const {
   if (event_ == nullptr) return true;
-  return cuda::IsDone(event_.get());
+  return cuda::OnDevice(device(), [&] { return cuda::IsDone(event_.get()); });
 }
 
 absl::Status RefuseCapture(Device device, Stream stream, const char* call) {

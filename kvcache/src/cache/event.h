@@ -19,10 +19,12 @@ class Event {
 
  private:
   struct Destroy {
-    void operator()(cuda::Event event) const { cuda::DestroyEvent(event).IgnoreError(); }
+    Device device;
+    void operator()(cuda::Event event) const;
   };
 
-  Device device_;
+  Device device() const { return event_.get_deleter().device; }
+
   std::unique_ptr<CUevent_st, Destroy> event_;
 };
 

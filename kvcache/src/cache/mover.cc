@@ -56,7 +56,7 @@ absl::StatusOr<std::unique_ptr<Mover>> Mover::Create(const CacheConfig& config,
 Mover::~Mover() {
   if (stream_ == nullptr) return;
   Synchronize(device_, stream_).IgnoreError();
-  cuda::DestroyStream(stream_).IgnoreError();
+  cuda::OnDevice(device_, [&] { return cuda::DestroyStream(stream_); }).IgnoreError();
 }
 
 absl::Status Mover::Start() {

@@ -11,9 +11,9 @@ namespace kvcache::cuda {
 
 inline constexpr unsigned kFullWarp = 0xFFFFFFFF;
 
-// Every kernel calls this before it touches global memory. From sm_90 a kernel is launched while
-// the one before it still runs, and waits here for its results. Releasing the next kernel only
-// afterwards keeps that one from overlapping anything but this one.
+// Every kernel calls this before any store, and any load but a guess. From sm_90 a kernel is
+// launched while the one before it still runs, and waits here for its results. Releasing the next
+// kernel only afterwards keeps that one from overlapping anything but this one.
 __device__ __forceinline__ void AwaitPreviousKernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -24,13 +24,14 @@ __device__ __forceinline__ void AwaitPreviousKernel() {
 // For a kernel that only its thread count limits. It steers speed alone, so an error is left for
 // the launch to report.
 inline uint32_t BlocksInWave(uint32_t threads) {
-  constexpr uint32_t kThreadsPerMultiprocessor = 2048;
   int device = 0;
   int multiprocessors = 1;
+  int resident_threads = 2048;
   if (cudaGetDevice(&device) == cudaSuccess) {
     cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
+    cudaDeviceGetAttribute(&resident_threads, cudaDevAttrMaxThreadsPerMultiProcessor, device);
   }
-  return multiprocessors * (kThreadsPerMultiprocessor / threads);
+  return multiprocessors * (resident_threads / threads);
 }
 
 // Whether this device's build of the kernel has the wait above, and clusters. A new card that runs

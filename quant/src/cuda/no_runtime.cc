@@ -13,7 +13,8 @@ absl::Status NoCuda() {
 int DeviceCount() { return 0; }
 absl::StatusOr<std::string> ProductName(int) { return NoCuda(); }
 absl::Status ToStatus(int) { return NoCuda(); }
-absl::StatusOr<int> ExchangeDevice(int) { return NoCuda(); }
+absl::StatusOr<Entered> Enter(int) { return NoCuda(); }
+absl::Status Leave(const Entered&) { return NoCuda(); }
 absl::StatusOr<void*> Allocate(size_t, bool) { return NoCuda(); }
 absl::Status Free(void*, bool) { return NoCuda(); }
 absl::Status Copy(void*, const void*, size_t, Stream) { return NoCuda(); }

@@ -1,10 +1,44 @@
 #include "cuda/runtime.h"
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 
 #include "errors.h"
 
 namespace kvcache::cuda {
+namespace {
+
+// The runtime has no word for contexts, and linking the driver would keep the library from loading
+// without one.
+struct Driver {
+  void* library = dlopen("libcuda.so.1", RTLD_LAZY);
+  decltype(&cuCtxGetCurrent) get_context = Find<decltype(get_context)>("cuCtxGetCurrent");
+  decltype(&cuCtxSetCurrent) set_context = Find<decltype(set_context)>("cuCtxSetCurrent");
+
+  template <class Function>
+  Function Find(const char* name) const {
+    return library != nullptr ? reinterpret_cast<Function>(dlsym(library, name)) : nullptr;
+  }
+};
+
+const Driver& TheDriver() {
+  static const Driver driver;
+  return driver;
+}
+
+// While any thread captures a graph in the default mode, CUDA refuses to wait or free, and ends
+// that capture. A destructor cannot know of it, and touches nothing that the graph does.
+template <class Call>
+cudaError_t BesideCapture(const Call& call) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cudaError_t result = call();
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return result;
+}
+
+}  // namespace
 
 absl::Status ToStatus(int error) {
   const auto code = static_cast<cudaError_t>(error);
@@ -31,11 +65,23 @@ absl::StatusOr<std::string> ProductName(int index) {
   return properties.name;
 }
 
-absl::StatusOr<int> ExchangeDevice(int index) {
-  int previous = 0;
-  KVCACHE_RETURN_IF_ERROR(ToStatus(cudaGetDevice(&previous)));
-  if (previous != index) KVCACHE_RETURN_IF_ERROR(ToStatus(cudaSetDevice(index)));
-  return previous;
+absl::StatusOr<Entered> Enter(int index) {
+  int current = 0;
+  KVCACHE_RETURN_IF_ERROR(ToStatus(cudaGetDevice(&current)));
+  const Driver& driver = TheDriver();
+  Entered entered;
+  if (driver.get_context == nullptr || driver.set_context == nullptr ||
+      driver.get_context(&entered.context) != CUDA_SUCCESS) {
+    return absl::InternalError("CUDA: the driver did not give the thread's context");
+  }
+  entered.switched = current != index || entered.context == nullptr;
+  if (entered.switched) KVCACHE_RETURN_IF_ERROR(ToStatus(cudaSetDevice(index)));
+  return entered;
+}
+
+absl::Status Leave(const Entered& entered) {
+  if (TheDriver().set_context(entered.context) == CUDA_SUCCESS) return absl::OkStatus();
+  return absl::InternalError("CUDA: the driver did not restore the thread's context");
 }
 
 absl::StatusOr<void*> Allocate(size_t bytes, bool pinned) {
@@ -46,7 +92,7 @@ absl::StatusOr<void*> Allocate(size_t bytes, bool pinned) {
 }
 
 absl::Status Free(void* memory, bool pinned) {
-  return ToStatus(pinned ? cudaFreeHost(memory) : cudaFree(memory));
+  return ToStatus(BesideCapture([&] { return pinned ? cudaFreeHost(memory) : cudaFree(memory); }));
 }
 
 absl::Status Copy(void* to, const void* from, size_t bytes, Stream stream) {
@@ -57,7 +103,9 @@ absl::Status Fill(void* memory, int byte, size_t bytes, Stream stream) {
   return ToStatus(cudaMemsetAsync(memory, byte, bytes, stream));
 }
 
-absl::Status Synchronize(Stream stream) { return ToStatus(cudaStreamSynchronize(stream)); }
+absl::Status Synchronize(Stream stream) {
+  return ToStatus(BesideCapture([&] { return cudaStreamSynchronize(stream); }));
+}
 
 absl::StatusOr<bool> IsCapturing(Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
@@ -73,13 +121,15 @@ absl::StatusOr<Event> CreateEvent() {
 
 absl::Status DestroyEvent(Event event) { return ToStatus(cudaEventDestroy(event)); }
 absl::Status Record(Event event, Stream stream) { return ToStatus(cudaEventRecord(event, stream)); }
-absl::Status Wait(Event event) { return ToStatus(cudaEventSynchronize(event)); }
+absl::Status Wait(Event event) {
+  return ToStatus(BesideCapture([&] { return cudaEventSynchronize(event); }));
+}
 absl::Status Wait(Event event, Stream stream) {
   return ToStatus(cudaStreamWaitEvent(stream, event));
 }
 
 absl::StatusOr<bool> IsDone(Event event) {
-  const cudaError_t state = cudaEventQuery(event);
+  const cudaError_t state = BesideCapture([&] { return cudaEventQuery(event); });
   if (state != cudaErrorNotReady) KVCACHE_RETURN_IF_ERROR(ToStatus(state));
   return state == cudaSuccess;
 }

@@ -9,6 +9,7 @@
 #include "kvcache/quant/status_macros.h"
 #include "kvcache/quant/tensor.h"
 
+struct CUctx_st;
 struct CUevent_st;
 
 namespace kvcache::cuda {
@@ -21,8 +22,14 @@ absl::StatusOr<std::string> ProductName(int index);
 // `error` is a cudaError_t.
 absl::Status ToStatus(int error);
 
-// Makes `index` current, and returns the device that was.
-absl::StatusOr<int> ExchangeDevice(int index);
+// What the thread had before Enter. Putting back a context, and not a device's index, makes none on
+// a GPU that the caller never used.
+struct Entered {
+  bool switched = false;
+  CUctx_st* context = nullptr;
+};
+absl::StatusOr<Entered> Enter(int index);
+absl::Status Leave(const Entered& entered);
 
 // These act on the current device.
 absl::StatusOr<void*> Allocate(size_t bytes, bool pinned);
@@ -45,9 +52,9 @@ absl::StatusOr<bool> IsPinned(const void* memory);
 // Runs `work` with `device` current, and then restores the caller's.
 template <class Work>
 auto OnDevice(Device device, const Work& work) -> decltype(work()) {
-  KVCACHE_ASSIGN_OR_RETURN(const int previous, ExchangeDevice(device.cuda_index));
+  KVCACHE_ASSIGN_OR_RETURN(const Entered entered, Enter(device.cuda_index));
   auto result = work();
-  if (previous != device.cuda_index) KVCACHE_RETURN_IF_ERROR(ExchangeDevice(previous).status());
+  if (entered.switched) KVCACHE_RETURN_IF_ERROR(Leave(entered));
   return result;
 }
 
@@ -58,7 +65,7 @@ absl::Status Run(Device device, [[maybe_unused]] const Enqueue& enqueue) {
 #if KVCACHE_HAS_CUDA
   return OnDevice(device, [&] { return ToStatus(enqueue()); });
 #else
-  return ExchangeDevice(device.cuda_index).status();
+  return Enter(device.cuda_index).status();
 #endif
 }
 
