@@ -27,9 +27,11 @@ TEST_CASE("Pages cost their stated bytes", "[layout]") {
       {{kDsv4Fp8, 512, 1, 2}, 584, 1728},
       {{kDsv4Nvfp4}, 384, 24576},
       {{kDsv41Fp8}, 528, 33792},
-      {{kDsv41Fp8, 512, 1, 2}, 528, 1536},
+      {{kDsv41Fp8, 512, 1, 2}, 528, 1056},
+      {{kDsv41Fp8Split, 512, 1, 2}, 528, 1536},
       {{kDsv41Fp4}, 288, 18432},
-      {{kDsv41Fp4, 512, 1, 2}, 288, 768},
+      {{kDsv41Fp4, 512, 1, 2}, 288, 576},
+      {{kDsv41Fp4Split, 512, 1, 2}, 288, 768},
   }));
   const PageLayout layout = Must(PageLayout::Create(spec));
   CHECK(layout.bytes_per_token() == token_bytes);
@@ -47,6 +49,19 @@ TEST_CASE("The fp8 page at width 128 is DeepSeek's indexer page", "[layout]") {
       nlohmann::json::parse(
           R"({"name": "row_scales", "dtype": "float32", "offset": 8192, "shape": [64, 1], "strides": [1, 1]})"));
   CHECK(json["fingerprint"] == "ecebd82b003dfc3f");
+}
+
+TEST_CASE("DeepSeek-V4.1's scales follow each row, or the page's codes if it is split",
+          "[layout]") {
+  const auto [format, codes, scales] = GENERATE(table<Format, int64_t, int64_t>({
+      {kDsv41Fp8, 2640, 3152},
+      {kDsv41Fp4, 1440, 1696},
+      {kDsv41Fp8Split, 2560, 32848},
+      {kDsv41Fp4Split, 1280, 16544},
+  }));
+  const PageLayout layout = Must(PageLayout::Create({format}));
+  CHECK(Must(layout.OffsetOf(5)) == codes);
+  CHECK(Must(layout.OffsetOf(5, 0, PlaneKind::kBlockScales)) == scales);
 }
 
 TEST_CASE("Plane views, offsets and the device view agree", "[layout]") {

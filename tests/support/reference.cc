@@ -62,10 +62,16 @@ void Append(std::vector<uint8_t>& plane, T value) {
   }
 }
 
+// The format whose rows have the same bytes.
+Format Unsplit(Format format) {
+  if (format == kDsv41Fp8Split) return kDsv41Fp8;
+  return format == kDsv41Fp4Split ? kDsv41Fp4 : format;
+}
+
 class Encoder {
  public:
   Encoder(Format format, const ReferenceOptions& options, ReferenceRows& out)
-      : format_(format), options_(options), out_(out) {}
+      : format_(Unsplit(format)), options_(options), out_(out) {}
 
   void Row(std::vector<float> row) {
     if (format_ == kBf16 || format_ == kFp16 || format_ == kFp32) return Unscaled(row, kCodes);
@@ -250,7 +256,8 @@ void Place(const LayoutSpec& spec, int64_t page_bytes, int64_t slot, int64_t hea
     std::ranges::copy(bytes, pages.begin() + start + index * std::ssize(bytes));
     start += rows * spec.heads * std::ssize(bytes);
   };
-  if (spec.format == kMlaFp8) return put({kCodes, kBlockScales, kTail});
+  if (spec.format == kMlaFp8 || spec.format == kDsv41Fp8 || spec.format == kDsv41Fp4)
+    return put({kCodes, kBlockScales, kTail});
   put({kCodes, kTail});
   put({kBlockScales});
   start = (start + 3) / 4 * 4;

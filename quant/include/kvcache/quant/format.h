@@ -15,7 +15,7 @@ namespace kvcache {
 struct Packing {
   int dim = 0;   // The only width it takes, or 0 for any.
   int tail = 0;  // Last values of a row that stay bf16, stored right after the row's codes.
-  // Block scales sit between codes and tail. If not, their plane has zeros for the tail's blocks.
+  // Block scales follow each row's codes. If not, their plane has zeros for the tail's blocks.
   bool inline_scales = false;
   int page_multiple = 16;  // A page's size is rounded up to this.
 };
@@ -23,22 +23,24 @@ struct Packing {
 // The one list of formats: enumerator, name, codec, packing. Append only: the order is ABI.
 // clang-format off
 #define KVCACHE_FORMATS(X)                                                            \
-  X(kFp8,          "fp8",           Fp8,          Packing())                          \
-  X(kFp8Pow2,      "fp8_pow2",      Fp8Pow2,      Packing())                          \
-  X(kFp8Static,    "fp8_static",    Fp8Static,    Packing())                          \
-  X(kBf16,         "bf16",          Bf16,         Packing())                          \
-  X(kFp16,         "fp16",          Fp16,         Packing())                          \
-  X(kFp32,         "fp32",          Fp32,         Packing())                          \
-  X(kNvfp4,        "nvfp4",         Nvfp4,        Packing())                          \
-  X(kNvfp4Static,  "nvfp4_static",  Nvfp4Static,  Packing())                          \
-  X(kNvfp4Refined, "nvfp4_refined", Nvfp4Refined, Packing())                          \
-  X(kMxfp4,        "mxfp4",         Mxfp4,        Packing())                          \
-  X(kKvfp4,        "kvfp4",         Kvfp4,        Packing())                          \
-  X(kMlaFp8,       "mla_fp8",       Fp8Mla,       (Packing{576, 64, true}))           \
-  X(kDsv4Fp8,      "dsv4_fp8",      Fp8Dsv4,      (Packing{512, 64, false, 576}))     \
-  X(kDsv4Nvfp4,    "dsv4_nvfp4",    Nvfp4Dsv4,    (Packing{512, 64}))                 \
-  X(kDsv41Fp8,     "dsv41_fp8",     Fp8Dsv41,     (Packing{512, 0, false, 512}))      \
-  X(kDsv41Fp4,     "dsv41_fp4",     Fp4Dsv41,     (Packing{512, 0, false, 256}))
+  X(kFp8,           "fp8",             Fp8,          Packing())                       \
+  X(kFp8Pow2,       "fp8_pow2",        Fp8Pow2,      Packing())                       \
+  X(kFp8Static,     "fp8_static",      Fp8Static,    Packing())                       \
+  X(kBf16,          "bf16",            Bf16,         Packing())                       \
+  X(kFp16,          "fp16",            Fp16,         Packing())                       \
+  X(kFp32,          "fp32",            Fp32,         Packing())                       \
+  X(kNvfp4,         "nvfp4",           Nvfp4,        Packing())                       \
+  X(kNvfp4Static,   "nvfp4_static",    Nvfp4Static,  Packing())                       \
+  X(kNvfp4Refined,  "nvfp4_refined",   Nvfp4Refined, Packing())                       \
+  X(kMxfp4,         "mxfp4",           Mxfp4,        Packing())                       \
+  X(kKvfp4,         "kvfp4",           Kvfp4,        Packing())                       \
+  X(kMlaFp8,        "mla_fp8",         Fp8Mla,       (Packing{576, 64, true}))        \
+  X(kDsv4Fp8,       "dsv4_fp8",        Fp8Dsv4,      (Packing{512, 64, false, 576}))  \
+  X(kDsv4Nvfp4,     "dsv4_nvfp4",      Nvfp4Dsv4,    (Packing{512, 64}))              \
+  X(kDsv41Fp8,      "dsv41_fp8",       Fp8Dsv41,     (Packing{512, 0, true}))         \
+  X(kDsv41Fp4,      "dsv41_fp4",       Fp4Dsv41,     (Packing{512, 0, true}))         \
+  X(kDsv41Fp8Split, "dsv41_fp8_split", Fp8Dsv41,     (Packing{512, 0, false, 512}))   \
+  X(kDsv41Fp4Split, "dsv41_fp4_split", Fp4Dsv41,     (Packing{512, 0, false, 256}))
 // clang-format on
 
 enum class Format : uint8_t {
