@@ -263,9 +263,9 @@ void AddRowCases(std::vector<Case>& cases) {
   add("store.dsv4_fp8.pages", 0.90, TimeStore, {kDsv4Fp8});
   add("dequantize.dsv4_fp8.pages", 0.90, TimeDequantize, {kDsv4Fp8});
   for (const Format format : {kDsv41Fp8, kDsv41Fp4, kDsv41Fp8Split, kDsv41Fp4Split}) {
-    const std::string suffix = "." + std::string(Name(format)) + ".pages";
-    add("store" + suffix, 0, TimeStore, {format});
-    add("dequantize" + suffix, 0, TimeDequantize, {format});
+    const std::string suffix = std::string(Name(format)) + ".pages";
+    add("store." + suffix, 0, TimeStore, {format});
+    add("dequantize." + suffix, 0, TimeDequantize, {format});
   }
 }
 
