@@ -173,24 +173,26 @@ TEST_CASE("Channel tables of the wrong kind are refused", "[channels]") {
 TEST_CASE("The C API passes channels both ways", "[channels]") {
   const int64_t dim = 16;
   const auto view = [&](Floats& values) {
-    return kvcache_tensor_of(values.data(), KVCACHE_FP32, KVCACHE_CPU, 1, &dim);
+    return kvcache_tensor_view_of(values.data(), KVCACHE_FP32, KVCACHE_CPU, 1, &dim);
   };
   Floats x(dim, 7);
   Floats offsets(dim, 1);
   Floats scales(dim, 2);
   Floats codes(dim);
   Floats back(dim);
-  const kvcache_tensor rows = view(x);
-  const kvcache_tensor offset = view(offsets);
-  const kvcache_tensor scale = view(scales);
-  const kvcache_tensor plane = view(codes);
-  const kvcache_tensor out = view(back);
+  const kvcache_tensor_view rows = view(x);
+  const kvcache_tensor_view offset = view(offsets);
+  const kvcache_tensor_view scale = view(scales);
+  const kvcache_tensor_view plane = view(codes);
+  const kvcache_tensor_view out = view(back);
   const kvcache_planes planes{.size = sizeof(planes), .codes = &plane};
   const kvcache_quantized stored{.size = sizeof(stored), .format = "fp32", .planes = &planes};
-  const kvcache_options options{
+  const kvcache_decode_options undo{
+      .size = sizeof(undo), .channel_offset = &offset, .channel_scale = &scale};
+  const kvcache_encode_options options{
       .size = sizeof(options), .channel_offset = &offset, .channel_scale = &scale};
   REQUIRE(kvcache_quantize(&rows, &stored, nullptr, &options) == KVCACHE_OK);
-  REQUIRE(kvcache_dequantize_rows(&stored, nullptr, &out, nullptr, &options) == KVCACHE_OK);
+  REQUIRE(kvcache_dequantize_rows(&stored, nullptr, &out, nullptr, &undo) == KVCACHE_OK);
   CHECK(codes == Floats(dim, 3));
   CHECK(back == x);
 }
