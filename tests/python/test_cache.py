@@ -18,6 +18,24 @@ def make(lib, **options):
     )
 
 
+# With 3,000 pages, a block of the kernel clears several pieces of one.
+@pytest.mark.parametrize(("rows_per_page", "pages"), [(67, 3), (1, 3000)])
+def test_a_step_clears_all_of_its_new_pages_and_no_other(lib, rows_per_page, pages):
+    keys, values = (
+        kvcache.PageLayout(f, 256, rows_per_page=rows_per_page) for f in ("fp8", "bf16")
+    )
+    groups = [kvcache.CacheGroup(keys, values=values, layers=5, num_pages=pages + 2)]
+    memory = lib.array(np.full(kvcache.Cache.bytes_needed(groups), 255, np.uint8))
+    cache = kvcache.Cache(groups, memory=memory)
+    sequence = cache.add_sequence()
+    cache.commit(cache.reserve({sequence: pages * rows_per_page}))
+    expected = np.full((pages + 2, 1), 255)
+    expected[cache.page_table(sequence)] = 0
+    for layer in range(5):
+        for part in "keys", "values":
+            assert (lib.numpy(cache.pages(layer, part=part)) == expected).all()
+
+
 def test_a_step_through_a_cache(lib, rng):
     cache = make(lib)
     a, b = cache.add_sequence(), cache.add_sequence()
