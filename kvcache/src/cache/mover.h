@@ -60,7 +60,7 @@ class Mover {
   std::array<int64_t, 2> payload_bytes_{};
 
   Stream stream_ = nullptr;
-  Staging staging_;  // A turn for each ticket.
+  Staging staging_;          // A turn for each ticket.
   std::vector<Tensor> ids_;  // The last is the largest. Freeing the rest would wait for the device.
   Event caller_;
   // Loads go in stages, each a share of every group's layers. These are of the latest.
