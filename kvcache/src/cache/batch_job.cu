@@ -10,8 +10,8 @@ constexpr int kThreads = 128;
 
 // A clear is shared by enough blocks to fill the device, and no more: each reads its description
 // from the host.
-constexpr uint32_t kClearingBlocks = 8192;
-constexpr uint32_t kMostShares = 512;
+constexpr uint32_t kClearingBlocks = 2048;
+constexpr uint32_t kMostShares = 64;
 constexpr uint32_t kTileBytes = kThreads * 8 * sizeof(uint4);
 
 struct BatchArguments {
@@ -42,7 +42,10 @@ __global__ void __launch_bounds__(kThreads)
   const uint32_t places = job.touched * job.group_count;
   if (blockIdx.x >= places) {
     const auto [clear, share] = shares.Divide(blockIdx.x - places);
-    return ClearShare(job.clears[clear], share, shares.divisor());
+    __shared__ StagedClear staged;  // Or every warp would cross PCIe for it.
+    if (threadIdx.x == 0) staged = job.clears[clear];
+    __syncthreads();
+    return ClearShare(staged, share, shares.divisor());
   }
   const auto [i, group] = groups.Divide(blockIdx.x);
   const BatchPlace place(job, i, group, threadIdx.x, kThreads);
