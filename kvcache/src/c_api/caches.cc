@@ -27,12 +27,7 @@ CacheConfig ConfigFrom(const kvcache_cache_config* config) {
   SetUnlessZero(result.max_batch_sequences, given.max_batch_sequences);
   SetUnlessZero(result.max_batch_tokens, given.max_batch_tokens);
   SetUnlessZero(result.max_sequence_tokens, given.max_sequence_tokens);
-  if (given.log != nullptr) {
-    result.log = [log = given.log, context = given.log_context](LogLevel level,
-                                                                std::string_view message) {
-      log(context, static_cast<int32_t>(level), std::string(message).c_str());
-    };
-  }
+  result.log = LogFrom(given.log, given.log_context);
   return result;
 }
 

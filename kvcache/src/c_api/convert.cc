@@ -103,6 +103,13 @@ PlaneKind PlaneFrom(int32_t plane) {
   return static_cast<PlaneKind>(plane);
 }
 
+LogCallback LogFrom(void (*log)(void*, int32_t, const char*), void* context) {
+  if (log == nullptr) return {};
+  return [log, context](LogLevel level, std::string_view message) {
+    log(context, static_cast<int32_t>(level), std::string(message).c_str());
+  };
+}
+
 TensorView From(const char* name, const kvcache_tensor_view* tensor) {
   const kvcache_tensor_view given = Read(name, tensor);
   TensorView view;

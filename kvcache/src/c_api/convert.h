@@ -99,6 +99,7 @@ inline const FaultRecord& From(const kvcache_fault_record* faults) {
 Device DeviceFrom(int32_t device);
 DType DTypeFrom(int32_t dtype);
 PlaneKind PlaneFrom(int32_t plane);
+LogCallback LogFrom(void (*log)(void*, int32_t, const char*), void* context);
 TensorView From(const char* name, const kvcache_tensor_view* tensor);
 std::optional<TensorView> Optional(const char* name, const kvcache_tensor_view* tensor);
 Launch From(const kvcache_launch* launch);

@@ -18,11 +18,7 @@ namespace {
 StoreTierOptions OptionsFrom(const kvcache_store_tier_options* options) {
   const kvcache_store_tier_options given = ReadOrDefault("options", options);
   StoreTierOptions result{given.fetch_bytes, given.save_bytes, From(given.queue)};
-  if (given.log != nullptr) {
-    result.log = [given](LogLevel level, std::string_view message) {
-      given.log(given.log_context, static_cast<int32_t>(level), std::string(message).c_str());
-    };
-  }
+  result.log = LogFrom(given.log, given.log_context);
   return result;
 }
 

@@ -99,8 +99,7 @@ void FetchTask::GetBlocks(std::span<const int64_t> indices) {
 
 void FetchTask::GetCheckpoints(std::span<const int64_t> indices,
                                const std::shared_ptr<RecordRows>& rows) {
-  const int64_t unbroken = at_hand_.reach().unbroken;
-  const int64_t hit = at_hand_.reach().hit;
+  const auto [unbroken, hit] = at_hand_.reach();
   int64_t row = 0;
   for (int64_t i = std::ssize(indices) - 1; i >= 0 && row < rows->count() && indices[i] >= hit;
        --i) {
