@@ -5,6 +5,7 @@ set(KVCACHE_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF, or AUTO for
 option(KVCACHE_BUILD_TOOLS "Build the kvcache command" ${PROJECT_IS_TOP_LEVEL})
 option(KVCACHE_BUILD_TESTS "Build the tests and examples" OFF)
 option(KVCACHE_BUILD_PYTHON "Build the Python extension" OFF)
+option(KVCACHE_UNITY "Compile C++ files in batches, which makes a whole build faster" ON)
 option(KVCACHE_WERROR "Treat warnings as errors" OFF)
 set(KVCACHE_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 
@@ -12,14 +13,22 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 
+# Builds of one checkout share their objects, such as the wheel's with the library's.
+find_program(KVCACHE_CCACHE ccache)
+if(PROJECT_IS_TOP_LEVEL AND KVCACHE_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  foreach(language C CXX CUDA)
+    set(CMAKE_${language}_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${KVCACHE_CCACHE})
+  endforeach()
+endif()
+
 include(GNUInstallDirs)
 include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 include(cmake/Dependencies.cmake)
 
+add_subdirectory(base)
 add_subdirectory(quant)
 add_subdirectory(allocator)
-add_subdirectory(input)
 add_subdirectory(kvcache)
 if(KVCACHE_BUILD_TOOLS OR KVCACHE_BUILD_TESTS)
   add_subdirectory(tools)

@@ -13,4 +13,4 @@ kvcache_add_module(kvcache_allocator
     src/sequences.cc
     src/steps.cc
     src/transfers.cc)
-target_link_libraries(kvcache_allocator PRIVATE kvcache_sha256)
+target_link_libraries(kvcache_allocator PUBLIC kvcache_errors PRIVATE kvcache_sha256)

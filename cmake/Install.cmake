@@ -4,7 +4,7 @@ include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/kvcache)
 install(TARGETS kvcache EXPORT kvcache INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(DIRECTORY quant/include/ allocator/include/ kvcache/include/ TYPE INCLUDE)
+install(DIRECTORY base/include/ quant/include/ allocator/include/ kvcache/include/ TYPE INCLUDE)
 install(EXPORT kvcache NAMESPACE kvcache:: FILE kvcacheTargets.cmake DESTINATION ${package_dir})
 write_basic_package_version_file(kvcacheConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/kvcacheConfig.cmake ${PROJECT_BINARY_DIR}/kvcacheConfigVersion.cmake

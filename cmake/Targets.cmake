@@ -7,6 +7,10 @@ function(kvcache_configure target)
     POSITION_INDEPENDENT_CODE ON
     CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
     CUDA_RUNTIME_LIBRARY Static)
+  # Most of a file's compile time is its headers, so C++ files are compiled several at a time.
+  if(KVCACHE_UNITY)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
+  endif()
   target_compile_definitions(${target} PRIVATE KVCACHE_HAS_CUDA=$<BOOL:${KVCACHE_HAS_CUDA}>)
   # No contraction into FMAs: it would make the two back ends round differently.
   target_compile_options(${target} PRIVATE
@@ -23,14 +27,48 @@ function(kvcache_configure target)
   endif()
 endfunction()
 
-# One of the three modules: objects that go into the one shared library.
+# Tests that a program ends with `status`, and that its output matches `expected`. CTest alone would
+# ignore the status once it has a pattern.
+function(kvcache_add_output_test name status expected)
+  add_test(NAME "${name}" COMMAND sh -c "\"$@\"\necho \"[exit $?]\"" sh ${ARGN})
+  set_tests_properties("${name}" PROPERTIES PASS_REGULAR_EXPRESSION "${expected}.*\\[exit ${status}]\n$")
+endfunction()
+
+# Kernels take their time in code generation, so their files are never batched.
+function(kvcache_add_kernels target)
+  target_sources(${target} PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endfunction()
+
+# A module: objects that go into the one shared library.
 function(kvcache_add_module target)
   cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" "SOURCES;CUDA_SOURCES")
   add_library(${target} OBJECT ${ARG_SOURCES})
-  if(KVCACHE_HAS_CUDA)
-    target_sources(${target} PRIVATE ${ARG_CUDA_SOURCES})
+  if(KVCACHE_HAS_CUDA AND ARG_CUDA_SOURCES)
+    kvcache_add_kernels(${target} ${ARG_CUDA_SOURCES})
   endif()
   target_include_directories(${target} PUBLIC include PRIVATE src)
-  target_link_libraries(${target} PUBLIC absl::status absl::statusor absl::strings absl::str_format)
   kvcache_configure(${target})
+endfunction()
+
+# Instantiates the row kernels of every format in KVCACHE_FORMATS for two locators, which `header`
+# declares. It writes a file for every three formats: each nvcc run has a fixed cost of about one.
+function(kvcache_add_row_kernels target header write_locator read_locator)
+  if(NOT KVCACHE_HAS_CUDA)
+    return()
+  endif()
+  set(list ${PROJECT_SOURCE_DIR}/quant/include/kvcache/quant/format.h)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${list})
+  file(READ ${list} text)
+  string(REGEX MATCHALL "X\\(k[A-Za-z0-9]+" formats "${text}")
+  list(TRANSFORM formats REPLACE "X\\((.*)" "KVCACHE_ROW_KERNELS(\\1, ${write_locator}, ${read_locator})")
+  list(LENGTH formats count)
+  math(EXPR last "${count} - 1")
+  foreach(first RANGE 0 ${last} 3)
+    list(SUBLIST formats ${first} 3 some)
+    list(JOIN some ";\n" lines)
+    set(file ${CMAKE_CURRENT_BINARY_DIR}/instances/rows_${first}.cu)
+    configure_file(${PROJECT_SOURCE_DIR}/cmake/instances.cu.in ${file} @ONLY)
+    kvcache_add_kernels(${target} ${file})
+  endforeach()
 endfunction()

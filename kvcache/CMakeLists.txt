@@ -1,20 +1,8 @@
 kvcache_add_module(kvcache_paged
   SOURCES
     src/byte_size.cc
-    src/c_api/allocators.cc
-    src/c_api/caches.cc
-    src/c_api/convert.cc
-    src/c_api/fault_records.cc
-    src/c_api/layouts.cc
-    src/c_api/library.cc
-    src/c_api/models.cc
-    src/c_api/operations.cc
-    src/c_api/record_stores.cc
-    src/c_api/records.cc
-    src/c_api/store_tiers.cc
     src/cache/batch_tensors.cc
     src/cache/cache.cc
-    src/cache/event.cc
     src/cache/memory_map.cc
     src/cache/mover.cc
     src/cache/staging.cc
@@ -31,36 +19,46 @@ kvcache_add_module(kvcache_paged
   CUDA_SOURCES
     src/cache/batch_job.cu
     src/compress/compress.cu
-    src/paged/dequantize.cu
     src/paged/duplicates.cu
     src/paged/move.cu
-    src/paged/store.cu
     src/paged/whole_pages.cu)
-# The paged kernels are quant's row kernels with another locator.
-target_include_directories(kvcache_paged PRIVATE ../quant/src)
-target_link_libraries(kvcache_paged PUBLIC kvcache_quant kvcache_allocator PRIVATE kvcache_input)
+kvcache_add_row_kernels(kvcache_paged paged/locators.h SlotLocator SelectionLocator)
+target_link_libraries(kvcache_paged
+  PUBLIC kvcache_quant kvcache_allocator PRIVATE kvcache_rows kvcache_json kvcache_spdlog)
 if(KVCACHE_HAS_CUDA)  # For NVTX, which is only headers.
   target_include_directories(kvcache_paged SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 
-set_property(SOURCE src/c_api/library.cc PROPERTY COMPILE_DEFINITIONS KVCACHE_VERSION="${PROJECT_VERSION}")
+# What the readers of people's files share. The library and the command each link their own copy.
+kvcache_add_module(kvcache_json SOURCES src/model/file_kind.cc src/model/json.cc)
+target_include_directories(kvcache_json PUBLIC src)
+target_link_libraries(kvcache_json PUBLIC kvcache_errors kvcache_rapidjson)
 
-# spdlog and fmt are compiled in and hidden, so that a host's own copies are never touched.
-get_target_property(spdlog_includes spdlog::spdlog_header_only INTERFACE_INCLUDE_DIRECTORIES)
-get_target_property(spdlog_definitions spdlog::spdlog_header_only INTERFACE_COMPILE_DEFINITIONS)
-target_include_directories(kvcache_paged SYSTEM PRIVATE ${spdlog_includes})
-if(spdlog_definitions MATCHES SPDLOG_FMT_EXTERNAL)
-  set_property(SOURCE src/logger.cc PROPERTY COMPILE_DEFINITIONS SPDLOG_FMT_EXTERNAL FMT_HEADER_ONLY)
-endif()
+kvcache_add_module(kvcache_c_api
+  SOURCES
+    src/c_api/allocators.cc
+    src/c_api/caches.cc
+    src/c_api/convert.cc
+    src/c_api/fault_records.cc
+    src/c_api/layouts.cc
+    src/c_api/library.cc
+    src/c_api/models.cc
+    src/c_api/operations.cc
+    src/c_api/record_stores.cc
+    src/c_api/records.cc
+    src/c_api/store_tiers.cc)
+target_link_libraries(kvcache_c_api PRIVATE kvcache_paged)
+target_compile_definitions(kvcache_c_api PRIVATE KVCACHE_VERSION="${PROJECT_VERSION}")
 
 add_library(kvcache SHARED)
 add_library(kvcache::kvcache ALIAS kvcache)
 kvcache_configure(kvcache)
 target_link_libraries(kvcache
   PUBLIC absl::status absl::statusor
-  PRIVATE kvcache_quant kvcache_allocator kvcache_input kvcache_paged)
+  PRIVATE kvcache_errors kvcache_base kvcache_quant kvcache_allocator kvcache_json kvcache_paged
+          kvcache_c_api)
 target_compile_features(kvcache INTERFACE cxx_std_20)
-foreach(module quant allocator kvcache)
+foreach(module base quant allocator kvcache)
   target_include_directories(kvcache INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${module}/include>)
 endforeach()
 configure_file(exports.map.in exports.map @ONLY)
@@ -75,4 +73,4 @@ if(NOT KVCACHE_BUILD_PYTHON)
   set_target_properties(kvcache PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 endif()
 
-add_subdirectory(src/store)
+add_subdirectory(src/tiers)

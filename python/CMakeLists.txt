@@ -4,8 +4,14 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
+# Distributions package a dlpack.h with no exchange API. DLPack's makers ship theirs in apache-tvm-ffi.
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(*u.find_spec('tvm_ffi').submodule_search_locations)"
+                OUTPUT_VARIABLE tvm_ffi OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+kvcache_require_header(dlpack dlpack/dlpack.h dmlc/dlpack v1.3 include PATHS ${tvm_ffi}/include NO_DEFAULT_PATH)
+
 nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvcache
   src/allocator_arguments.cc
+  src/arguments.cc
   src/arrays.cc
   src/cache.cc
   src/call.cc
@@ -19,7 +25,7 @@ nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB
   src/store_tier.cc
   src/stores.cc)
 kvcache_configure(_core)
-target_link_libraries(_core PRIVATE kvcache::kvcache)
+target_link_libraries(_core PRIVATE kvcache::kvcache kvcache_dlpack)
 
 # Everything goes in one folder, and finds its libraries there. RPATH, unlike RUNPATH, also serves
 # the libraries of those libraries.

@@ -3,24 +3,20 @@ kvcache_add_module(kvcache_quant
     src/dense/dense.cc
     src/dense/planes.cc
     src/dense/tiles.cc
-    src/fault_record.cc
     src/matmul/matmul.cc
-    src/memory.cc
     src/metrics.cc
     src/options.cc
     src/rows/check.cc
     src/rows/cpu.cc
     src/rows/plan.cc
-    src/tensor.cc
   CUDA_SOURCES
-    src/dense/dequantize.cu
-    src/dense/quantize.cu
     src/dense/tiles.cu
     src/matmul/matmul.cu)
+kvcache_add_row_kernels(kvcache_quant dense/locator.h DenseLocator IndexedLocator)
+target_link_libraries(kvcache_quant PUBLIC kvcache_base)
 
-if(KVCACHE_HAS_CUDA)
-  target_sources(kvcache_quant PRIVATE src/cuda/runtime.cc)
-  target_link_libraries(kvcache_quant PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
-else()
-  target_sources(kvcache_quant PRIVATE src/cuda/no_runtime.cc)
-endif()
+# The internal interface for modules that bring a locator of their own: rows/, and the dense locator
+# with its checks. scripts/check_structure.py keeps them to those headers.
+add_library(kvcache_rows INTERFACE)
+target_include_directories(kvcache_rows INTERFACE src)
+target_link_libraries(kvcache_rows INTERFACE kvcache_quant)

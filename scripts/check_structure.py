@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SEARCHED = [
-    f"{module}/{part}"
-    for module in ("quant", "allocator", "input", "kvcache")
-    for part in ("include", "src")
-]
-# The folders whose headers each one may include, beyond its own.
+MODULES = ("base", "quant", "allocator", "kvcache")
+SEARCHED = [f"{module}/{part}" for module in MODULES for part in ("include", "src")]
+PUBLIC = [f"{module}/include" for module in MODULES]
+# quant's internal interface, which is the CMake target kvcache_rows.
+ROWS = ["quant/src/rows", "quant/src/dense/locator.h", "quant/src/dense/planes.h"]
+JSON = ["kvcache/src/model/json.h", "kvcache/src/model/file_kind.h"]
+# The headers that each folder may include, beyond its own.
 ALLOWED = {
-    "quant": [],
-    "allocator": [],
-    "input": [],
-    "kvcache": ["quant", "allocator/include", "input/include"],
-    "tools": ["quant/include", "allocator/include", "input/include", "kvcache/include"],
-    "python": ["quant/include", "allocator/include", "kvcache/include"],
+    "base": [],
+    "quant": ["base"],
+    "allocator": ["base/src/errors.h"],
+    "kvcache": ["base", *PUBLIC, *ROWS],
+    "tools": [*PUBLIC, "base/src/errors.h", *JSON],
+    "python": PUBLIC,
 }
 
 

@@ -3,93 +3,105 @@ if(catch2_SOURCE_DIR)
 endif()
 include(Catch)
 
+# Optimising the tests' own code costs more time than it saves.
+function(kvcache_configure_test target)
+  kvcache_configure(${target})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${target} PRIVATE Catch2::Catch2WithMain)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Og>)
+  set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endfunction()
+
 function(kvcache_add_tests target)
   add_executable(${target} ${ARGN})
-  kvcache_configure(${target})
-  target_include_directories(${target} PRIVATE .)
-  target_link_libraries(${target} PRIVATE Catch2::Catch2WithMain)
-  set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  kvcache_configure_test(${target})
   catch_discover_tests(${target} PROPERTIES SKIP_RETURN_CODE 4)
 endfunction()
 
 # It links the allocator alone, which shows that the allocator needs nothing else.
 kvcache_add_tests(allocator_tests
   allocator/eviction_test.cc
+  allocator/invalidate_test.cc
   allocator/lazy_device.cc
   allocator/page_allocator_test.cc
   allocator/prefix_test.cc
-  allocator/program_test.cc)
-target_compile_options(allocator_tests PRIVATE -O1)
-target_link_libraries(allocator_tests PRIVATE kvcache_allocator)
+  allocator/program_test.cc
+  support/failing_new.cc)
+target_link_libraries(allocator_tests PRIVATE kvcache_allocator kvcache_errors)
 
-kvcache_add_tests(kvcache_tests
-  input/json_test.cc
-  kvcache/byte_size_test.cc
-  kvcache/c_allocator_test.cc
-  kvcache/c_api_test.cc
-  kvcache/cache_program_test.cc
-  kvcache/cache_test.cc
-  kvcache/compress_test.cc
-  kvcache/compress_store_test.cc
-  kvcache/faults_test.cc
-  kvcache/layout_test.cc
-  kvcache/model_test.cc
-  kvcache/selection_test.cc
-  kvcache/store_test.cc
-  kvcache/tier_test.cc
-  kvcache/vectors_test.cc
-  quant/channels_test.cc
-  quant/codec_test.cc
-  quant/dense_test.cc
-  quant/matmul_test.cc
-  quant/rotation_test.cc
+add_library(test_support STATIC
   support/compressor_model.cc
   support/model_pages.cc
   support/reference.cc
   support/streams.cc
   support/support.cc
+  tiers/support.cc)
+kvcache_configure_test(test_support)
+target_link_libraries(test_support PUBLIC kvcache_readers)
+target_compile_definitions(test_support
+  PUBLIC KVCACHE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" PRIVATE KVCACHE_SHARED_DIR="${PROJECT_SOURCE_DIR}/../shared")
+
+add_library(tier_cases OBJECT
+  tiers/c_stores_test.cc
+  tiers/invalidate_test.cc
+  tiers/record_store_test.cc
+  tiers/record_test.cc
+  tiers/store_faults_test.cc
+  tiers/store_tier_test.cc)
+kvcache_configure_test(tier_cases)
+target_link_libraries(tier_cases PUBLIC test_support)
+
+kvcache_add_tests(kvcache_tests
+  kvcache/byte_size_test.cc
+  kvcache/c_allocator_test.cc
+  kvcache/c_api_test.cc
+  kvcache/cache_program_test.cc
+  kvcache/cache_test.cc
+  kvcache/choice_test.cc
+  kvcache/compress_test.cc
+  kvcache/compress_store_test.cc
+  kvcache/digest_test.cc
+  kvcache/faults_test.cc
+  kvcache/json_test.cc
+  kvcache/layout_test.cc
+  kvcache/model_test.cc
+  kvcache/overlap_test.cc
+  kvcache/selection_test.cc
+  kvcache/store_test.cc
+  kvcache/tier_test.cc
+  kvcache/vectors_test.cc
+  quant/channels_test.cc
+  quant/clipping_test.cc
+  quant/codec_test.cc
+  quant/dense_test.cc
+  quant/matmul_test.cc
+  quant/rotation_test.cc
   tools/readers_test.cc)
-set_property(SOURCE tools/readers_test.cc PROPERTY COMPILE_DEFINITIONS KVCACHE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-target_link_libraries(kvcache_tests PRIVATE kvcache_readers absl::str_format)
-target_compile_definitions(kvcache_tests PRIVATE KVCACHE_SHARED_DIR="${PROJECT_SOURCE_DIR}/../shared")
-# Optimising the test bodies costs more time than it saves.
-target_compile_options(kvcache_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+target_include_directories(kvcache_tests PRIVATE ${PROJECT_SOURCE_DIR}/quant/src)
+target_link_libraries(kvcache_tests PRIVATE tier_cases)
 if(KVCACHE_HAS_CUDA)
-  target_sources(kvcache_tests PRIVATE kvcache/stream_test.cc support/kernels.cu)
-  target_link_libraries(kvcache_tests PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  target_sources(kvcache_tests PRIVATE kvcache/release_test.cc kvcache/stream_test.cc)
+  kvcache_add_kernels(test_support support/kernels.cu)
+  target_link_libraries(test_support PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()
 
-# The output that must match ends with "exit" and the status.
-function(kvcache_add_command_test name expected)
-  add_test(NAME "kvcache ${name}" COMMAND sh -c "\"$@\"\necho exit $?" sh $<TARGET_FILE:kvcache_command> ${ARGN})
-  set_tests_properties("kvcache ${name}" PROPERTIES PASS_REGULAR_EXPRESSION "${expected}")
-endfunction()
+# The tests that use threads, alone, for the tsan preset.
+add_executable(store_tests EXCLUDE_FROM_ALL)
+kvcache_configure_test(store_tests)
+target_link_libraries(store_tests PRIVATE tier_cases)
 
-set(trace ${CMAKE_CURRENT_SOURCE_DIR}/tools/trace.jsonl)
-set(keys ${PROJECT_SOURCE_DIR}/tools/data/sample_keys.npy)
-kvcache_add_command_test(demo "Running on .*46.9% saved.*cosine 0.9997" demo)
-kvcache_add_command_test("demo FILE" "\"cosine\": 0.995" demo ${keys} --format nvfp4_static --json)
-kvcache_add_command_test(layout "8448 bytes.*8192 \\+ 4 t" layout fp8 --dim 128)
-kvcache_add_command_test("layout, bad width" "dim: got 100" layout fp8 --dim 100)
-kvcache_add_command_test("layout, leading zero" "x 64 values.*exit 0" layout fp8 --dim 064)
-kvcache_add_command_test(eval "nvfp4_refined .* 0.999" eval ${keys})
-kvcache_add_command_test(replay "\"prompt_tokens\": 2307,.*\"checked_bytes\": 386496,.*\"hit_rate\": 0.44" replay ${trace} --pages 24 --json)
-kvcache_add_command_test("replay, few pages" "line 2: the request needs 17 pages" replay ${trace} --pages 4)
-kvcache_add_command_test("replay, no bytes" "hit rate +0.444" replay ${trace} --pages 24 --metadata-only --policy lru)
-kvcache_add_command_test("replay, bad policy" "needs adaptive or lru" replay ${trace} --policy mru)
-kvcache_add_command_test("replay, plot" "\"plot\".*\"pages\": 16,.*\"lru\": 0.44" replay ${trace} --pages 64 --metadata-only --plot hits.svg --json)
-kvcache_add_command_test(plan "hca_state +20.*nvfp4 +2888" plan v4-flash --memory 60GiB)
-kvcache_add_command_test("plan FILE" "\"bytes_per_token\": 4224" plan ${CMAKE_CURRENT_SOURCE_DIR}/tools/config.json --memory "1.5 GB" --json)
-kvcache_add_command_test("plan, bad size" "--memory: got \"lots\"" plan gqa --memory lots)
-kvcache_add_command_test("plan, size in two words" "gqa in 60.0 GiB.*exit 0" plan --memory 60 GiB gqa)
-kvcache_add_command_test("replay, bad plot path" "--plot: no/a.svg: No such file.*exit 1" replay ${trace} --plot no/a.svg)
-kvcache_add_command_test(version "^${PROJECT_VERSION}.exit 0" --version)
-kvcache_add_command_test("failure as JSON" "\"error\": \"no.npy: No such file.*exit 1" eval no.npy --json)
-kvcache_add_command_test("bad usage as JSON" "\"error\": \"--memory is required.*exit 2" --json plan gqa)
-foreach(format dsv41_fp8 dsv41_fp4)
-  kvcache_add_command_test("demo ${format}" "rows of 512.*cosine 0.99.*exit 0" demo --format ${format})
-  kvcache_add_command_test("replay ${format}" "hit rate +0.44.*exit 0" replay ${trace} --pages 24 --format ${format} --eviction lru)
-endforeach()
+# A program of its own, since it replaces operator new.
+kvcache_add_tests(memory_tests memory/no_memory_test.cc support/failing_new.cc)
+target_link_libraries(memory_tests PRIVATE test_support)
 
+# It sees the released headers, and none of today's.
+add_executable(released_c_program abi/released.c)
+kvcache_configure(released_c_program)
+target_include_directories(released_c_program PRIVATE ${PROJECT_SOURCE_DIR}/surface/0.1.0)
+target_link_libraries(released_c_program PRIVATE $<TARGET_FILE:kvcache>)
+set_target_properties(released_c_program PROPERTIES BUILD_RPATH $<TARGET_FILE_DIR:kvcache>)
+add_test(NAME "A C program built on 0.1.0 runs" COMMAND released_c_program)
+
+add_subdirectory(architectures)
 add_subdirectory(fuzz)
-add_subdirectory(stores)
+add_subdirectory(tools)

@@ -7,7 +7,7 @@ add_library(kvcache_readers STATIC
   readers/trace.cc)
 kvcache_configure(kvcache_readers)
 target_include_directories(kvcache_readers PUBLIC .)
-target_link_libraries(kvcache_readers PUBLIC kvcache::kvcache kvcache_input)
+target_link_libraries(kvcache_readers PUBLIC kvcache::kvcache kvcache_json kvcache_errors)
 
 add_executable(kvcache_command
   bench/allocator_cases.cc
@@ -24,7 +24,7 @@ add_executable(kvcache_command
   report.cc
   workload.cc)
 kvcache_configure(kvcache_command)
-target_link_libraries(kvcache_command PRIVATE kvcache_readers absl::str_format CLI11::CLI11)
+target_link_libraries(kvcache_command PRIVATE kvcache_readers CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_target_properties(kvcache_command PROPERTIES
   OUTPUT_NAME kvcache RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
@@ -38,7 +38,7 @@ if(KVCACHE_HAS_CUDA)
     bench/compress_cases.cc
     bench/harness.cc
     bench/matmul_cases.cc
-    bench/normal.cu
     bench/row_cases.cc)
+  kvcache_add_kernels(kvcache_command bench/normal.cu)
   target_link_libraries(kvcache_command PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

@@ -163,11 +163,11 @@ std::vector<std::string> WordsOf(int argc, char** argv) {
 }
 
 void Print(const Json& json) {
-  std::cout << json.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
+  std::cout << json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) << '\n';
 }
 
 int Fail(int status, const std::string& message, bool json) {
-  std::cerr << "kvcache: " << message << '\n';
+  std::cerr << "kvcache: " << Escaped(message) << '\n';
   if (json) Print({{"error", message}});
   return status;
 }

@@ -7,10 +7,12 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "errors.h"
 #include "kvcache/kvcache.h"
 
 namespace kvcache::tools {
 
+using internal::Escaped;  // For all that a user wrote, before it goes in a report's text.
 using Json = nlohmann::ordered_json;
 
 // What a command found, for people and for --json.

@@ -4,10 +4,10 @@
 
 #include "state.h"
 
-#define ALLOCATOR_EXPECT(condition, ...)                                             \
-  do {                                                                               \
-    const bool is_so = (condition);                                                  \
-    if (!is_so) return Refusal(absl::StatusCode::kInternal, "audit: ", __VA_ARGS__); \
+#define ALLOCATOR_EXPECT(condition, ...)                                           \
+  do {                                                                             \
+    const bool is_so = (condition);                                                \
+    if (!is_so) return Error(absl::StatusCode::kInternal, "audit: ", __VA_ARGS__); \
   } while (false)
 
 namespace kvcache {
@@ -43,14 +43,14 @@ class Auditor {
                        " outlives its release");
       live += valid ? 1 : 0;
       suspended += sequence.suspended ? 1 : 0;
-      if (!sequence.tables.empty()) ALLOCATOR_TRY(CountSequence(index, sequence));
+      if (!sequence.tables.empty()) KVCACHE_RETURN_IF_ERROR(CountSequence(index, sequence));
     }
     ALLOCATOR_EXPECT(live == state_.live_sequences && suspended == state_.suspended_sequences,
                      "sequences are miscounted");
-    for (const PrefixIndex& index : cache_.indices()) ALLOCATOR_TRY(CountEntries(index));
+    for (const PrefixIndex& index : cache_.indices()) KVCACHE_RETURN_IF_ERROR(CountEntries(index));
     for (size_t group = 0; group < cache_.groups.size(); ++group) {
-      ALLOCATOR_TRY(Compare(group, cache_.groups[group].device));
-      ALLOCATOR_TRY(Compare(group, cache_.groups[group].host));
+      KVCACHE_RETURN_IF_ERROR(Compare(group, cache_.groups[group].device));
+      KVCACHE_RETURN_IF_ERROR(Compare(group, cache_.groups[group].host));
     }
     return absl::OkStatus();
   }
@@ -91,8 +91,8 @@ class Auditor {
     for (size_t block = 0; block < sequence.blocks.size(); ++block) {
       const int32_t entry = sequence.blocks[block];
       if (entry < 0) continue;
-      ALLOCATOR_EXPECT(blocks.KeyOf(entry) == sequence.ids.keys()[block], "sequence ", number,
-                       " holds another's block");
+      ALLOCATOR_EXPECT(!sequence.outdated && blocks.KeyOf(entry) == sequence.ids.keys()[block],
+                       "sequence ", number, " holds another's block");
       ++holds_[&blocks][entry];
     }
     if (sequence.checkpoint >= 0)

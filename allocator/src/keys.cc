@@ -9,7 +9,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "failures.h"
+#include "capacity.h"
+#include "errors.h"
 #include "kvcache/allocator/page_allocator.h"
 
 namespace kvcache::internal {
@@ -53,21 +54,22 @@ class Hasher {
 absl::Status CheckTokens(int64_t first, std::span<const Token> tokens,
                          std::span<const Media> media) {
   if (std::ssize(tokens) > PageAllocator::kMaxLength - first) {
-    return BadArgument("tokens: got ", tokens.size(), ", needs at most ",
-                       PageAllocator::kMaxLength - first);
+    return Invalid("tokens: got ", tokens.size(), ", needs at most ",
+                   PageAllocator::kMaxLength - first);
   }
   int64_t least = first;
   for (const Media& item : media) {
-    ALLOCATOR_TRY(
+    KVCACHE_RETURN_IF_ERROR(
         CheckRange("media position", item.position, least, first + std::ssize(tokens) - 1));
-    ALLOCATOR_TRY(CheckRange("media digest's size", std::ssize(item.digest), 1, kMaxDigestBytes));
+    KVCACHE_RETURN_IF_ERROR(
+        CheckRange("media digest's size", std::ssize(item.digest), 1, kMaxDigestBytes));
     least = item.position;
   }
   return absl::OkStatus();
 }
 
 absl::Status CheckPrompt(const Prompt& prompt) {
-  ALLOCATOR_TRY(CheckRange("max_hit", prompt.max_hit.value_or(0), 0, INT64_MAX));
+  KVCACHE_RETURN_IF_ERROR(CheckRange("max_hit", prompt.max_hit.value_or(0), 0, INT64_MAX));
   return CheckTokens(0, prompt.tokens, prompt.media);
 }
 

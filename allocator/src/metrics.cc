@@ -19,6 +19,8 @@ std::vector<Metric> PageAllocator::Metrics() const {
       {"offloaded_pages_total", "Pages copied to the host tier.", n.offloaded_pages},
       {"onloaded_pages_total", "Pages copied from the host tier.", n.onloaded_pages},
       {"dropped_events_total", "Events lost to a full queue.", n.dropped_events},
+      {"invalidations_total", "Times that all prefixes were given up for new weights.",
+       n.invalidations},
       {"sequences", "Sequences and pins that are not released.", state_->live_sequences},
       {"suspended_sequences", "Of those, the ones in the host pool.", state_->suspended_sequences},
       {"open_steps", "Steps neither committed nor aborted.",

@@ -1,6 +1,6 @@
 #include "prefix_cache.h"
 
-#include "failures.h"
+#include "errors.h"
 
 namespace kvcache::internal {
 namespace {
@@ -40,10 +40,11 @@ absl::Status PrefixCache::CheckRoom(const Demand& demand, Tier tier) {
     const int32_t available = groups[group].pool(tier).available();
     if (demand[group] <= available) continue;
     absl::Status refusal =
-        Refusal(absl::StatusCode::kResourceExhausted,
-                tier == Tier::kHost ? "out of host pages" : "out of pages", ": it needs ",
-                demand[group], " in group ", group, ", and ", available, " are free");
-    ++counters.out_of_pages;
+        Error(absl::StatusCode::kResourceExhausted,
+              tier == Tier::kHost ? "out of host pages" : "out of pages", ": it needs ",
+              demand[group], " in group ", group, ", and ", available, " are free");
+    if (absl::IsResourceExhausted(refusal))
+      ++counters.out_of_pages;  // Else there was no memory to say so.
     return refusal;
   }
   return absl::OkStatus();

@@ -113,7 +113,7 @@ void OfferCheckpoint(AllocatorState& state, Sequence& sequence, int64_t blocks, 
 }  // namespace
 
 absl::StatusOr<SequenceId> AllocatorState::Start(const Prompt& prompt, bool pin) {
-  ALLOCATOR_TRY(CheckPrompt(prompt));
+  KVCACHE_RETURN_IF_ERROR(CheckPrompt(prompt));
   Sequence sequence{.tables = std::vector<Table>(cache.groups.size()),
                     .ids = KeyChain(prompt, block_tokens.value())};
   const std::span<const PrefixKey> keys = sequence.ids.keys();
@@ -186,6 +186,7 @@ void AllocatorState::Attach(Sequence& sequence, EntryKind kind, int32_t entry, i
 void AllocatorState::Publish(Sequence& sequence) {
   const int64_t ready =
       std::min(block_tokens.Floor(sequence.committed), std::ssize(sequence.ids.keys()));
+  if (sequence.outdated) return sequence.blocks.resize(ready, -1);
   for (int64_t blocks = std::ssize(sequence.blocks) + 1; blocks <= ready; ++blocks) {
     sequence.blocks.push_back(cache.Has(kBlock) ? Offer(*this, sequence, kBlock, blocks) : -1);
     if (cache.Has(kCheckpoint)) OfferCheckpoint(*this, sequence, blocks, blocks == ready);
@@ -195,13 +196,13 @@ void AllocatorState::Publish(Sequence& sequence) {
 absl::Status AllocatorState::Append(SequenceId id, int64_t position, std::span<const Token> tokens,
                                     std::span<const Media> media) {
   return CatchNoMemory([&]() -> absl::Status {
-    ALLOCATOR_TRY(Check(id));
+    KVCACHE_RETURN_IF_ERROR(Check(id));
     Sequence& sequence = (*this)[id];
     if (position != sequence.ids.length()) {
-      return BadArgument("position: got ", position, ", needs ", sequence.ids.length(),
-                         ", where the sequence's ids end");
+      return Invalid("position: got ", position, ", needs ", sequence.ids.length(),
+                     ", where the sequence's ids end");
     }
-    ALLOCATOR_TRY(CheckTokens(position, tokens, media));
+    KVCACHE_RETURN_IF_ERROR(CheckTokens(position, tokens, media));
     MakeCapacity(sequence.blocks, block_tokens.Floor(position + std::ssize(tokens)));
     sequence.ids.Append(tokens, media);
     if (!sequence.suspended) Publish(sequence);
@@ -241,7 +242,7 @@ absl::Status PageAllocator::AppendTokens(SequenceId id, int64_t position,
 
 absl::StatusOr<Match> PageAllocator::Lookup(const Prompt& prompt) const {
   return CatchNoMemory([&]() -> absl::StatusOr<Match> {
-    ALLOCATOR_TRY(internal::CheckPrompt(prompt));
+    KVCACHE_RETURN_IF_ERROR(internal::CheckPrompt(prompt));
     // Hashing stops at the first miss.
     std::vector<PrefixKey> chain{internal::NamespaceKey(prompt)};
     return internal::MatchOf(*state_, prompt, false, [&](int64_t block) {
@@ -256,16 +257,16 @@ absl::StatusOr<Match> PageAllocator::Lookup(const Prompt& prompt) const {
 
 absl::StatusOr<std::vector<PrefixKey>> PageAllocator::KeysOf(const Prompt& prompt) const {
   return CatchNoMemory([&]() -> absl::StatusOr<std::vector<PrefixKey>> {
-    ALLOCATOR_TRY(internal::CheckPrompt(prompt));
+    KVCACHE_RETURN_IF_ERROR(internal::CheckPrompt(prompt));
     const internal::KeyChain chain(prompt, block_tokens());
     return std::vector<PrefixKey>(chain.keys().begin(), chain.keys().end());
   });
 }
 
 absl::StatusOr<std::span<const PrefixKey>> PageAllocator::PublishedKeys(SequenceId id) const {
-  ALLOCATOR_TRY(state_->Check(id));
+  KVCACHE_RETURN_IF_ERROR(state_->Check(id));
   const internal::Sequence& sequence = (*state_)[id];
-  return sequence.ids.keys().first(sequence.blocks.size());
+  return sequence.ids.keys().first(sequence.outdated ? 0 : sequence.blocks.size());
 }
 
 std::optional<Tier> PageAllocator::Find(const Entry& entry) const {
@@ -273,6 +274,19 @@ std::optional<Tier> PageAllocator::Find(const Entry& entry) const {
 }
 
 void PageAllocator::DropCached() { state_->cache.DropIdle(); }
+
+void PageAllocator::Invalidate() {
+  // Tables have references of their own, so a sequence keeps its pages when it gives up its
+  // entries. Released sequences count too: their open steps would still publish.
+  for (internal::Sequence& sequence : state_->sequences) {
+    state_->UnholdCheckpoint(sequence);
+    state_->cache.index(EntryKind::kBlock).Unhold(sequence.blocks);
+    std::ranges::fill(sequence.blocks, -1);
+    if (sequence.reserved > 0) sequence.outdated = true;
+  }
+  state_->cache.DropIdle();
+  ++state_->cache.counters.invalidations;
+}
 
 absl::StatusOr<std::vector<PrefixEvent>> PageAllocator::TakeEvents() {
   return CatchNoMemory(

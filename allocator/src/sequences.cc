@@ -7,27 +7,27 @@ namespace internal {
 
 absl::Status AllocatorState::Check(SequenceId id) const {
   if (IsValid(id)) return absl::OkStatus();
-  return BadArgument("sequence: got ", static_cast<uint64_t>(id),
-                     ", which was released or never added; needs a live one");
+  return Invalid("sequence: got ", static_cast<uint64_t>(id),
+                 ", which was released or never added; needs a live one");
 }
 
 absl::Status AllocatorState::CheckOnDevice(SequenceId id) const {
-  ALLOCATOR_TRY(Check(id));
+  KVCACHE_RETURN_IF_ERROR(Check(id));
   if (!sequences[IndexOf(id)].suspended) return absl::OkStatus();
-  return BadArgument("sequence: got ", static_cast<uint64_t>(id),
-                     ", which is suspended; needs resuming first");
+  return Invalid("sequence: got ", static_cast<uint64_t>(id),
+                 ", which is suspended; needs resuming first");
 }
 
 absl::Status AllocatorState::CheckAtRest(SequenceId id) const {
-  ALLOCATOR_TRY(CheckOnDevice(id));
+  KVCACHE_RETURN_IF_ERROR(CheckOnDevice(id));
   if (sequences[IndexOf(id)].open_steps == 0) return absl::OkStatus();
-  return BadArgument("sequence: got ", static_cast<uint64_t>(id),
-                     ", which is in an open step; needs that committed or aborted first");
+  return Invalid("sequence: got ", static_cast<uint64_t>(id),
+                 ", which is in an open step; needs that committed or aborted first");
 }
 
 absl::Status AllocatorState::CheckGroup(int group) const {
   if (static_cast<size_t>(group) < cache.groups.size()) return absl::OkStatus();
-  return BadArgument("group: got ", group, ", needs one under ", cache.groups.size());
+  return Invalid("group: got ", group, ", needs one under ", cache.groups.size());
 }
 
 bool AllocatorState::Retains(const Sequence& sequence, int64_t length) const {
@@ -95,7 +95,7 @@ namespace {
 absl::Status CheckRewind(const AllocatorState& state, SequenceId id, int64_t length) {
   const Sequence& sequence = state.sequences[AllocatorState::IndexOf(id)];
   if (length < 0 || length > sequence.committed) {
-    return BadArgument("length: got ", length, ", needs 0 to the sequence's ", sequence.committed);
+    return Invalid("length: got ", length, ", needs 0 to the sequence's ", sequence.committed);
   }
   if (state.Retains(sequence, length)) return absl::OkStatus();
   int64_t least = 0;
@@ -105,9 +105,9 @@ absl::Status CheckRewind(const AllocatorState& state, SequenceId id, int64_t len
       least = std::max(least, group.stride.Ceil(from + group.window) * group.stride.value());
     }
   }
-  return Refusal(absl::StatusCode::kOutOfRange, "length: got ", length,
-                 ", which the sequence's windows no longer retain; needs 0, or ",
-                 std::min<int64_t>(least, sequence.committed), " to ", sequence.committed);
+  return Error(absl::StatusCode::kOutOfRange, "length: got ", length,
+               ", which the sequence's windows no longer retain; needs 0, or ",
+               std::min<int64_t>(least, sequence.committed), " to ", sequence.committed);
 }
 
 void Rewind(AllocatorState& state, Sequence& sequence, int64_t length) {
@@ -125,9 +125,9 @@ using internal::Sequence;
 absl::StatusOr<SequenceId> PageAllocator::Fork(SequenceId sequence, std::optional<int64_t> length) {
   return CatchNoMemory([&]() -> absl::StatusOr<SequenceId> {
     internal::AllocatorState& state = *state_;
-    ALLOCATOR_TRY(state.CheckAtRest(sequence));
+    KVCACHE_RETURN_IF_ERROR(state.CheckAtRest(sequence));
     const int64_t position = length.value_or(state[sequence].committed);
-    ALLOCATOR_TRY(internal::CheckRewind(state, sequence, position));
+    KVCACHE_RETURN_IF_ERROR(internal::CheckRewind(state, sequence, position));
     Sequence child = state[sequence];
     child.blocks.reserve(child.ids.keys().size());
     state.PrepareToAdopt();
@@ -150,8 +150,8 @@ absl::StatusOr<SequenceId> PageAllocator::Fork(SequenceId sequence, std::optiona
 
 absl::Status PageAllocator::Truncate(SequenceId sequence, int64_t length) {
   return CatchNoMemory([&]() -> absl::Status {
-    ALLOCATOR_TRY(state_->CheckAtRest(sequence));
-    ALLOCATOR_TRY(internal::CheckRewind(*state_, sequence, length));
+    KVCACHE_RETURN_IF_ERROR(state_->CheckAtRest(sequence));
+    KVCACHE_RETURN_IF_ERROR(internal::CheckRewind(*state_, sequence, length));
     internal::Rewind(*state_, (*state_)[sequence], length);
     return absl::OkStatus();
   });
@@ -159,7 +159,7 @@ absl::Status PageAllocator::Truncate(SequenceId sequence, int64_t length) {
 
 absl::Status PageAllocator::Release(SequenceId sequence) {
   return CatchNoMemory([&]() -> absl::Status {
-    ALLOCATOR_TRY(state_->Check(sequence));
+    KVCACHE_RETURN_IF_ERROR(state_->Check(sequence));
     Sequence& released = (*state_)[sequence];
     ++released.generation;
     --state_->live_sequences;

@@ -6,7 +6,8 @@
 #include <array>
 #include <vector>
 
-#include "failures.h"
+#include "capacity.h"
+#include "errors.h"
 #include "keys.h"
 #include "prefix_cache.h"
 
@@ -30,6 +31,8 @@ struct Sequence {
   uint8_t open_steps = 0;
   bool open_drafts = false;
   bool suspended = false;
+  // It has rows from before an Invalidate. It holds no entry, and neither offers nor takes one.
+  bool outdated = false;
   uint64_t last_batch = 0;  // Finds a sequence that one batch names twice.
   Ticket loads = 0;         // The last transfer that fills any of its pages.
   std::vector<Table> tables{};
@@ -89,8 +92,9 @@ struct AllocatorState {
   absl::Status CheckAtRest(SequenceId id) const;  // On the device, and in no open step.
   absl::Status CheckGroup(int group) const;
   bool Retains(const Sequence& sequence, int64_t length) const;
-  // The first allocates all that the second needs.
+  // Allocates the place for one more sequence. It may throw, so call it before any change.
   void PrepareToAdopt();
+  // Moves a sequence into that place, and cannot fail.
   SequenceId Adopt(Sequence&& sequence);
   // Cuts the tables and gives up the blocks past `length`.
   void Shorten(Sequence& sequence, int64_t length);

@@ -27,20 +27,20 @@ inline Written WrittenBy(const Member& member, const Group& group) {
 }
 
 [[gnu::cold]] absl::Status Explain(AllocatorState& state, const Growth& growth, int64_t most) {
-  ALLOCATOR_TRY(state.CheckOnDevice(growth.sequence));
+  KVCACHE_RETURN_IF_ERROR(state.CheckOnDevice(growth.sequence));
   const Sequence& sequence = state[growth.sequence];
   const auto id = static_cast<uint64_t>(growth.sequence);
   if (sequence.last_batch == state.batches) {
-    return BadArgument("batch: got sequence ", id, " twice, needs each once");
+    return Invalid("batch: got sequence ", id, " twice, needs each once");
   }
   if (sequence.open_drafts) {
-    return BadArgument("batch: got sequence ", id,
-                       ", whose drafts are in an open step; needs that committed first");
+    return Invalid("batch: got sequence ", id,
+                   ", whose drafts are in an open step; needs that committed first");
   }
-  if (growth.tokens < 0) return BadArgument("tokens: got ", growth.tokens, ", needs 0 or more");
+  if (growth.tokens < 0) return Invalid("tokens: got ", growth.tokens, ", needs 0 or more");
   if (growth.tokens > most - sequence.reserved) {
-    return BadArgument("tokens: got ", growth.tokens, " more for a sequence of ", sequence.reserved,
-                       ", but max_sequence_tokens is ", most);
+    return Invalid("tokens: got ", growth.tokens, " more for a sequence of ", sequence.reserved,
+                   ", but max_sequence_tokens is ", most);
   }
   return CheckRange("drafts", growth.drafts, 0, growth.tokens);
 }
@@ -93,7 +93,7 @@ absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
     }
     demand[index] = needed;
   }
-  ALLOCATOR_TRY(state.cache.CheckRoom(demand, Tier::kDevice));
+  KVCACHE_RETURN_IF_ERROR(state.cache.CheckRoom(demand, Tier::kDevice));
   const size_t count = step.members.size();
   MakeCapacity(step.replaced, count * groups);
   MakeCapacity(state.plan.sequences, count);
@@ -166,22 +166,22 @@ absl::Status CheckStep(AllocatorState& state, StepId id, bool oldest) {
   for (uint64_t number = state.oldest_step; number < state.next_step; ++number) {
     if (state.StepAt(number).id != id) continue;
     if (number == needed) return absl::OkStatus();
-    return BadArgument("step: got ", static_cast<uint64_t>(id), ", needs the ",
-                       oldest ? "oldest" : "newest", " open one, ",
-                       static_cast<uint64_t>(state.StepAt(needed).id));
+    return Invalid("step: got ", static_cast<uint64_t>(id), ", needs the ",
+                   oldest ? "oldest" : "newest", " open one, ",
+                   static_cast<uint64_t>(state.StepAt(needed).id));
   }
-  return BadArgument("step: got ", static_cast<uint64_t>(id),
-                     ", which has ended or never began; needs an open one");
+  return Invalid("step: got ", static_cast<uint64_t>(id),
+                 ", which has ended or never began; needs an open one");
 }
 
 absl::Status CheckAccepted(const OpenStep& step, std::span<const int64_t> accepted) {
   if (!accepted.empty() && accepted.size() != step.members.size()) {
-    return BadArgument("accepted: got ", accepted.size(), " counts, needs one for each of ",
-                       step.members.size(), " sequences");
+    return Invalid("accepted: got ", accepted.size(), " counts, needs one for each of ",
+                   step.members.size(), " sequences");
   }
   for (size_t i = 0; i < accepted.size(); ++i) {
     const Member& member = step.members[i];
-    ALLOCATOR_TRY(
+    KVCACHE_RETURN_IF_ERROR(
         CheckRange("accepted", accepted[i], member.sure - member.start, member.end - member.start));
   }
   return absl::OkStatus();
@@ -231,14 +231,14 @@ absl::StatusOr<const StepPlan*> PageAllocator::Reserve(std::span<const Growth> b
   return CatchNoMemory([&]() -> absl::StatusOr<const StepPlan*> {
     AllocatorState& state = *state_;
     if (state.next_step - state.oldest_step == kMaxOpenSteps) {
-      return internal::BadArgument("batch: got one more with ", kMaxOpenSteps,
-                                   " steps open; each needs committing or aborting");
+      return internal::Invalid("batch: got one more with ", kMaxOpenSteps,
+                               " steps open; each needs committing or aborting");
     }
     OpenStep& step = state.StepAt(state.next_step);
     internal::Demand demand{};
-    ALLOCATOR_TRY(internal::ListMembers(
+    KVCACHE_RETURN_IF_ERROR(internal::ListMembers(
         state, batch, std::clamp<int64_t>(max_sequence_tokens, 0, kMaxLength), step));
-    ALLOCATOR_TRY(internal::Prepare(state, step, demand));
+    KVCACHE_RETURN_IF_ERROR(internal::Prepare(state, step, demand));
 
     state.cache.BeginTransfers();
     state.cache.MakeRoom(demand, Tier::kDevice);
@@ -270,9 +270,9 @@ absl::StatusOr<const StepPlan*> PageAllocator::Reserve(std::span<const Growth> b
 absl::Status PageAllocator::Commit(StepId id, std::span<const int64_t> accepted) {
   return CatchNoMemory([&]() -> absl::Status {
     AllocatorState& state = *state_;
-    ALLOCATOR_TRY(internal::CheckStep(state, id, true));
+    KVCACHE_RETURN_IF_ERROR(internal::CheckStep(state, id, true));
     const OpenStep& step = state.StepAt(state.oldest_step);
-    ALLOCATOR_TRY(internal::CheckAccepted(step, accepted));
+    KVCACHE_RETURN_IF_ERROR(internal::CheckAccepted(step, accepted));
 
     for (const OpenStep::Replaced& old : step.replaced)
       state.cache.groups[old.group].device.Unuse(old.page);
@@ -308,7 +308,7 @@ absl::Status PageAllocator::Commit(StepId id, std::span<const int64_t> accepted)
 absl::Status PageAllocator::Abort(StepId id) {
   return CatchNoMemory([&]() -> absl::Status {
     AllocatorState& state = *state_;
-    ALLOCATOR_TRY(internal::CheckStep(state, id, false));
+    KVCACHE_RETURN_IF_ERROR(internal::CheckStep(state, id, false));
     const OpenStep& step = state.StepAt(--state.next_step);
     for (const OpenStep::Replaced& old : step.replaced) {
       internal::Table& table = state.sequences[old.sequence].tables[old.group];

@@ -37,15 +37,15 @@ Demand PagesOf(const AllocatorState& state, const Sequence& sequence, int64_t bl
 }
 
 absl::Status PrepareMoves(PrefixCache& cache, std::span<const Entry> entries, MoveList list) {
-  ALLOCATOR_TRY(internal::CheckRange("entries", std::ssize(entries), 0, kMaxEntries));
+  KVCACHE_RETURN_IF_ERROR(internal::CheckRange("entries", std::ssize(entries), 0, kMaxEntries));
   for (const Entry& entry : entries) {
     if (entry.kind > EntryKind::kCheckpoint || !cache.Has(entry.kind)) {
-      return internal::BadArgument("entries: got one of a kind that this model does not have");
+      return internal::Invalid("entries: got one of a kind that this model does not have");
     }
   }
   for (size_t group = 0; group < cache.groups.size(); ++group) {
     const int64_t pages = std::ssize(entries) * cache.groups[group].entry_pages;
-    ALLOCATOR_TRY(internal::CheckRange("the entries' pages", pages, 0, INT32_MAX));
+    KVCACHE_RETURN_IF_ERROR(internal::CheckRange("the entries' pages", pages, 0, INT32_MAX));
     internal::MakeCapacity(cache.transfers.groups[group].*list, pages);
   }
   return absl::OkStatus();
@@ -62,12 +62,11 @@ void AddMove(PrefixCache& cache, MoveList list, size_t entry, const PrefixIndex:
 absl::Status PageAllocator::Suspend(SequenceId id) {
   return CatchNoMemory([&]() -> absl::Status {
     PrefixCache& cache = state_->cache;
-    ALLOCATOR_TRY(state_->CheckAtRest(id));
-    if (!cache.has_host())
-      return internal::BadArgument("host_pages: got none, and Suspend needs some");
+    KVCACHE_RETURN_IF_ERROR(state_->CheckAtRest(id));
+    if (!cache.has_host()) return internal::Invalid("host_pages: got none, and Suspend needs some");
     Sequence& sequence = (*state_)[id];
     const Demand demand = PagesOf(*state_, sequence, 0);
-    ALLOCATOR_TRY(cache.CheckRoom(demand, Tier::kHost));
+    KVCACHE_RETURN_IF_ERROR(cache.CheckRoom(demand, Tier::kHost));
 
     cache.BeginTransfers();
     cache.MakeRoom(demand, Tier::kHost);
@@ -93,23 +92,23 @@ absl::Status PageAllocator::Suspend(SequenceId id) {
 absl::Status PageAllocator::Resume(SequenceId id) {
   return CatchNoMemory([&]() -> absl::Status {
     PrefixCache& cache = state_->cache;
-    ALLOCATOR_TRY(state_->Check(id));
+    KVCACHE_RETURN_IF_ERROR(state_->Check(id));
     Sequence& sequence = (*state_)[id];
     if (!sequence.suspended) {
-      return internal::BadArgument("sequence: got ", static_cast<uint64_t>(id),
-                                   ", needs a suspended one");
+      return internal::Invalid("sequence: got ", static_cast<uint64_t>(id),
+                               ", needs a suspended one");
     }
-    // The blocks that are still on the device need no copy.
+    // The blocks that are still on the device need no copy, unless other weights made them.
     PrefixIndex& blocks = cache.index(EntryKind::kBlock);
     const std::span<const PrefixKey> keys = sequence.ids.keys();
     const int64_t most = std::min(state_->block_tokens.Floor(sequence.committed), std::ssize(keys));
     int64_t kept = 0;
-    while (kept < most && blocks.Find(keys[kept]) >= 0) ++kept;
+    while (!sequence.outdated && kept < most && blocks.Find(keys[kept]) >= 0) ++kept;
     const Demand demand = PagesOf(*state_, sequence, kept);
     Demand with_holds = demand;
     for (int64_t block = 0; block < kept; ++block)
       AddIdlePages(blocks, blocks.Find(keys[block]), with_holds);
-    ALLOCATOR_TRY(cache.CheckRoom(with_holds, Tier::kDevice));
+    KVCACHE_RETURN_IF_ERROR(cache.CheckRoom(with_holds, Tier::kDevice));
 
     cache.BeginTransfers();
     for (int64_t block = 0; block < kept; ++block) {
@@ -146,11 +145,11 @@ absl::Status PageAllocator::Resume(SequenceId id) {
 absl::Status PageAllocator::Export(std::span<const Entry> entries) {
   return CatchNoMemory([&]() -> absl::Status {
     PrefixCache& cache = state_->cache;
-    ALLOCATOR_TRY(PrepareMoves(cache, entries, &Transfers::Group::exports));
+    KVCACHE_RETURN_IF_ERROR(PrepareMoves(cache, entries, &Transfers::Group::exports));
     for (size_t i = 0; i < entries.size(); ++i) {
       if (cache.Find(entries[i]) == Tier::kDevice) continue;
-      return internal::Refusal(absl::StatusCode::kNotFound, "entries: got one at index ", i,
-                               " that is not on the device");
+      return internal::Error(absl::StatusCode::kNotFound, "entries: got one at index ", i,
+                             " that is not on the device");
     }
     cache.BeginTransfers();
     for (size_t i = 0; i < entries.size(); ++i) {
@@ -171,7 +170,7 @@ absl::Status PageAllocator::Export(std::span<const Entry> entries) {
 absl::Status PageAllocator::Import(std::span<const Entry> entries) {
   return CatchNoMemory([&]() -> absl::Status {
     PrefixCache& cache = state_->cache;
-    ALLOCATOR_TRY(PrepareMoves(cache, entries, &Transfers::Group::imports));
+    KVCACHE_RETURN_IF_ERROR(PrepareMoves(cache, entries, &Transfers::Group::imports));
     // Those already here are held meanwhile, so that their own continuation does not evict them.
     std::array<std::vector<int32_t>, 2> held;
     for (std::vector<int32_t>& list : held) list.reserve(entries.size());
@@ -186,7 +185,7 @@ absl::Status PageAllocator::Import(std::span<const Entry> entries) {
         cache.AddDemand(index, with_holds);
       }
     }
-    ALLOCATOR_TRY(cache.CheckRoom(with_holds, Tier::kDevice));
+    KVCACHE_RETURN_IF_ERROR(cache.CheckRoom(with_holds, Tier::kDevice));
 
     cache.BeginTransfers();
     for (const Entry& entry : entries) {

@@ -25,7 +25,7 @@ double BytesIn(const std::string& unit) {
 
 }  // namespace
 
-absl::StatusOr<int64_t> ParseByteSize(std::string_view text, std::string_view name) {
+absl::StatusOr<int64_t> ParseByteSize(std::string_view text, std::string_view name) try {
   const std::string start(text.substr(0, kMaxTextBytes));
   // With the no-break spaces that come from a web page.
   const std::string plain = absl::AsciiStrToLower(
@@ -39,6 +39,8 @@ absl::StatusOr<int64_t> ParseByteSize(std::string_view text, std::string_view na
   }
   return internal::Invalid(name, ": got \"", start,
                            "\", needs a size of up to 1PiB, such as 60GiB or 1.5GB");
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 }  // namespace kvcache

@@ -3,11 +3,12 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "errors.h"
 #include "fingerprint.h"
 #include "paged/pages.h"
 #include "rounding.h"
-#include "rows/check.h"
+#include "tensor_checks.h"
 
 namespace kvcache {
 namespace {
@@ -31,7 +32,7 @@ absl::StatusOr<HeadOrder> ParseHeadOrder(std::string_view name) {
   return Invalid("head_order: got \"", name, "\", needs NHD or HND");
 }
 
-absl::StatusOr<PageLayout> PageLayout::Create(LayoutSpec spec) {
+absl::StatusOr<PageLayout> PageLayout::Create(LayoutSpec spec) try {
   if (spec.dim == 0 && static_cast<size_t>(spec.format) < kFormats.size()) {
     spec.dim = InfoOf(spec.format).packing.dim;
   }
@@ -46,7 +47,12 @@ absl::StatusOr<PageLayout> PageLayout::Create(LayoutSpec spec) {
                    " bytes, needs at least 1, and a page of at most 1 GiB");
   }
   layout.PlacePlanes();
+  layout.fingerprint_ =
+      internal::FingerprintOf(absl::StrCat(Text(spec.format), "/", spec.dim, "/", spec.heads, "/",
+                                           spec.rows_per_page, "/", Text(spec.head_order)));
   return layout;
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 void PageLayout::PlacePlanes() {
@@ -118,7 +124,7 @@ absl::StatusOr<TensorView> PageLayout::PlaneOf(const TensorView& pages, PlaneKin
   return view;
 }
 
-absl::StatusOr<PageView> PageLayout::ViewOf(const TensorView& pages) const {
+absl::StatusOr<PageView> PageLayout::ViewOf(const TensorView& pages) const try {
   PageView view{static_cast<char*>(pages.data), 0, rows_per_page_, 0, places_};
   if (pages.rank == 4 && planes_.size() == 1) {
     KVCACHE_ASSIGN_OR_RETURN(view.planes[PlaneKind::kCodes],
@@ -133,6 +139,8 @@ absl::StatusOr<PageView> PageLayout::ViewOf(const TensorView& pages) const {
   view.page_stride = pages.shape[0] > 1 ? pages.strides[0] * SizeOf(pages.dtype) : 0;
   view.slots = static_cast<uint32_t>(pages.shape[0] * spec_.rows_per_page);
   return view;
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 std::string PageLayout::ToJson() const {
@@ -151,10 +159,6 @@ std::string PageLayout::ToJson() const {
       page_bytes_, bytes_per_token(), Fingerprint(), absl::StrJoin(planes, ", "));
 }
 
-uint64_t PageLayout::Fingerprint() const {
-  return internal::FingerprintOf(absl::StrCat(Text(spec_.format), "/", spec_.dim, "/", spec_.heads,
-                                              "/", spec_.rows_per_page, "/",
-                                              Text(spec_.head_order)));
-}
+uint64_t PageLayout::Fingerprint() const { return fingerprint_; }
 
 }  // namespace kvcache

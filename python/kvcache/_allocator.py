@@ -3,17 +3,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from kvcache import _arrays, _checks, _core
+from kvcache import _checks, _core
 from kvcache._bookkeeping import Bookkeeping, Eviction, Growths, growths_of
 from kvcache._prefix import Entry
-from kvcache._step import (
-    PlannedGroup,
-    PlannedSequence,
-    PlannedTable,
-    StepPlan,
-    TransferGroup,
-    Transfers,
-)
+from kvcache._step import StepPlan, TransferGroup, Transfers, plan_from
 
 
 @dataclass(frozen=True)
@@ -27,15 +20,6 @@ class Window:
     _: KW_ONLY
     stride: int = 1
     tail_only: bool = False
-
-
-def pack_window(window: Window | int | None) -> tuple[int, int, bool] | None:
-    """What the extension takes."""
-    if window is None:
-        return None
-    if isinstance(window, Window):
-        return window.tokens, window.stride, window.tail_only
-    return _arrays.integer("window", window), 1, False
 
 
 @dataclass(frozen=True)
@@ -68,24 +52,16 @@ class PageAllocator(Bookkeeping):
         max_events: int = 0,
     ) -> None:
         self.groups = _checks.tuple_of("groups", groups, PoolSpec)
-        self._native = _core.PageAllocator(
-            [
-                (g.num_pages, g.rows_per_page, g.ratio, pack_window(g.window), g.host_pages)
-                for g in self.groups
-            ],
-            (eviction, checkpoint_tokens, max_events),
-        )
+        options = {
+            "eviction": eviction,
+            "checkpoint_tokens": checkpoint_tokens,
+            "max_events": max_events,
+        }
+        self._native = _core.PageAllocator(self.groups, options)
 
     def reserve(self, batch: Growths) -> StepPlan:
         """Opens a step that lengthens every sequence, or raises OutOfPagesError."""
-        step, sequences, groups, after, loads = self._native.reserve(growths_of(batch))
-        return StepPlan(
-            step,
-            [PlannedSequence(*sequence) for sequence in sequences],
-            [PlannedGroup([PlannedTable(*t) for t in tables], *lists) for tables, *lists in groups],
-            after,
-            loads,
-        )
+        return plan_from(self._native.reserve(growths_of(batch)))
 
     def export_entries(self, entries: Sequence[Entry]) -> None:
         """Plans copying entries out. All must be on the device."""
@@ -101,8 +77,8 @@ class PageAllocator(Bookkeeping):
 
     def transfers(self) -> Transfers:
         """What the latest add_sequence, pin, reserve, suspend, resume, export or import needs."""
-        ticket, groups = self._native.transfers()
-        return Transfers(ticket, [TransferGroup(*lists) for lists in groups])
+        fields = self._native.transfers()
+        return Transfers(fields["ticket"], [TransferGroup(**group) for group in fields["groups"]])
 
     def __repr__(self) -> str:
         pools = (f"{self.free_pages(i)} of {pool.num_pages}" for i, pool in enumerate(self.groups))

@@ -52,7 +52,9 @@ def dtype_name(dtype: Any) -> str:
     """Takes a name, or any library's dtype or scalar type."""
     if isinstance(dtype, type):
         return dtype.__name__
-    return "an array" if library_of(dtype) else str(dtype).removeprefix("torch.")
+    if isinstance(dtype, str) or "dtype" in type(dtype).__name__.lower():
+        return str(dtype).removeprefix("torch.")
+    return f"a {type(dtype).__name__}"
 
 
 def _dtype_in(library: str, name: str) -> Any:
@@ -61,13 +63,18 @@ def _dtype_in(library: str, name: str) -> Any:
     return getattr(sys.modules[library], name)
 
 
-def empty(like: Array, shape: Sequence[int], dtype: str) -> Array:
-    """A new array in the library and on the device of `like`."""
+def size(name: str, value: int) -> int:
+    """A length of a result's axis. While PyTorch traces, it may be a symbol."""
+    if type(value).__name__ != "SymInt" and not 0 <= integer(name, value) < 2**31:
+        raise ValueError(f"{name}: got {value}, needs 0 to {2**31 - 1}")
+    return value
+
+
+def empty(name: str, like: Array, shape: Sequence[int], dtype: str) -> Array:
+    """A new array in the library and on the device of `like`, which is the argument `name`."""
     library = library_of(like)
     if library is None:
-        raise TypeError(f"got {type(like).__name__}, needs a PyTorch, CuPy or NumPy array")
-    if any(size < 0 for size in shape):
-        raise ValueError(f"got a result of shape {list(shape)}, needs sizes from 0 up")
+        raise TypeError(f"{name}: got {type(like).__name__}, needs a PyTorch, CuPy or NumPy array")
     module = sys.modules[library]
     kind = _dtype_in(library, dtype)
     if library == "torch":
@@ -78,17 +85,17 @@ def empty(like: Array, shape: Sequence[int], dtype: str) -> Array:
         return module.empty(shape, kind)
 
 
-def float_name(dtype: Any) -> str:
+def float_name(dtype: Any, argument: str = "dtype") -> str:
     name = "float32" if dtype is None else dtype_name(dtype)
     if name not in ("bfloat16", "float16", "float32"):
-        raise TypeError(f"dtype: got {name}, needs bfloat16, float16 or float32")
+        raise TypeError(f"{argument}: got {name!r}, needs bfloat16, float16 or float32")
     return name
 
 
-def output(out: Array | None, like: Array, shape: Sequence[int], dtype: Any) -> Array:
-    """`out`, or else a new array of floats."""
+def output(out: Array | None, name: str, like: Array, shape: Sequence[int], dtype: Any) -> Array:
+    """`out`, or else a new array of floats like the argument `name`."""
     if out is None:
-        return empty(like, shape, float_name(dtype))
+        return empty(name, like, shape, float_name(dtype))
     if dtype is not None and float_name(dtype) != dtype_name(getattr(out, "dtype", None)):
         raise ValueError(f"dtype: got {dtype_name(dtype)}, needs that of `out`")
     return out
@@ -133,9 +140,9 @@ def export(name: str, array: Array) -> tuple[Any, str]:
         raise TypeError(f"{name}: got an array that cannot be shared: {error}") from error
 
 
-def adopt(library: str, exported: tuple[Any, str]) -> Array:
+def adopt(library: str, exported: Mapping[str, Any]) -> Array:
     """One of the extension's own tensors, as an array of `library`."""
-    producer, dtype = exported
+    producer, dtype = exported["producer"], exported["dtype"]
     array = importlib.import_module(library).from_dlpack(producer)
     return array.view(_dtype_in(library, dtype)) if dtype in _STAND_INS else array
 
@@ -157,6 +164,7 @@ def stream_of(array: Array) -> int:
 def place(device: Any, library: str | None) -> tuple[str, str]:
     """A device's full name, and the library to use there."""
     name = str(device)
+    expect("library", library, (str, type(None)), "a str")
     if library is None:
         if name == "cpu":
             library = "numpy" if isinstance(device, str) else "torch"
@@ -164,7 +172,7 @@ def place(device: Any, library: str | None) -> tuple[str, str]:
             library = "torch" if "torch" in sys.modules or "cupy" not in sys.modules else "cupy"
     if library not in ("torch", "numpy" if name == "cpu" else "cupy"):
         raise ValueError(
-            f"library: got {library!r} on {name}, needs torch, cupy or numpy to suit it"
+            f"library: got {library!r} on {name!r}, needs torch, cupy or numpy to suit it"
         )
     if name == "cuda":
         cuda = importlib.import_module(library).cuda

@@ -7,13 +7,33 @@ from collections.abc import Mapping, Sequence
 from kvcache._arrays import Array
 
 
-class _Arrays:
-    __slots__ = ("_sequences", "_tokens", "_whole")
+class Extent:
+    """How much of the cache's arrays is one batch's, until the next `reserve` outdates it."""
 
-    def __init__(self, whole: Mapping[str, Array], sequences: int, tokens: int, /) -> None:
+    __slots__ = ("max_length", "outdated", "sequences", "step", "tokens")
+
+    def __init__(self, *, step: int, sequences: int, tokens: int, max_length: int) -> None:
+        self.step = step
+        self.sequences = sequences
+        self.tokens = tokens
+        self.max_length = max_length
+        self.outdated = False
+
+
+class _Arrays:
+    __slots__ = ("_extent", "_whole")
+
+    def __init__(self, whole: Mapping[str, Array], extent: Extent, /) -> None:
         self._whole = whole
-        self._sequences = sequences
-        self._tokens = tokens
+        self._extent = extent
+
+    def _first(self, name: str, count: int) -> Array:
+        if self._extent.outdated:
+            raise ValueError(
+                f"batch: got that of step {self._extent.step}, whose {name} a later reserve has "
+                "overwritten; needs a step's work enqueued before the next reserve"
+            )
+        return self._whole[name][:count]
 
 
 class BatchGroup(_Arrays):
@@ -24,38 +44,39 @@ class BatchGroup(_Arrays):
     @property
     def slots(self) -> Array:
         """int64 [tokens]: the row that each new token completes, or -1 if it has none to write."""
-        return self._whole["slots"][: self._tokens]
+        return self._first("slots", self._extent.tokens)
 
     @property
     def page_table(self) -> Array:
         """[sequences, pages], with -1 past the end and behind a window."""
-        return self._whole["page_table"][: self._sequences]
+        return self._first("page_table", self._extent.sequences)
 
     @property
     def rows(self) -> Array:
         """[sequences]: the length over the group's ratio."""
-        return self._whole["rows"][: self._sequences]
+        return self._first("rows", self._extent.sequences)
 
     @property
     def csr_offsets(self) -> Array:
         """[sequences + 1]. With the next two, the page table as FlashInfer takes it."""
-        return self._whole["csr_offsets"][: self._sequences + 1]
+        return self._first("csr_offsets", self._extent.sequences + 1)
 
     @property
     def csr_pages(self) -> Array:
         """From the first page that a window retains. Defined up to the last offset."""
-        return self._whole["csr_pages"][: self._sequences * self._whole["page_table"].shape[1]]
+        return self._first("csr_pages", self._extent.sequences * self._whole["page_table"].shape[1])
 
     @property
     def last_page_rows(self) -> Array:
         """[sequences]"""
-        return self._whole["last_page_rows"][: self._sequences]
+        return self._first("last_page_rows", self._extent.sequences)
 
 
 class Batch(_Arrays):
     """What kernels need for a step, as int32 unless stated.
 
-    The next `reserve` overwrites these arrays, in stream order.
+    The next `reserve` overwrites these arrays, in stream order, and asking this batch for one is
+    then a ValueError. It can still be committed or aborted. A padded batch is never outdated.
 
     max_length: the greatest of `lengths`, as an int. In a padded batch, the most that one can be.
     """
@@ -63,19 +84,12 @@ class Batch(_Arrays):
     __slots__ = ("groups", "max_length", "step")
 
     def __init__(
-        self,
-        whole: Mapping[str, Array],
-        groups: Sequence[Mapping[str, Array]],
-        step: int,
-        sequences: int,
-        tokens: int,
-        max_length: int,
-        /,
+        self, whole: Mapping[str, Array], groups: Sequence[Mapping[str, Array]], extent: Extent, /
     ) -> None:
-        super().__init__(whole, sequences, tokens)
-        self.step = step
-        self.max_length = max_length
-        self.groups = tuple(BatchGroup(group, sequences, tokens) for group in groups)
+        super().__init__(whole, extent)
+        self.step = extent.step
+        self.max_length = extent.max_length
+        self.groups = tuple(BatchGroup(group, extent) for group in groups)
 
     @property
     def slots(self) -> Array:
@@ -90,27 +104,28 @@ class Batch(_Arrays):
     @property
     def lengths(self) -> Array:
         """[sequences], new tokens included."""
-        return self._whole["lengths"][: self._sequences]
+        return self._first("lengths", self._extent.sequences)
 
     @property
     def offsets(self) -> Array:
         """[sequences + 1]: where each sequence's new tokens are in the batch."""
-        return self._whole["offsets"][: self._sequences + 1]
+        return self._first("offsets", self._extent.sequences + 1)
 
     @property
     def starts(self) -> Array:
         """[sequences]: the position of the first new token."""
-        return self._whole["starts"][: self._sequences]
+        return self._first("starts", self._extent.sequences)
 
     @property
     def unsettled(self) -> Array:
         """[sequences]: for compress_store."""
-        return self._whole["unsettled"][: self._sequences]
+        return self._first("unsettled", self._extent.sequences)
 
     @property
     def positions(self) -> Array:
         """int64 [tokens]"""
-        return self._whole["positions"][: self._tokens]
+        return self._first("positions", self._extent.tokens)
 
     def __repr__(self) -> str:
-        return f"<Batch of step {self.step}: {self._sequences} sequences, {self._tokens} tokens>"
+        sequences, tokens = self._extent.sequences, self._extent.tokens
+        return f"<Batch of step {self.step}: {sequences} sequences, {tokens} tokens>"

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, cast
 
 from kvcache import _core
 from kvcache._prefix import (
-    KINDS,
-    TIERS,
     Entry,
     Match,
     Media,
@@ -16,7 +14,7 @@ from kvcache._prefix import (
     Prompt,
     Tier,
     Tokens,
-    pack,
+    fields_of,
 )
 
 Eviction: TypeAlias = Literal["adaptive", "lru"]
@@ -35,19 +33,13 @@ def growths_of(batch: Growths) -> Any:
 
 
 def _number_of(step: _Step | int) -> int:
-    if isinstance(step, int):
-        return step
-    if not hasattr(step, "step"):
-        raise TypeError(
-            f"step: got {type(step).__name__}, needs what reserve returned, or its step"
-        )
-    return step.step
+    return cast(int, getattr(step, "step", step))
 
 
 class Bookkeeping:
     """Sequences, steps and prefixes. A call that raises has changed nothing."""
 
-    _native: _core.Bookkeeping
+    _native: _core.PageAllocator | _core.Cache
 
     @property
     def block_tokens(self) -> int:
@@ -56,14 +48,14 @@ class Bookkeeping:
 
     def add_sequence(self, prompt: Prompt | Tokens = ()) -> int:
         """A handle to a sequence that starts with the longest cached prefix: see `length`."""
-        return self._native.add_sequence(pack(prompt))
+        return self._native.add_sequence(fields_of(prompt))
 
     def append_tokens(
         self, sequence: int, position: int, tokens: Tokens, *, media: Media = ()
     ) -> None:
         """Gives the ids of later tokens, so that their pages are shared. They start at `position`,
         which must be the count of ids so far."""
-        self._native.append_tokens(sequence, position, pack(Prompt(tokens, media=media)))
+        self._native.append_tokens(sequence, position, fields_of(Prompt(tokens, media=media)))
 
     def fork(self, sequence: int, length: int | None = None) -> int:
         """A new sequence that shares the first `length` tokens, or all, until either writes."""
@@ -95,35 +87,42 @@ class Bookkeeping:
 
     def lookup(self, prompt: Prompt | Tokens) -> Match:
         """What `add_sequence` would find. It changes nothing."""
-        return Match(*self._native.lookup(pack(prompt)))
+        return Match(**self._native.lookup(fields_of(prompt)))
 
     def pin(self, prompt: Prompt | Tokens) -> int:
         """Keeps the cached part of a prompt on the device, until the result is released."""
-        return self._native.pin(pack(prompt))
+        return self._native.pin(fields_of(prompt))
 
     def drop_cached(self) -> None:
-        """Forgets every prefix that nothing uses, in both tiers."""
+        """Forgets every prefix that nothing uses, in both tiers. For new weights, `invalidate`."""
         self._native.drop_cached()
+
+    def invalidate(self) -> None:
+        """For new weights: nothing computed so far is ever hit or saved again.
+
+        Running sequences finish on their own rows, and publish nothing more. A StoreTier stops
+        using its origin's records, so make a new one whose origin names the new weights.
+        """
+        self._native.invalidate()
 
     def take_events(self) -> list[PrefixEvent]:
         """Those since the last call, up to `max_events`."""
         return [
-            PrefixEvent(number, stored, TIERS[tier], Entry(KINDS[kind], key), parent)
-            for number, stored, tier, kind, key, parent in self._native.take_events()
+            PrefixEvent(entry=Entry(**event.pop("entry")), **event)
+            for event in self._native.take_events()
         ]
 
     def keys_of(self, prompt: Prompt | Tokens) -> list[bytes]:
         """One for each whole block."""
-        return self._native.keys_of(pack(prompt))
+        return self._native.keys_of(fields_of(prompt))
 
     def published_keys(self, sequence: int) -> list[bytes]:
-        """Those of a sequence's committed blocks."""
+        """Those of a sequence's committed blocks, or none if `invalidate` has outdated it."""
         return self._native.published_keys(sequence)
 
     def find(self, entry: Entry) -> Tier | None:
         """The tier that has an entry."""
-        tier = self._native.find(entry)
-        return TIERS[tier] if tier >= 0 else None
+        return cast(Tier | None, self._native.find(entry))
 
     def length(self, sequence: int) -> int:
         """In committed tokens."""
@@ -143,10 +142,7 @@ class Bookkeeping:
 
     def metrics(self) -> dict[str, Any]:
         """Counters and gauges by name. Those of pages are lists, by group."""
-        metrics: dict[str, Any] = {}
-        for name, group, value in self._native.metrics():
-            metrics[name] = value if group < 0 else [*metrics.get(name, ()), value]
-        return metrics
+        return self._native.metrics()
 
     def prometheus(self) -> str:
         """The metrics in Prometheus' text format."""

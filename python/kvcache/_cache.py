@@ -2,12 +2,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
 from kvcache import _arrays, _checks, _core, _paged
-from kvcache._allocator import PoolSpec, Window, pack_window
+from kvcache._allocator import PoolSpec, Window
 from kvcache._arrays import Array
-from kvcache._batch import Batch
+from kvcache._batch import Batch, Extent
 from kvcache._bookkeeping import Bookkeeping, Eviction, Growths, growths_of
 from kvcache._faults import FaultRecord
 from kvcache._layout import PageLayout
@@ -60,18 +61,12 @@ class Site:
 
 
 def _place(layer: int | Site, group: int) -> tuple[int, int]:
+    _arrays.integer("group", group)
     if not isinstance(layer, Site):
-        return layer, group
+        return _arrays.expect("layer", layer, (int, Integral), "an int or a Site"), group
     if group not in (0, layer.group):
         raise ValueError(f"group: got {group}, needs none or the site's, {layer.group}")
-    return layer.layer, layer.group
-
-
-def _pack(groups: Sequence[CacheGroup]) -> list[tuple[Any, ...]]:
-    return [
-        (g.keys, g.values, g.layers, g.num_pages, g.ratio, pack_window(g.window), g.host_pages)
-        for g in _checks.tuple_of("groups", groups, CacheGroup)
-    ]
+    return _arrays.integer("layer", layer.layer), _arrays.integer("group", layer.group)
 
 
 def _is_second(name: str, value: str, choices: Sequence[str]) -> bool:
@@ -126,21 +121,31 @@ class Cache(Bookkeeping):
             or _arrays.integer("host_pages", host_pages) != 0
         ):
             raise TypeError(
-                "values, layers and page counts go with a PageLayout, or in each CacheGroup"
+                "values, layers, num_pages, host_pages: got one beside a list of groups, "
+                "needs them in each CacheGroup"
             )
         _arrays.expect("layout", layout, (list, tuple), "a PageLayout or a list of CacheGroup")
-        self.groups = tuple(layout)
+        self.groups = _checks.tuple_of("groups", layout, CacheGroup)
         if device is None:
             device = "cpu" if memory is None else _core.device_of(memory)
-        self.device, self.library = _arrays.place(device, library or _arrays.library_of(memory))
-        limits = (max_batch_sequences, max_batch_tokens, max_sequence_tokens)
-        options = (eviction, checkpoint_tokens, max_events)
-        self._native = _core.Cache(_pack(self.groups), self.device, memory, limits, options)
+        self.device, self.library = _arrays.place(
+            device, _arrays.library_of(memory) if library is None else library
+        )
+        options = {
+            "max_batch_sequences": max_batch_sequences,
+            "max_batch_tokens": max_batch_tokens,
+            "max_sequence_tokens": max_sequence_tokens,
+            "eviction": eviction,
+            "checkpoint_tokens": checkpoint_tokens,
+            "max_events": max_events,
+        }
+        self._native = _core.Cache(self.groups, self.device, memory, options)
+        self._latest: Extent | None = None
         self.faults = FaultRecord._of(self._native.faults(), self.device, self.library)
-        shared, groups, _ = self._native.batch(max_batch_sequences, max_batch_tokens)
+        whole = self._native.batch(max_batch_sequences, max_batch_tokens)
         self._shared, *self._by_group = (
             {name: self._adopt(array) for name, array in arrays.items()}
-            for arrays in (shared, *groups)
+            for arrays in (whole["shared"], *whole["groups"])
         )
         self._layers = {
             (layer, part, index): (
@@ -156,7 +161,7 @@ class Cache(Bookkeeping):
     @staticmethod
     def bytes_needed(groups: Sequence[CacheGroup]) -> int:
         """For the pages: exactly layers x num_pages x page_bytes, over parts and groups."""
-        return _core.bytes_needed(_pack(groups))
+        return _core.bytes_needed(_checks.tuple_of("groups", groups, CacheGroup))
 
     def reserve(self, batch: Growths, *, by_layer: bool = False) -> Batch:
         """Opens a step that lengthens every sequence, or raises OutOfPagesError.
@@ -164,8 +169,11 @@ class Cache(Bookkeeping):
         Do the step's work on the current stream, and then `commit` or `abort`, all three outside
         graph capture. With `by_layer` you promise `await_layer` before each use of a layer.
         """
-        sizes = self._native.reserve(growths_of(batch), self._stream(), by_layer)
-        return Batch(self._shared, self._by_group, *sizes)
+        extent = Extent(**self._native.reserve(growths_of(batch), self._stream(), by_layer))
+        if self._latest is not None:
+            self._latest.outdated = True
+        self._latest = extent
+        return Batch(self._shared, self._by_group, extent)
 
     def await_layer(self, layer: int | Site, *, group: int = 0) -> None:
         """Makes the current stream wait until a layer has what the step needs from the host."""
@@ -173,8 +181,9 @@ class Cache(Bookkeeping):
 
     def padded_batch(self, sequences: int, tokens: int) -> Batch:
         """The batch arrays at a fixed size, for a graph. Past the latest batch they are padding."""
-        *_, max_length = self._native.batch(sequences, tokens)
-        return Batch(self._shared, self._by_group, 0, sequences, tokens, max_length)
+        max_length = self._native.batch(sequences, tokens)["max_length"]
+        extent = Extent(step=0, sequences=sequences, tokens=tokens, max_length=max_length)
+        return Batch(self._shared, self._by_group, extent)
 
     @property
     def fingerprint(self) -> int:
@@ -287,6 +296,7 @@ class Cache(Bookkeeping):
 
     def _layer(self, layer: int | Site, part: str, group: int) -> tuple[PageLayout, Array]:
         layer, group = _place(layer, group)
+        _is_second("part", part, ("keys", "values"))
         if (layer, part, group) not in self._layers:
             raise ValueError(
                 f"layer: got {part} of layer {layer} in group {group}, which {self} lacks"
@@ -296,7 +306,7 @@ class Cache(Bookkeeping):
     def _stream(self) -> int:
         return _arrays.current_stream(self.library, self.device)
 
-    def _adopt(self, exported: tuple[Any, str]) -> Array:
+    def _adopt(self, exported: Mapping[str, Any]) -> Array:
         return _arrays.adopt(self.library, exported)
 
     def __repr__(self) -> str:

@@ -15,6 +15,14 @@ def tuple_of(name: str, items: Sequence[_T], kind: type[_T]) -> tuple[_T, ...]:
     return tuple(_arrays.expect(name, item, (kind,), needed) for item in items)
 
 
+def encoded(name: str, text: str | bytes) -> bytes:
+    _arrays.expect(name, text, (str, bytes), "a str or bytes")
+    try:
+        return text.encode() if isinstance(text, str) else text
+    except UnicodeEncodeError:
+        raise ValueError(f"{name}: got a lone surrogate, needs valid text") from None
+
+
 def byte_size(name: str, size: int | str) -> int:
     if isinstance(size, str):
         return _core.parse_byte_size(size, name)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvcache import _arrays, _core
 from kvcache._arrays import Array
-from kvcache._dense import Quantized, unpack
+from kvcache._dense import Quantized, fields_of
 from kvcache._launch import launch
 from kvcache._layout import PageLayout, empty_planes
 from kvcache._options import EncodeOptions
@@ -39,14 +39,15 @@ def compress(
         raise ValueError(f"kv: got shape {list(shape)}, needs [tokens, width]")
     count, dim = (
         shape[0] // max(_arrays.integer("ratio", ratio), 1),
-        shape[1] // (2 if overlap else 1),
+        shape[1] // (2 if overlap is True else 1),
     )
     if format is None:
-        result = target = _arrays.output(out, kv, (count, dim), dtype)
-    else:
-        result = Quantized(format, empty_planes(kv, (count,), format, dim) if out is None else out)
-        target = unpack("out", result)
-    launch("compress", kv, gate, ratio, overlap, bias, target, options)
+        out = _arrays.output(out, "kv", kv, (count, dim), dtype)
+        launch("compress", kv, gate, ratio, overlap, bias, out, None, options)
+        return out
+    planes = empty_planes("kv", kv, (count,), format, dim) if out is None else out
+    result = Quantized(format, _arrays.expect("out", planes, (dict,), "a dict of arrays"))
+    launch("compress", kv, gate, ratio, overlap, bias, None, fields_of("out", result), options)
     return result
 
 
@@ -82,8 +83,9 @@ def state_layout_of(
     dim: int, dtype: Any, *, overlap: bool = False, rows_per_page: int = 64
 ) -> PageLayout:
     """The layout of the state for entries of `dim`, from inputs of `dtype`."""
-    format, width, heads = _core.state_layout_of(overlap, dim, _arrays.float_name(dtype))
-    return PageLayout(format, width, heads=heads, rows_per_page=rows_per_page)
+    return PageLayout(
+        **_core.state_layout_of(overlap, dim, _arrays.float_name(dtype), rows_per_page)
+    )
 
 
 def first_state_position(length: int, *, ratio: int, overlap: bool = False) -> int:

@@ -14,13 +14,17 @@ _NUMBERS = itertools.count()
 
 @dataclass(frozen=True)
 class FaultCounts:
-    """What operations met in data that only the device could see."""
+    """What operations met in data that only the device could see.
+
+    clipped_values: those too large for a static scale. That is no fault, so `check` ignores it.
+    """
 
     bad_indices: int
     last_bad_index: int
     non_finite_values: int
     bad_scales: int
     duplicate_slots: int
+    clipped_values: int = 0
 
 
 class FaultRecord:
@@ -51,7 +55,7 @@ class FaultRecord:
 
     def read(self) -> FaultCounts:
         """Waits for the stream, and returns the counts since the last reset."""
-        return FaultCounts(*self._native.read(self._stream()))
+        return FaultCounts(**self._native.read(self._stream()))
 
     def check(self) -> None:
         """Waits for the stream, and raises FaultError if there is any fault."""

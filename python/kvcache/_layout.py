@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import json
+import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from kvcache import _arrays, _core
 from kvcache._arrays import Array
 
 # For each format, its bits a code and the values at a row's end that stay bf16.
-FORMAT_ROWS = {name: (bits, tail) for name, bits, tail in _core.formats()}
+FORMAT_ROWS = {row["name"]: (row["code_bits"], row["tail"]) for row in _core.formats()}
 FORMATS = tuple(FORMAT_ROWS)
 """The names of the formats."""
 
@@ -45,9 +46,7 @@ class PageLayout:
     _native: _core.Layout = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        native = _core.Layout(
-            self.format, self.dim, self.heads, self.rows_per_page, self.head_order
-        )
+        native = _core.Layout(self)
         facts = json.loads(native.to_json())
         vars(self).update(
             {name: facts[name] for name in ("dim", "heads", "rows_per_page", "page_bytes")},
@@ -69,28 +68,31 @@ class PageLayout:
         return self._native.to_json()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return layout_from, spec_of(self)
+        return layout_from, tuple(spec_of(self).values())
 
 
-def spec_of(layout: PageLayout) -> tuple[str, int, int, int, str]:
-    return layout.format, layout.dim, layout.heads, layout.rows_per_page, layout.head_order
+def spec_of(layout: PageLayout) -> dict[str, Any]:
+    """The keywords that make it."""
+    _arrays.expect("layout", layout, (PageLayout,), "a kvcache.PageLayout")
+    names = ("format", "dim", "heads", "rows_per_page", "head_order")
+    return {name: getattr(layout, name) for name in names}
 
 
 def layout_from(format: str, dim: int, heads: int, rows_per_page: int, order: Any) -> PageLayout:
+    """Pickles name this function."""
     return PageLayout(format, dim, heads=heads, rows_per_page=rows_per_page, head_order=order)
 
 
 def head_axes(layout: PageLayout) -> tuple[int, ...]:
-    if not isinstance(layout, PageLayout):
-        raise TypeError(f"layout: got {type(layout).__name__}, needs a kvcache.PageLayout")
+    _arrays.expect("layout", layout, (PageLayout,), "a kvcache.PageLayout")
     return () if layout.heads == 1 else (layout.heads,)
 
 
 def plane_rows(format: str, dim: int, block_size: int) -> tuple[tuple[str, str, int], ...]:
     """Each plane's name, dtype and width. One-byte dtypes are uint8, which every library has."""
     return tuple(
-        (name, "uint8" if dtype.startswith("float8") else dtype, width)
-        for name, dtype, width in _core.plane_rows(format, dim, block_size)
+        (row["name"], "uint8" if row["dtype"].startswith("float8") else row["dtype"], row["width"])
+        for row in _core.plane_rows(format, dim, block_size)
     )
 
 
@@ -99,6 +101,7 @@ def tiled_shape(rows: int, columns: int) -> tuple[int, int]:
 
 
 def empty_planes(
+    like_name: str,
     like: Array,
     leading: Sequence[int],
     format: str,
@@ -110,9 +113,9 @@ def empty_planes(
     for size in leading:
         rows *= size
     planes = {}
-    for name, dtype, width in plane_rows(format, int(dim), block_size):
+    for name, dtype, width in plane_rows(format, operator.index(dim), block_size):
         shape = tuple(leading) if name == "row_scales" else (*leading, width)
         if tiled and name == "block_scales":
             shape = tiled_shape(rows, width)
-        planes[name] = _arrays.empty(like, shape, dtype)
+        planes[name] = _arrays.empty(like_name, like, shape, dtype)
     return planes

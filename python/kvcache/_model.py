@@ -12,12 +12,10 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from kvcache import _arrays, _checks, _core
 from kvcache._allocator import Window
 from kvcache._cache import CacheGroup, Site
-from kvcache._layout import layout_from
+from kvcache._layout import PageLayout
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_FORMATS = ("format", "value_format", "window_format", "indexer_format")
 
 
 class ModelOptions(TypedDict, total=False):
@@ -64,25 +62,18 @@ class Model:
 
     def __init__(self, native: _core.Model, /) -> None:
         self._native = _arrays.expect("Model", native, (_core.Model,), "preset or from_config")
-        self.groups = tuple(
-            ModelGroup(
-                name,
-                CacheGroup(
-                    layout_from(*keys),
-                    values=values and layout_from(*values),
-                    layers=len(layers),
-                    ratio=ratio,
-                    window=window and Window(window[0], stride=window[1], tail_only=window[2]),
-                ),
-                tuple(layers),
-            )
-            for name, layers, keys, values, ratio, window in native.groups()
-        )
+        self.groups = tuple(_group_from(fields) for fields in native.groups())
 
     @classmethod
     def preset(cls, name: str, **options: Unpack[ModelOptions]) -> Model:
         """One of llama-3-8b, deepseek-v3.2, deepseek-v4-flash and deepseek-v4-pro."""
-        return cls(_make(True, _arrays.expect("name", name, (str,), "a str").encode(), options))
+        return cls(
+            _make(
+                True,
+                _checks.encoded("name", _arrays.expect("name", name, (str,), "a str")),
+                options,
+            )
+        )
 
     @classmethod
     def from_config(cls, config: Any, **options: Unpack[ModelOptions]) -> Model:
@@ -97,8 +88,7 @@ class Model:
 
     def site_of(self, layer: int, name: str) -> Site:
         """Where a layer of the model is in the group of that name."""
-        group, layer_in_group = self._native.site_of(layer, name)
-        return Site(layer_in_group, group=group)
+        return Site(**self._native.site_of(layer, name))
 
     def fit(
         self,
@@ -113,38 +103,50 @@ class Model:
 
         Windows take room for each sequence, and for each token of a step.
         """
-        pages, *sizes = self._native.fit(
-            _checks.byte_size("memory", memory),
-            _checks.byte_size("host_memory", host_memory),
-            sequences,
-            batch_tokens,
-            checkpoint_tokens,
-        )
-        groups = [
-            replace(named.group, num_pages=on_device, host_pages=on_host)
-            for named, (on_device, on_host) in zip(self.groups, pages, strict=True)
+        budget = {
+            "memory": _checks.byte_size("memory", memory),
+            "host_memory": _checks.byte_size("host_memory", host_memory),
+            "sequences": sequences,
+            "batch_tokens": batch_tokens,
+            "checkpoint_tokens": checkpoint_tokens,
+        }
+        fields = self._native.fit(budget)
+        fields["groups"] = [
+            replace(named.group, **pages)
+            for named, pages in zip(self.groups, fields["groups"], strict=True)
         ]
-        return Capacity(groups, *sizes)
+        return Capacity(**fields)
 
     def __repr__(self) -> str:
         groups = (f"{g.name} ({len(g.layers)} x {g.group.keys.format})" for g in self.groups)
         return f"<Model: {', '.join(groups)}>"
 
 
+def _group_from(fields: dict[str, Any]) -> ModelGroup:
+    group = CacheGroup(
+        PageLayout(**fields["keys"]),
+        values=fields["values"] and PageLayout(**fields["values"]),
+        layers=len(fields["layers"]),
+        ratio=fields["ratio"],
+        window=fields["window"] and Window(**fields["window"]),
+    )
+    return ModelGroup(fields["name"], group, tuple(fields["layers"]))
+
+
 def _make(preset: bool, text: bytes, options: ModelOptions) -> _core.Model:
     for name in options.keys() - ModelOptions.__annotations__.keys():
-        raise TypeError(f"got an unexpected keyword argument '{name}'")
-    formats = [options.get(name) for name in _FORMATS]
-    state_dtype = _arrays.float_name(options.get("state_dtype"))
-    return _core.Model(preset, text, formats, state_dtype, options.get("tensor_parallel", 1))
+        raise TypeError(f"got an unexpected keyword argument {name!r}")
+    state_dtype = _arrays.float_name(options.get("state_dtype"), "state_dtype")
+    return _core.Model(preset, text, {"tensor_parallel": 1, **options, "state_dtype": state_dtype})
 
 
 def _from_file(path: Path, options: ModelOptions) -> _core.Model:
     with (path / "config.json" if path.is_dir() else path).open("rb") as file:
         data = file.read(_core.MAX_CONFIG_BYTES + 1)
+    shown = repr(str(path))[1:-1]  # With control characters escaped.
     if len(data) > _core.MAX_CONFIG_BYTES:
-        raise ValueError(f"{path}: got a file of over {_core.MAX_CONFIG_BYTES} bytes")
+        raise ValueError(f"config: {shown}: got a file of over {_core.MAX_CONFIG_BYTES} bytes")
     try:
         return _make(False, data, options)
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError(f"{shown}: {error}") from None

@@ -11,10 +11,13 @@ from kvcache._faults import FaultRecord
 class LaunchOptions(TypedDict, total=False):
     """faults: where a GPU reports bad indices, and either back end non-finite input.
     check_duplicates: makes a store look for duplicate slots. On a GPU it needs `faults`.
+    release_early: from sm_90, lets the next kernel start before this one has written, if it is
+        launched with programmatic dependent launch. It must be one of kvcache's, or wait by itself.
     """
 
     faults: FaultRecord | None
     check_duplicates: bool
+    release_early: bool
 
 
 class DecodeOptions(LaunchOptions, total=False):

@@ -27,6 +27,10 @@ def store(
     launch("store", layout, pages, slots, rows, options)
 
 
+def _options(name: str, options: EncodeOptions | None) -> Any:
+    return {} if options is None else _arrays.expect(name, options, (dict,), "a dict of options")
+
+
 def store_kv(
     layout: PageLayout,
     key_pages: Array,
@@ -41,9 +45,9 @@ def store_kv(
     **options: Unpack[LaunchOptions],
 ) -> None:
     """Stores keys and values to the same slots: in one launch if they have the same format."""
-    key_part = (layout, key_pages, keys, key_options or {})
+    key_part = (layout, key_pages, keys, _options("key_options", key_options))
     value_layout = layout if value_layout is None else value_layout
-    value_part = (value_layout, value_pages, values, value_options or {})
+    value_part = (value_layout, value_pages, values, _options("value_options", value_options))
     launch("store_kv", *key_part, *value_part, slots, options)
 
 
@@ -70,9 +74,9 @@ def gather(
 
     New planes of one-byte values are uint8.
     """
-    selection, tokens = _selection.unpack(slots)
+    selection, tokens = _selection.fields_of(slots)
     if out is None:
-        out = empty_planes(pages, (*tokens, *head_axes(layout)), layout.format, layout.dim)
+        out = empty_planes("pages", pages, (*tokens, *head_axes(layout)), layout.format, layout.dim)
     planes = _arrays.planes_of("out", out)
     launch("gather", layout, pages, selection, planes, options)
     return planes
@@ -88,8 +92,8 @@ def dequantize(
     **options: Unpack[DecodeOptions],
 ) -> Array:
     """Decodes rows to [*slots.shape, heads, dim]: into `out`, as `dtype`, or as float32."""
-    selection, tokens = _selection.unpack(slots)
-    out = _arrays.output(out, pages, (*tokens, *head_axes(layout), layout.dim), dtype)
+    selection, tokens = _selection.fields_of(slots)
+    out = _arrays.output(out, "pages", pages, (*tokens, *head_axes(layout), layout.dim), dtype)
     launch("dequantize", layout, pages, selection, out, options)
     return out
 

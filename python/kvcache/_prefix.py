@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from kvcache import _arrays
+from kvcache import _arrays, _checks
 
 Tokens: TypeAlias = Any
 """Token ids: a list of ints, or an integer array on the CPU with one axis."""
@@ -34,12 +34,17 @@ class Prompt:
     salt: str | bytes = field(default="", repr=False)
     media: Media = ()
     max_hit: int | None = None
-    _packed: tuple[Any, ...] = field(init=False, repr=False)
+    _fields: dict[str, Any] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        names = (_encode(name, getattr(self, name)) for name in ("model", "adapter", "salt"))
+        names = {
+            name: _checks.encoded(name, getattr(self, name))
+            for name in ("model", "adapter", "salt")
+        }
         media = tuple(_arrays.expect("media", self.media, (list, tuple), "(position, bytes) pairs"))
-        vars(self)["_packed"] = (_token_bytes(self.tokens), *names, media, self.max_hit)
+        vars(self)["_fields"] = dict(
+            names, tokens=_token_bytes(self.tokens), media=media, max_hit=self.max_hit
+        )
 
 
 @dataclass(frozen=True)
@@ -73,22 +78,24 @@ class PrefixEvent:
     parent: bytes | None
 
 
-def pack(prompt: Prompt | Tokens) -> tuple[Any, ...]:
+def fields_of(prompt: Prompt | Tokens) -> dict[str, Any]:
     """What the extension takes."""
-    return (prompt if isinstance(prompt, Prompt) else Prompt(prompt))._packed
-
-
-def _encode(name: str, value: str | bytes) -> bytes:
-    _arrays.expect(name, value, (str, bytes), "a str or bytes")
-    return value.encode() if isinstance(value, str) else value
+    return (prompt if isinstance(prompt, Prompt) else Prompt(prompt))._fields
 
 
 def _token_bytes(tokens: Tokens) -> bytes:
     import numpy as np  # Not at the top, so that importing kvcache stays quick.
 
-    ids = np.asarray(tokens)
+    try:
+        ids = np.asarray(tokens)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"tokens: got {type(tokens).__name__}, needs integers on the CPU with one axis"
+        ) from error
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(f"tokens: got {ids.dtype}{list(ids.shape)}, needs integers with one axis")
+    if ids.size >= 2**31:
+        raise ValueError(f"tokens: got {ids.size}, needs fewer than 2**31")
     narrow = ids.astype(np.int32)
     if not np.array_equal(narrow, ids):
         raise ValueError("tokens: got an id that does not fit in int32")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from kvcache._arrays import Array, integer, shape_of
+from kvcache._arrays import Array, shape_of, size
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,21 +36,20 @@ class Positions:
 
 
 Selection: TypeAlias = "Array | PaddedSequences | PackedSequences | Positions"
+_THROUGH_A_TABLE = (PaddedSequences, PackedSequences, Positions)
 
 
-def unpack(slots: Selection) -> tuple[Any, tuple[int, ...]]:
+def fields_of(slots: Selection) -> tuple[dict[str, Any], tuple[int, ...]]:
     """What the extension takes, and the token axes of the result."""
+    if not isinstance(slots, _THROUGH_A_TABLE):
+        return {"slots": slots}, shape_of("slots", slots)
+    table = {"page_table": slots.page_table}
     if isinstance(slots, PaddedSequences):
-        shape = (
-            *shape_of("page_table", slots.page_table)[:1],
-            integer("max_length", slots.max_length),
-        )
-        return ("padded", slots.page_table, slots.lengths, slots.max_length), shape
+        shape = *shape_of("page_table", slots.page_table)[:1], size("max_length", slots.max_length)
+        return table | {"lengths": slots.lengths, "max_length": slots.max_length}, shape
     if isinstance(slots, PackedSequences):
-        return ("packed", slots.page_table, slots.offsets, slots.total), (
-            integer("total", slots.total),
+        return table | {"offsets": slots.offsets, "total": slots.total}, (
+            size("total", slots.total),
         )
-    if isinstance(slots, Positions):
-        shape = shape_of("positions", slots.positions)
-        return ("positions", slots.page_table, slots.positions, slots.lengths), shape
-    return slots, shape_of("slots", slots)
+    fields = table | {"positions": slots.positions, "lengths": slots.lengths}
+    return fields, shape_of("positions", slots.positions)

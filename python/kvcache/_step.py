@@ -1,6 +1,7 @@
 """The work that a PageAllocator leaves to its caller."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(slots=True)
@@ -69,3 +70,16 @@ class Transfers:
 
     ticket: int
     groups: list[TransferGroup]
+
+
+def _from_columns(kind: Any, columns: dict[str, list[Any]]) -> list[Any]:
+    return list(map(kind, *[columns[name] for name in kind.__match_args__]))
+
+
+def plan_from(fields: dict[str, Any]) -> StepPlan:
+    """From the extension's fields, which has those of sequences and tables as columns."""
+    for group in fields["groups"]:
+        group["tables"] = _from_columns(PlannedTable, group["tables"])
+    fields["groups"] = [PlannedGroup(**group) for group in fields["groups"]]
+    fields["sequences"] = _from_columns(PlannedSequence, fields["sequences"])
+    return StepPlan(**fields)

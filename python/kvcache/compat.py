@@ -6,12 +6,14 @@ docs/compat.md lists where the results differ from theirs.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Mapping
 from typing import Literal
 
 import torch
 
 import kvcache
+import kvcache.torch_ops
 from kvcache._layout import layout_from, tiled_shape
 
 __all__ = [
@@ -27,8 +29,21 @@ __all__ = [
     "to_blocked",
 ]
 
-_layout = functools.lru_cache(maxsize=256)(layout_from)
+_cached_layout = functools.lru_cache(maxsize=256)(layout_from)
 _PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _constant_layout(format: str, dim: int, heads: int, rows: int) -> kvcache.PageLayout:
+    return _cached_layout(format, dim, heads, rows, "NHD")
+
+
+def _layout(format: str, dim: int, heads: int, rows: int) -> kvcache.PageLayout:
+    """A traced graph is made for one layout: `index` fixes sizes that would be symbols."""
+    layout: kvcache.PageLayout = _constant_layout(
+        format, operator.index(dim), operator.index(heads), operator.index(rows)
+    )
+    return layout
 
 
 def _indexer_pages(
@@ -39,7 +54,7 @@ def _indexer_pages(
         raise ValueError(f"kv_cache: got shape {list(kv_cache.shape)}, needs three axes")
     blocks, rows, width = kv_cache.shape
     pages = kv_cache.view(torch.uint8).view(blocks, rows * width)
-    layout = _layout(format, dim, 1, rows, "NHD")
+    layout = _layout(format, dim, 1, rows)
     return layout, pages[:, : layout.page_bytes]
 
 
@@ -61,7 +76,7 @@ def fused_store_index_k_cache(
     if dcp_size > 1:
         slots = torch.where(slots % dcp_size == dcp_rank, slots // dcp_size, -1)
     rows = key if key.dim() == 2 else key.view(-1, key.shape[-1])
-    layout = _layout("fp8", rows.shape[1], 1, page_size, "NHD")
+    layout = _layout("fp8", rows.shape[1], 1, page_size)
     kvcache.store(layout, index_k_with_scale, slots, rows)
 
 
@@ -81,7 +96,7 @@ def indexer_k_quant_and_cache(
         raise ValueError(f"quant_block_size: got {quant_block_size}, needs the head size {dim}")
     format = "fp8_pow2" if kv_cache_dtype in ("ue8m0", "mxfp8") else "fp8"
     layout, pages = _indexer_pages(kv_cache, format, dim)
-    rows = k[: len(slot_mapping)]
+    rows = k[: slot_mapping.shape[0]]
     if kv_cache_dtype != "mxfp8":
         kvcache.store(layout, pages, slot_mapping, rows)
         return
@@ -129,15 +144,16 @@ def reshape_and_cache_flash(
             "needs fp8 or fp8_e4m3, or auto for a cache of floats"
         )
     _, rows, heads, key_dim = key_cache.shape
-    tokens = len(slot_mapping)  # vLLM pads the keys and values for its graphs, but not the slots.
+    # vLLM pads the keys and values for its graphs, but not the slots.
+    tokens = slot_mapping.shape[0]
     kvcache.store_kv(
-        _layout(format, key_dim, heads, rows, "NHD"),
+        _layout(format, key_dim, heads, rows),
         key_cache,
         value_cache,
         slot_mapping,
-        key if len(key) == tokens else key[:tokens],
-        value if len(value) == tokens else value[:tokens],
-        value_layout=_layout(format, value_cache.shape[-1], heads, rows, "NHD"),
+        key if key.shape[0] == tokens else key[:tokens],
+        value if value.shape[0] == tokens else value[:tokens],
+        value_layout=_layout(format, value_cache.shape[-1], heads, rows),
         key_options={"scale": k_scale if quantized else None},
         value_options={"scale": v_scale if quantized else None},
     )
@@ -219,12 +235,12 @@ def fusedQuantizeNv(  # noqa: N802
     """vLLM: rotates `a` by `b`, and gives NVFP4 codes and linear scales padded to whole tiles."""
     *leading, dim = a.shape
     rows = a.reshape(-1, dim)
-    codes = a.new_empty((len(rows), dim // 2), dtype=torch.uint8)
-    scales = a.new_zeros(tiled_shape(len(rows), dim // 16), dtype=torch.uint8)
+    codes = a.new_empty((rows.shape[0], dim // 2), dtype=torch.uint8)
+    scales = a.new_zeros(tiled_shape(rows.shape[0], dim // 16), dtype=torch.uint8)
     kvcache.quantize(
         rows,
         "nvfp4_static",
-        out={"codes": codes, "block_scales": scales[: len(rows), : dim // 16]},
+        out={"codes": codes, "block_scales": scales[: rows.shape[0], : dim // 16]},
         scale=global_scale.reciprocal(),
         rotation=b,
     )

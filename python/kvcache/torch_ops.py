@@ -1,117 +1,148 @@
-"""Import this, and torch.compile traces kvcache's operations with no graph break.
+"""Import this, and torch.compile, torch.export and make_fx trace kvcache's operations whole.
 
-They all become one custom operator. A call's tensors and numbers are its arguments, and a constant
-string says where each goes. Outside torch.compile, calls still go straight to the kernels.
+Each operation is an operator in torch.ops.kvcache, whose schema says which tensors it writes. When
+nothing is tracing, calls still go straight to the kernels.
 """
 
 from __future__ import annotations
 
-import ast
-import functools
+import itertools
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from kvcache import _core, _launch, _layout
-from kvcache._faults import RECORDS, FaultRecord
-from kvcache._layout import PageLayout
+from kvcache._operands import (
+    DECODING,
+    ENCODING,
+    LAUNCH,
+    WRITTEN,
+    Alpha,
+    Layout,
+    Operand,
+    Options,
+    Plain,
+    Planes,
+    Quantized,
+    Selection,
+)
 
 __all__: list[str] = []
 
-# The arguments of each function of the extension that it writes, beyond any clip mask.
-_OUTPUTS = {
-    "store": (1,),
-    "store_kv": (1, 5),
-    "store_quantized": (1,),
-    "gather": (3,),
-    "dequantize": (3,),
-    "copy_pages": (1,),
-    "clear_pages": (1,),
-    "quantize": (1,),
-    "dequantize_dense": (2,),
-    "tile_scales": (1,),
-    "untile_scales": (1,),
-    "matmul": (2,),
-    "compress": (5,),
-    "compress_store": (1, 4),
+_PAGES, _OUT, _SLOTS = Plain("pages", WRITTEN), Plain("out", WRITTEN), Plain("slots")
+_LAUNCH = Options("", LAUNCH)
+_DECODING, _ENCODING = Options("", DECODING | LAUNCH), Options("", ENCODING | LAUNCH)
+_COMPRESSOR = (
+    Plain("kv"),
+    Plain("gate"),
+    Plain("ratio", "int"),
+    Plain("overlap", "bool"),
+    Plain("bias", "Tensor?"),
+)
+
+
+def _part(name: str, rows: str) -> tuple[Operand, ...]:
+    pages = Plain(f"{name}_pages", WRITTEN)
+    return Layout(f"{name}_"), pages, Plain(rows), Options(f"{name}_", ENCODING)
+
+
+def _paged(prefix: str) -> tuple[Operand, ...]:
+    return Layout(prefix), Plain(f"{prefix}pages", WRITTEN), Plain(f"{prefix}page_table")
+
+
+# The arguments of each function of the extension, in its order.
+_OPERATIONS: dict[str, tuple[Operand, ...]] = {
+    "store": (Layout(), _PAGES, _SLOTS, Plain("rows"), _ENCODING),
+    "store_kv": (*_part("key", "keys"), *_part("value", "values"), _SLOTS, _LAUNCH),
+    "store_quantized": (Layout(), _PAGES, _SLOTS, Planes("Tensor"), _LAUNCH),
+    "gather": (Layout(), Plain("pages"), Selection(), Planes(WRITTEN), _LAUNCH),
+    "dequantize": (Layout(), Plain("pages"), Selection(), _OUT, _DECODING),
+    "copy_pages": (
+        Layout(),
+        Plain("to", WRITTEN),
+        Plain("to_ids"),
+        Plain("source"),
+        Plain("source_ids"),
+        _LAUNCH,
+    ),
+    "clear_pages": (Layout(), _PAGES, Plain("page_ids"), _LAUNCH),
+    "quantize": (Plain("rows"), Quantized(WRITTEN), _ENCODING),
+    "dequantize_dense": (Quantized("Tensor"), Plain("indices", "Tensor?"), _OUT, _DECODING),
+    "tile_scales": (Plain("scales"), _OUT, _LAUNCH),
+    "untile_scales": (Plain("tiled"), _OUT, _LAUNCH),
+    "matmul": (Quantized("Tensor", "a_"), Quantized("Tensor", "b_"), _OUT, Alpha(), _LAUNCH),
+    "compress": (*_COMPRESSOR, Plain("out", f"{WRITTEN}?"), Quantized(WRITTEN), _ENCODING),
+    "compress_store": (
+        *_paged(""),
+        *_paged("state_"),
+        *_COMPRESSOR,
+        Plain("offsets"),
+        Plain("starts"),
+        Plain("unsettled", "Tensor?"),
+        _ENCODING,
+    ),
 }
-
-
-def _flatten(value: Any, written: bool, lists: dict[str, list[Any]]) -> str:
-    """Moves a value's leaves to `lists`, and returns a Python literal of (kind, content)."""
-    if isinstance(value, tuple | list):
-        items = "".join([_flatten(item, written, lists) + "," for item in value])
-        return f"('tuple',({items}))"
-    if isinstance(value, dict):
-        items = ""
-        for key, item in value.items():
-            items += f"{key!r}:{_flatten(item, written or key == 'clip_mask', lists)},"
-        return "('dict',{" + items + "})"
-    if isinstance(value, PageLayout):
-        return f"('layout',{_layout.spec_of(value)!r})"
-    if value is None or isinstance(value, bool | str):
-        return f"('constant',{value!r})"
-    if isinstance(value, FaultRecord):
-        return f"('faults',{_flatten(value._number, False, lists)})"
-    if isinstance(value, torch.Tensor):
-        kind = "outputs" if written else "inputs"
-    else:
-        kind = "floats" if isinstance(value, float) else "ints"
-    lists[kind].append(value)
-    return f"('{kind}',{len(lists[kind]) - 1})"
-
-
-_parse = functools.lru_cache(maxsize=1024)(ast.literal_eval)
-_layout_from = functools.lru_cache(maxsize=1024)(_layout.layout_from)
-
-
-def _rebuild(node: tuple[str, Any], lists: dict[str, list[Any]]) -> Any:
-    kind, content = node
-    if kind in lists:
-        return lists[kind][content]
-    if kind == "tuple":
-        return tuple(_rebuild(item, lists) for item in content)
-    if kind == "dict":
-        return {key: _rebuild(item, lists) for key, item in content.items()}
-    if kind == "layout":
-        return _layout_from(*content)
-    return RECORDS[_rebuild(content, lists)] if kind == "faults" else content
-
-
-def _run(
-    name: str,
-    plan: str,
-    inputs: list[torch.Tensor],
-    outputs: list[torch.Tensor],
-    ints: list[int],
-    floats: list[float],
-) -> None:
-    lists: dict[str, list[Any]]
-    lists = {"inputs": inputs, "outputs": outputs, "ints": ints, "floats": floats}
-    getattr(_core, name)(*[_rebuild(node, lists) for node in _parse(plan)])
-
 
 # Plain registration costs far less per call than torch.library.custom_op.
 _LIBRARY = torch.library.Library("kvcache", "DEF")  # type: ignore[no-untyped-call]
-_LIBRARY.define(  # type: ignore[no-untyped-call]
-    "launch(str name, str plan, Tensor[] inputs, Tensor(a!)[] outputs, SymInt[] ints, "
-    "float[] floats) -> ()"
-)
-_LIBRARY.impl("launch", _run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-torch.library.register_fake("kvcache::launch", lambda *_: None, lib=_LIBRARY)
+
+
+def _register(name: str, operands: tuple[Operand, ...]) -> None:
+    # Optional fields go last, and default to None.
+    fields = sorted(
+        (
+            (index, field, type)
+            for index, one in enumerate(operands)
+            for field, type in one.types.items()
+        ),
+        key=lambda field: field[2].endswith("?"),
+    )
+    aliases = (f"Tensor(a{number}!)" for number in itertools.count())
+    parameters = [
+        f"{type.replace(WRITTEN, next(aliases)) if WRITTEN in type else type} "
+        f"{operands[index].prefix}{field}{'=None' if type.endswith('?') else ''}"
+        for index, field, type in fields
+    ]
+
+    def run(*values: Any) -> None:
+        given: list[dict[str, Any]] = [{} for _ in operands]
+        # The dispatcher leaves out trailing defaults.
+        for (index, field, _), value in zip(fields, values, strict=False):
+            if value is not None:
+                given[index][field] = value
+        getattr(_core, name)(*[one.rebuild(own) for one, own in zip(operands, given, strict=True)])
+
+    _LIBRARY.define(f"{name}({', '.join(parameters)}) -> ()")  # type: ignore[no-untyped-call]
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"kvcache::{name}", lambda *_: None, lib=_LIBRARY)
 
 
 def _trace(name: str, arguments: tuple[Any, ...]) -> bool:
-    if not torch.compiler.is_dynamo_compiling():
+    if not (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or is_in_torch_dispatch_mode()
+    ):
         return False
-    lists: dict[str, list[Any]] = {"inputs": [], "outputs": [], "ints": [], "floats": []}
-    plan = ""
-    for index, argument in enumerate(arguments):
-        plan += _flatten(argument, index in _OUTPUTS[name], lists) + ","
-    inputs = [tensor.detach() for tensor in lists["inputs"]]
-    torch.ops.kvcache.launch(name, plan, inputs, lists["outputs"], lists["ints"], lists["floats"])
-    return True
+    flat = {}
+    has_tensor = False
+    for operand, argument in zip(_OPERATIONS[name], arguments, strict=True):
+        for field, value in operand.flatten(argument).items():
+            if field not in operand.types:
+                raise TypeError(f"got an unexpected keyword argument {field!r}")
+            is_tensor = isinstance(value, torch.Tensor)
+            has_tensor = has_tensor or is_tensor
+            # Nothing takes part in autograd.
+            flat[operand.prefix + field] = (
+                value.detach() if is_tensor and value.requires_grad else value
+            )
+    if has_tensor:
+        getattr(torch.ops.kvcache, name)(**flat)
+    return has_tensor
 
 
+for _name, _operands in _OPERATIONS.items():
+    _register(_name, _operands)
 torch.compiler.assume_constant_result(_layout.plane_rows)  # type: ignore[no-untyped-call]
 _launch.tracer = _trace

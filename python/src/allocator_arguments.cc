@@ -1,37 +1,38 @@
 #include "allocator_arguments.h"
 
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include <cstring>
 
 namespace kvcache::python {
 namespace {
 
-std::string_view ViewOf(const char* name, nb::handle value) {
-  const auto bytes = Cast<nb::bytes>(name, value, "bytes");
+std::string_view BytesIn(nb::handle fields, const char* name) {
+  const auto bytes = Field<nb::bytes>(fields, name);
   return {bytes.c_str(), bytes.size()};
 }
 
 }  // namespace
 
-std::optional<Window> WindowOf(const WindowTuple& window) {
-  if (!window.has_value()) return std::nullopt;
-  return Window{std::get<0>(*window), std::get<1>(*window), std::get<2>(*window)};
+std::optional<Window> WindowOf(nb::handle group) {
+  const nb::object window = FieldOf(group, "window");
+  if (window.is_none()) return std::nullopt;
+  if (!nb::hasattr(window, "tail_only")) return Window{Cast<int64_t>("window", window)};
+  return Window{Cast<int64_t>("window tokens", FieldOf(window, "tokens")),
+                Field<int64_t>(window, "stride"), Field<bool>(window, "tail_only")};
 }
 
-AllocatorOptions OptionsOf(const OptionsTuple& options) {
-  return {Check(ParseEviction(std::get<0>(options))), std::get<1>(options), std::get<2>(options)};
+AllocatorOptions OptionsOf(nb::handle options) {
+  return {Check(ParseEviction(Field<std::string_view>(options, "eviction"))),
+          Field<int64_t>(options, "checkpoint_tokens"), Field<int64_t>(options, "max_events")};
 }
 
 std::vector<Growth> GrowthsOf(nb::handle batch) {
   std::vector<Growth> growths;
   const auto add = [&](nb::handle sequence, nb::handle tokens, nb::handle drafts) {
-    growths.push_back({SequenceId{Cast<uint64_t>("sequence", sequence, "a sequence's handle")},
-                       Cast<int64_t>("tokens", tokens, "an int"),
-                       drafts.is_valid() ? Cast<int64_t>("drafts", drafts, "an int") : 0});
+    growths.push_back({SequenceId{Cast<uint64_t>("sequence", sequence)},
+                       Cast<int64_t>("tokens", tokens),
+                       drafts.is_valid() ? Cast<int64_t>("drafts", drafts) : 0});
   };
   const auto size_of = [](nb::handle value) {
     return nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value) ? nb::len(value) : 0;
@@ -58,34 +59,54 @@ std::vector<Growth> GrowthsOf(nb::handle batch) {
   return growths;
 }
 
-PromptOf::PromptOf(const nb::tuple& packed) {
-  if (packed.size() != 6) WrongType("prompt", packed, "a kvcache.Prompt");
-  const std::string_view tokens = ViewOf("tokens", packed[0]);
+PromptOf::PromptOf(nb::handle fields) {
+  const std::string_view tokens = BytesIn(fields, "tokens");
   for (const auto& [position, digest] : Cast<std::vector<std::pair<int64_t, nb::bytes>>>(
-           "media", packed[4], "(position, bytes) pairs")) {
-    media_.push_back({position, std::string(ViewOf("media", digest))});
+           "media", FieldOf(fields, "media"), "(position, bytes) pairs")) {
+    media_.push_back({position, {digest.c_str(), digest.size()}});
   }
   prompt_ = {{reinterpret_cast<const Token*>(tokens.data()), tokens.size() / sizeof(Token)},
-             ViewOf("model", packed[1]),
-             ViewOf("adapter", packed[2]),
-             ViewOf("salt", packed[3]),
+             BytesIn(fields, "model"),
+             BytesIn(fields, "adapter"),
+             BytesIn(fields, "salt"),
              media_,
-             Cast<std::optional<int64_t>>("max_hit", packed[5], "an int")};
+             Field<std::optional<int64_t>>(fields, "max_hit")};
 }
 
-std::vector<Entry> EntriesOf(nb::handle entries) {
+std::vector<Entry> EntriesOf(nb::handle entries, const char* name) {
   std::vector<Entry> result;
   for (const auto& [kind, key] : Cast<std::vector<std::pair<std::string, nb::bytes>>>(
-           "entries", entries, "a list of kvcache.Entry")) {
+           name, entries, "a list of kvcache.Entry")) {
     Entry& entry = result.emplace_back();
     if ((kind != "block" && kind != "checkpoint") || key.size() != entry.key.bytes.size()) {
       throw nb::value_error(
-          "entries: got a bad one, needs \"block\" or \"checkpoint\" and 32 bytes");
+          (name + std::string(R"(: got a bad one, needs "block" or "checkpoint" and 32 bytes)"))
+              .c_str());
     }
     entry.kind = kind == "block" ? EntryKind::kBlock : EntryKind::kCheckpoint;
     std::memcpy(entry.key.bytes.data(), key.data(), key.size());
   }
   return result;
+}
+
+FieldDict FieldsOf(const Entry& entry) {
+  return Fields("kind"_a = entry.kind == EntryKind::kBlock ? "block" : "checkpoint",
+                "key"_a = BytesOf(entry.key));
+}
+
+const char* NameOf(Tier tier) { return tier == Tier::kDevice ? "device" : "host"; }
+
+FieldDict ValuesOf(std::span<const Metric> metrics) {
+  FieldDict values = Fields();
+  for (const Metric& metric : metrics) {
+    const nb::object name = nb::cast(metric.name);
+    if (metric.group < 0) {
+      values[name] = metric.value;
+    } else {
+      values.attr("setdefault")(name, nb::list()).attr("append")(metric.value);
+    }
+  }
+  return values;
 }
 
 nb::bytes BytesOf(const PrefixKey& key) { return nb::bytes(key.bytes.data(), key.bytes.size()); }

@@ -2,25 +2,24 @@
 
 // What allocators, caches and their tiers are given.
 
-#include <tuple>
-
 #include "call.h"
 
 namespace kvcache::python {
 
-using WindowTuple = std::optional<std::tuple<int64_t, int64_t, bool>>;
-using OptionsTuple = std::tuple<std::string, int64_t, int64_t>;
+using SequenceArg = Arg<uint64_t, "sequence">;
+using GroupArg = Arg<int, "group">;
 
-std::optional<Window> WindowOf(const WindowTuple& window);
-AllocatorOptions OptionsOf(const OptionsTuple& options);
+// The `window` of a PoolSpec or a CacheGroup.
+std::optional<Window> WindowOf(nb::handle group);
+AllocatorOptions OptionsOf(nb::handle options);
 
 // {sequence: tokens}, or (sequence, tokens) pairs. Either may have drafts after the tokens.
 std::vector<Growth> GrowthsOf(nb::handle batch);
 
-// A view of what kvcache._prefix.pack gives, which must outlive it.
+// A view of what kvcache._prefix.fields_of gives, which must outlive it.
 class PromptOf {
  public:
-  explicit PromptOf(const nb::tuple& packed);
+  explicit PromptOf(nb::handle fields);
   PromptOf(const PromptOf&) = delete;
   PromptOf& operator=(const PromptOf&) = delete;
   ~PromptOf() = default;
@@ -34,7 +33,11 @@ class PromptOf {
 };
 
 // Of a list of kvcache.Entry.
-std::vector<Entry> EntriesOf(nb::handle entries);
+std::vector<Entry> EntriesOf(nb::handle entries, const char* name = "entries");
+FieldDict FieldsOf(const Entry& entry);
+const char* NameOf(Tier tier);
 nb::bytes BytesOf(const PrefixKey& key);
+// By name. A metric of each group is a list.
+FieldDict ValuesOf(std::span<const Metric> metrics);
 
 }  // namespace kvcache::python

@@ -1,7 +1,5 @@
 #include "arrays.h"
 
-#include <nanobind/stl/string_view.h>
-
 #include <algorithm>
 #include <array>
 
@@ -9,7 +7,8 @@ namespace kvcache::python {
 namespace {
 
 // DLPack's type codes, in the order of DType.
-constexpr std::array<uint8_t, 8> kTypeCodes{1, 0, 0, 4, 2, 2, 10, 14};
+constexpr std::array<uint8_t, 8> kTypeCodes{
+    kDLUInt, kDLInt, kDLInt, kDLBfloat, kDLFloat, kDLFloat, kDLFloat8_e4m3fn, kDLFloat8_e8m0fnu};
 
 nb::object Helper(const char* name) { return nb::module_::import_("kvcache._arrays").attr(name); }
 
@@ -21,18 +20,20 @@ bool OverridesTorchDispatch(nb::handle type) {
   return !dispatch.is_none() && PyCFunction_Check(dispatch.ptr()) == 0;
 }
 
-const dlpack::ExchangeTable* ExchangeTableOf(nb::handle array) {
+const DLPackExchangeAPI* ExchangeTableOf(nb::handle array) {
   static PyObject* const attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
   const nb::object capsule = nb::getattr(array.type(), attribute, nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
   if (OverridesTorchDispatch(array.type())) return nullptr;
-  const auto* table = static_cast<const dlpack::ExchangeTable*>(
+  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
       PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  while (table != nullptr && table->major != 1) table = table->older;
-  return table != nullptr && table->borrow != nullptr ? table : nullptr;
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION)
+    header = header->prev_api;
+  const auto* table = reinterpret_cast<const DLPackExchangeAPI*>(header);
+  return table != nullptr && table->dltensor_from_py_object_no_sync != nullptr ? table : nullptr;
 }
 
-DType DTypeOf(std::string_view name, nb::handle array, nb::dlpack::dtype type) {
+DType DTypeOf(std::string_view name, nb::handle array, DLDataType type) {
   for (size_t i = 0; i < kTypeCodes.size(); ++i) {
     const auto dtype = static_cast<DType>(i);
     if (type.code == kTypeCodes[i] && type.bits == 8 * SizeOf(dtype) && type.lanes == 1) {
@@ -45,10 +46,10 @@ DType DTypeOf(std::string_view name, nb::handle array, nb::dlpack::dtype type) {
       std::string(name).c_str(), nb::str(nb::getattr(array, "dtype", array.type())).c_str());
 }
 
-TensorView ViewOf(std::string_view name, const dlpack::Tensor& tensor, DType dtype) {
+TensorView ViewOf(std::string_view name, const DLTensor& tensor, DType dtype) {
   const int32_t place = tensor.device.device_type;
-  const bool on_gpu = place == dlpack::kCuda || place == dlpack::kManaged;
-  if (!on_gpu && place != dlpack::kCpu && place != dlpack::kPinned) {
+  const bool on_gpu = place == kDLCUDA || place == kDLCUDAManaged;
+  if (!on_gpu && place != kDLCPU && place != kDLCUDAHost) {
     throw nb::value_error(
         (std::string(name) + ": got an array on another kind of device, needs the CPU or CUDA")
             .c_str());
@@ -68,11 +69,11 @@ TensorView ViewOf(std::string_view name, const dlpack::Tensor& tensor, DType dty
 }  // namespace
 
 TensorView Arrays::View(std::string_view name, nb::handle array, bool writes) {
-  const dlpack::ExchangeTable* table = ExchangeTableOf(array);
+  const DLPackExchangeAPI* table = ExchangeTableOf(array);
   TensorView view;
   if (table != nullptr) {
-    dlpack::Tensor tensor;
-    if (table->borrow(array.ptr(), &tensor) != 0) {
+    DLTensor tensor;
+    if (table->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) {
       nb::python_error cause;
       nb::raise_from(cause, PyExc_TypeError,
                      "%s: got a tensor with no plain memory, needs a dense one",
@@ -94,18 +95,18 @@ TensorView Arrays::View(std::string_view name, nb::handle array, bool writes) {
 TensorView Arrays::ViewThroughCapsule(std::string_view name, nb::handle array, bool writes) {
   const nb::object exported = Helper("export")(name, array);
   const nb::object capsule = capsules_.emplace_back(exported[0]);
-  const dlpack::Tensor* tensor = nullptr;
+  const DLTensor* tensor = nullptr;
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0) {
-    const auto* versioned = static_cast<const dlpack::VersionedTensor*>(
+    const auto* versioned = static_cast<const DLManagedTensorVersioned*>(
         PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
-    if (versioned->major == 1) tensor = &versioned->tensor;
+    if (versioned->version.major == DLPACK_MAJOR_VERSION) tensor = &versioned->dl_tensor;
     if (writes && tensor != nullptr &&
-        (versioned->flags & (dlpack::kReadOnly | dlpack::kCopied)) != 0) {
+        (versioned->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) != 0) {
       throw nb::value_error(
           (std::string(name) + ": got a read-only array, needs a writable one").c_str());
     }
   } else if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
-    tensor = static_cast<const dlpack::Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+    tensor = static_cast<const DLTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
   }
   if (tensor == nullptr) WrongType(name, array, "an array that speaks DLPack 1");
 
@@ -120,15 +121,15 @@ TensorView Arrays::ViewThroughCapsule(std::string_view name, nb::handle array, b
 
 Stream Arrays::CurrentStream() const {
   if (!leader_.is_valid()) return nullptr;
-  if (leader_table_ == nullptr) return StreamOf(nb::cast<uintptr_t>(Helper("stream_of")(leader_)));
+  if (leader_table_ == nullptr) return StreamOf({Helper("stream_of")(leader_)});
   void* stream = nullptr;
-  if (leader_table_->current_stream(dlpack::kCuda, leader_device_, &stream) != 0) {
+  if (leader_table_->current_work_stream(kDLCUDA, leader_device_, &stream) != 0) {
     throw nb::python_error();
   }
   return static_cast<Stream>(stream);
 }
 
-nb::tuple Export(const TensorView& view, nb::handle owner) {
+FieldDict Export(const TensorView& view, nb::handle owner) {
   const auto bits = static_cast<uint8_t>(8 * SizeOf(view.dtype));
   nb::dlpack::dtype type{kTypeCodes[static_cast<size_t>(view.dtype)], bits, 1};
   if (view.dtype == DType::kBf16) type = nb::dtype<int16_t>();
@@ -136,9 +137,9 @@ nb::tuple Export(const TensorView& view, nb::handle owner) {
   const std::vector<size_t> shape(view.sizes().begin(), view.sizes().end());
   const nb::ndarray<nb::array_api> array(
       view.data, shape.size(), shape.data(), owner, view.strides.data(), type,
-      view.device.is_cuda() ? dlpack::kCuda : dlpack::kCpu, std::max(view.device.cuda_index, 0));
-  return nb::make_tuple(nb::cast(array, nb::rv_policy::reference),
-                        Name(bits == 8 ? DType::kUint8 : view.dtype));
+      view.device.is_cuda() ? kDLCUDA : kDLCPU, std::max(view.device.cuda_index, 0));
+  return Fields("producer"_a = nb::cast(array, nb::rv_policy::reference),
+                "dtype"_a = Name(bits == 8 ? DType::kUint8 : view.dtype));
 }
 
 }  // namespace kvcache::python

@@ -1,17 +1,22 @@
 #pragma once
 
+#include <dlpack/dlpack.h>
+#include <nanobind/ndarray.h>
+
 #include <optional>
 #include <vector>
 
-#include "dlpack.h"
-#include "errors.h"
+#include "arguments.h"
 #include "kvcache/quant/tensor.h"
 
 namespace kvcache::python {
 
+static_assert(DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3, "For the exchange API");
+
 // The number comes from the array library itself.
-inline Stream StreamOf(uintptr_t number) {
-  return reinterpret_cast<Stream>(number);  // NOLINT(performance-no-int-to-ptr)
+using StreamArg = Arg<uintptr_t, "stream">;
+inline Stream StreamOf(StreamArg number) {
+  return reinterpret_cast<Stream>(*number);  // NOLINT(performance-no-int-to-ptr)
 }
 
 // Views of the arrays of one call, valid while it lives. Nothing is ever copied or converted.
@@ -36,12 +41,12 @@ class Arrays {
 
   std::vector<nb::object> capsules_;
   nb::object leader_;
-  const dlpack::ExchangeTable* leader_table_ = nullptr;
+  const DLPackExchangeAPI* leader_table_ = nullptr;
   int leader_device_ = 0;
 };
 
-// A DLPack producer that keeps `owner` alive, and the name of its dtype. The types that NumPy lacks
-// go as integers of their size.
-nb::tuple Export(const TensorView& view, nb::handle owner);
+// A DLPack `producer` that keeps `owner` alive, and the name of its `dtype`. The types that NumPy
+// lacks go as integers of their size.
+FieldDict Export(const TensorView& view, nb::handle owner);
 
 }  // namespace kvcache::python

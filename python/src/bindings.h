@@ -2,9 +2,12 @@
 
 // Each adds its part of the extension. The package wraps them in classes of its own.
 
-#include "errors.h"
+#include "arguments.h"
+#include "kvcache/layout.h"
 
 namespace kvcache::python {
+
+FieldDict FieldsOf(const LayoutSpec& spec);
 
 void BindLayout(nb::module_& module);
 void BindFaultRecord(nb::module_& module);

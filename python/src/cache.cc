@@ -6,121 +6,134 @@
 namespace kvcache::python {
 namespace {
 
-using GroupTuple = std::tuple<nb::object, nb::object, int, int64_t, int64_t, WindowTuple, int64_t>;
+using LayerArg = Arg<int, "layer">;
+using ValuesArg = Arg<bool, "values">;
 
-std::vector<CacheGroup> GroupsOf(const std::vector<GroupTuple>& tuples) {
+// Of a tuple of kvcache.CacheGroup.
+std::vector<CacheGroup> GroupsOf(nb::handle given) {
   std::vector<CacheGroup> groups;
-  for (const auto& [keys, values, layers, num_pages, ratio, window, host_pages] : tuples) {
-    groups.push_back(
-        {LayoutOf(keys).spec(), {}, layers, num_pages, ratio, WindowOf(window), host_pages});
-    if (!values.is_none()) groups.back().values = LayoutOf(values).spec();
+  for (const nb::handle group : given) {
+    groups.push_back({.keys = LayoutOf(FieldOf(group, "keys"), "keys").spec(),
+                      .layers = Field<int>(group, "layers"),
+                      .num_pages = Field<int64_t>(group, "num_pages"),
+                      .ratio = Field<int64_t>(group, "ratio"),
+                      .window = WindowOf(group),
+                      .host_pages = Field<int64_t>(group, "host_pages")});
+    if (const nb::object values = FieldOf(group, "values"); !values.is_none()) {
+      groups.back().values = LayoutOf(values, "values").spec();
+    }
   }
   return groups;
 }
 
-void CreateCache(OwnedCache* self, const std::vector<GroupTuple>& groups, std::string_view device,
-                 nb::handle memory, const std::tuple<int64_t, int64_t, int64_t>& limits,
-                 const OptionsTuple& options) {
-  const auto log = [](LogLevel level, std::string_view message) {
-    // Python's levels are 10, 20, 30 and 40. Every call that logs holds the GIL.
-    nb::module_::import_("logging").attr("getLogger")("kvcache").attr("log")(
-        10 * (static_cast<int>(level) + 1), "%s", message);
-  };
+void CreateCache(OwnedCache* self, Object<"groups"> groups, Text<"device"> device,
+                 Object<"memory"> memory, Object<"options"> options) {
   Arrays arrays;
-  const auto [sequences, tokens, length] = limits;
-  CacheConfig config{
-      GroupsOf(groups),  Check(ParseDevice(device)), {}, sequences, tokens, length, log,
-      OptionsOf(options)};
-  if (!memory.is_none()) config.memory = arrays.Out("memory", memory);
+  CacheConfig config{.groups = GroupsOf(*groups),
+                     .device = Check(ParseDevice(*device)),
+                     .max_batch_sequences = Field<int64_t>(*options, "max_batch_sequences"),
+                     .max_batch_tokens = Field<int64_t>(*options, "max_batch_tokens"),
+                     .max_sequence_tokens = Field<int64_t>(*options, "max_sequence_tokens"),
+                     .log = LogToPython,
+                     .allocator = OptionsOf(*options)};
+  if (!(*memory).is_none()) config.memory = arrays.Out("memory", *memory);
   Cache cache = Check(Cache::Create(config));
-  new (self) OwnedCache{std::move(arrays), nb::borrow(memory), std::move(cache)};
+  new (self) OwnedCache{std::move(arrays), nb::borrow(*memory), std::move(cache)};
 }
 
-Cache::Layer LayerOf(const OwnedCache& self, int layer, bool values, int group) {
-  return Check(self.cache.LayerAt({layer, values ? Part::kValues : Part::kKeys, group}));
+FieldDict Reserve(OwnedCache& self, Object<"batch"> growths, StreamArg stream,
+                  Arg<bool, "by_layer"> by_layer) {
+  const Loads loads = *by_layer ? Loads::kByLayer : Loads::kBeforeStep;
+  const Batch batch = Check(self.cache.Reserve(GrowthsOf(*growths), StreamOf(stream), loads));
+  return Fields("step"_a = static_cast<uint64_t>(batch.step),
+                "sequences"_a = batch.lengths.shape[0], "tokens"_a = batch.positions.shape[0],
+                "max_length"_a = batch.max_length);
 }
 
-nb::tuple ExportBatch(const OwnedCache& self, int64_t sequences, int64_t tokens) {
-  const Batch batch = Check(self.cache.PaddedBatch(sequences, tokens));
-  const auto by_name = [owner = nb::find(self)](
-                           std::initializer_list<std::pair<const char*, const TensorView&>> views) {
-    nb::dict exported;
-    for (const auto& [name, view] : views) exported[name] = Export(view, owner);
-    return exported;
+Cache::Layer LayerOf(const OwnedCache& self, LayerArg layer, ValuesArg values, GroupArg group) {
+  return Check(self.cache.LayerAt({*layer, *values ? Part::kValues : Part::kKeys, *group}));
+}
+
+FieldDict ExportBatch(const OwnedCache& self, Size<"sequences"> sequences, Size<"tokens"> tokens) {
+  const Batch batch = Check(self.cache.PaddedBatch(*sequences, *tokens));
+  const auto array = [owner = nb::find(self)](const TensorView& view) {
+    return Export(view, owner);
   };
   nb::list groups;
   for (const Batch::Group& group : batch.groups) {
-    groups.append(by_name({{"slots", group.slots},
-                           {"page_table", group.page_table},
-                           {"rows", group.rows},
-                           {"csr_offsets", group.csr_offsets},
-                           {"csr_pages", group.csr_pages},
-                           {"last_page_rows", group.last_page_rows}}));
+    groups.append(Fields("slots"_a = array(group.slots), "page_table"_a = array(group.page_table),
+                         "rows"_a = array(group.rows), "csr_offsets"_a = array(group.csr_offsets),
+                         "csr_pages"_a = array(group.csr_pages),
+                         "last_page_rows"_a = array(group.last_page_rows)));
   }
-  return nb::make_tuple(by_name({{"lengths", batch.lengths},
-                                 {"offsets", batch.offsets},
-                                 {"starts", batch.starts},
-                                 {"unsettled", batch.unsettled},
-                                 {"positions", batch.positions}}),
-                        groups, batch.max_length);
+  return Fields(
+      "shared"_a = Fields("lengths"_a = array(batch.lengths), "offsets"_a = array(batch.offsets),
+                          "starts"_a = array(batch.starts), "unsettled"_a = array(batch.unsettled),
+                          "positions"_a = array(batch.positions)),
+      "groups"_a = groups, "max_length"_a = batch.max_length);
 }
 
 }  // namespace
 
+void LogToPython(LogLevel level, std::string_view message) {
+  // Python's levels are 10, 20, 30 and 40.
+  nb::module_::import_("logging").attr("getLogger")("kvcache").attr("log")(
+      10 * (static_cast<int>(level) + 1), "%s", message);
+}
+
 void BindCache(nb::module_& module) {
-  module.def("bytes_needed", [](const std::vector<GroupTuple>& groups) {
-    return Check(Cache::BytesNeeded(GroupsOf(groups)));
-  });
+  Define(
+      module, "bytes_needed",
+      +[](Object<"groups"> groups) { return Check(Cache::BytesNeeded(GroupsOf(*groups))); });
   nb::class_<OwnedCache> type(module, "Cache");
   BindChanges(type);
   BindQuestions(type);
-  type.def("__init__", CreateCache, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
-      .def("reserve",
-           [](OwnedCache& self, nb::handle growths, uintptr_t stream, bool by_layer) {
-             const Batch batch =
-                 Check(self.cache.Reserve(GrowthsOf(growths), StreamOf(stream),
-                                          by_layer ? Loads::kByLayer : Loads::kBeforeStep));
-             return nb::make_tuple(static_cast<uint64_t>(batch.step), batch.lengths.shape[0],
-                                   batch.positions.shape[0], batch.max_length);
-           })
-      .def("await_layer",
-           [](const OwnedCache& self, int layer, int group, uintptr_t stream) {
-             Check(self.cache.AwaitLayer({.layer = layer, .group = group}, StreamOf(stream)));
-           })
-      .def("batch", ExportBatch)
-      .def("pages",
-           [](const OwnedCache& self, int layer, bool values, int group) {
-             return Export(LayerOf(self, layer, values, group).pages, nb::find(self));
-           })
-      .def("plane",
-           [](const OwnedCache& self, int layer, bool values, int group, std::string_view plane) {
-             const Cache::Layer found = LayerOf(self, layer, values, group);
-             return Export(Check(found.layout->PlaneOf(found.pages, PlaneKindOf(plane))),
-                           nb::find(self));
-           })
-      .def("memory",
-           [](const OwnedCache& self, bool host) {
-             return Export(self.cache.memory(host ? Tier::kHost : Tier::kDevice), nb::find(self));
-           })
-      .def("fingerprint", [](const OwnedCache& self) { return self.cache.Fingerprint(); })
-      .def(
-          "payload_bytes",
-          [](const OwnedCache& self, bool checkpoint) {
-            return self.cache.PayloadBytes(checkpoint ? EntryKind::kCheckpoint : EntryKind::kBlock);
-          })
-      .def("export_payloads",
-           [](OwnedCache& self, nb::handle entries, nb::handle out, uintptr_t stream) {
-             Check(
-                 self.cache.Export(EntriesOf(entries), Arrays().Out("out", out), StreamOf(stream)));
-           })
-      .def("import_payloads",
-           [](OwnedCache& self, nb::handle entries, nb::handle payloads, uintptr_t stream) {
-             Check(self.cache.Import(EntriesOf(entries), Arrays().In("payloads", payloads),
-                                     StreamOf(stream)));
-           })
-      .def(
-          "faults", [](OwnedCache& self) -> FaultRecord& { return self.cache.faults(); },
-          nb::rv_policy::reference_internal);
+  Define(type, "__init__", CreateCache);
+  Define(type, "reserve", Reserve);
+  Define(type, "batch", ExportBatch);
+  Define(
+      type, "await_layer",
+      +[](const OwnedCache& self, LayerArg layer, GroupArg group, StreamArg stream) {
+        Check(self.cache.AwaitLayer({.layer = *layer, .group = *group}, StreamOf(stream)));
+      });
+  Define(
+      type, "pages", +[](const OwnedCache& self, LayerArg layer, ValuesArg values, GroupArg group) {
+        return Export(LayerOf(self, layer, values, group).pages, nb::find(self));
+      });
+  Define(
+      type, "plane",
+      +[](const OwnedCache& self, LayerArg layer, ValuesArg values, GroupArg group,
+          Text<"plane"> plane) {
+        const Cache::Layer found = LayerOf(self, layer, values, group);
+        return Export(Check(found.layout->PlaneOf(found.pages, PlaneKindOf(*plane))),
+                      nb::find(self));
+      });
+  Define(
+      type, "memory", +[](const OwnedCache& self, Arg<bool, "host"> host) {
+        return Export(self.cache.memory(*host ? Tier::kHost : Tier::kDevice), nb::find(self));
+      });
+  Define(
+      type, "payload_bytes", +[](const OwnedCache& self, Arg<bool, "checkpoint"> checkpoint) {
+        return self.cache.PayloadBytes(*checkpoint ? EntryKind::kCheckpoint : EntryKind::kBlock);
+      });
+  Define(
+      type, "export_payloads",
+      +[](OwnedCache& self, Object<"entries"> entries, Object<"out"> out, StreamArg stream) {
+        Check(Renamed(
+            self.cache.Export(EntriesOf(*entries), Arrays().Out("out", *out), StreamOf(stream)),
+            "payloads", "out"));
+      });
+  Define(
+      type, "import_payloads",
+      +[](OwnedCache& self, Object<"entries"> entries, Object<"payloads"> payloads,
+          StreamArg stream) {
+        Check(self.cache.Import(EntriesOf(*entries), Arrays().In("payloads", *payloads),
+                                StreamOf(stream)));
+      });
+  type.def("fingerprint", [](const OwnedCache& self) { return self.cache.Fingerprint(); });
+  type.def(
+      "faults", [](OwnedCache& self) -> FaultRecord& { return self.cache.faults(); },
+      nb::rv_policy::reference_internal);
 }
 
 }  // namespace kvcache::python

@@ -11,6 +11,9 @@ struct OwnedCache {
   Cache cache;
 };
 
+// To the "kvcache" logger. Every call of a cache or a tier that logs holds the GIL.
+void LogToPython(LogLevel level, std::string_view message);
+
 inline Cache& CacheOf(nb::handle cache) {
   return Native<OwnedCache>("cache", cache, "a kvcache.Cache").cache;
 }

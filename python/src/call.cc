@@ -1,14 +1,10 @@
 #include "call.h"
 
-#include <nanobind/stl/string_view.h>
-
 namespace kvcache::python {
 namespace {
 
 std::string_view TextOf(std::string_view name, nb::handle value) {
-  if (!nb::isinstance<nb::str>(value)) WrongType(name, value, "a str");
-  return nb::borrow<nb::str>(value).c_str() != nullptr ? nb::borrow<nb::str>(value).c_str()
-                                                       : throw nb::python_error();
+  return Cast<std::string_view>(name, value);
 }
 
 // NumPy's scalars are numbers too.
@@ -20,9 +16,9 @@ PlaneKind PlaneKindOf(std::string_view name) {
   for (int i = 0; i < kPlaneKinds; ++i) {
     if (name == Name(static_cast<PlaneKind>(i))) return static_cast<PlaneKind>(i);
   }
-  throw nb::value_error(("plane: got \"" + std::string(name) +
-                         "\", needs codes, block_scales, row_scales, refinement or tail")
-                            .c_str());
+  throw nb::value_error(
+      ("plane: got " + Quoted(name) + ", needs codes, block_scales, row_scales, refinement or tail")
+          .c_str());
 }
 
 Planes Call::PlanesOf(const nb::dict& planes, bool writes) {
@@ -34,29 +30,24 @@ Planes Call::PlanesOf(const nb::dict& planes, bool writes) {
   return result;
 }
 
-Selection Call::SelectionOf(nb::handle selection) {
-  if (!nb::isinstance<nb::tuple>(selection)) return In("slots", selection);
-  const auto parts = nb::borrow<nb::tuple>(selection);
-  if (parts.size() != 4) WrongType("slots", selection, "an array");
-  const std::string_view kind = TextOf("slots", parts[0]);
-  const TensorView table = In("page_table", parts[1]);
-  if (kind == "padded") {
-    return PaddedSequences{table, In("lengths", parts[2]),
-                           Cast<int64_t>("max_length", parts[3], "an int")};
+Selection Call::SelectionOf(const nb::dict& selection) {
+  const auto array = [&](const char* name) { return In(name, FieldOf(selection, name)); };
+  if (selection.contains("slots")) return array("slots");
+  const TensorView table = array("page_table");
+  if (selection.contains("max_length")) {
+    return PaddedSequences{table, array("lengths"), Field<int64_t>(selection, "max_length")};
   }
-  if (kind == "packed") {
-    return PackedSequences{table, In("offsets", parts[2]),
-                           Cast<int64_t>("total", parts[3], "an int")};
+  if (selection.contains("total")) {
+    return PackedSequences{table, array("offsets"), Field<int64_t>(selection, "total")};
   }
-  return Positions{table, In("positions", parts[2]), Optional("lengths", parts[3])};
+  return Positions{table, array("positions"), Optional("lengths", FieldOf(selection, "lengths"))};
 }
 
-Quantized Call::QuantizedOf(const nb::tuple& quantized, bool writes) {
-  if (quantized.size() != 4) WrongType("quantized", quantized, "a kvcache.Quantized");
-  return {Check(ParseFormat(TextOf("format", quantized[0]))),
-          PlanesOf(Cast<nb::dict>("planes", quantized[1], "a dict"), writes),
-          Cast<int>("block_size", quantized[2], "an int"),
-          Cast<bool>("tiled", quantized[3], "a bool") ? ScaleLayout::kTiled : ScaleLayout::kLinear};
+Quantized Call::QuantizedOf(const nb::dict& quantized, bool writes) {
+  return {Check(ParseFormat(Field<std::string_view>(quantized, "format"))),
+          PlanesOf(Cast<nb::dict>("planes", FieldOf(quantized, "planes"), "a dict"), writes),
+          Field<int>(quantized, "block_size"),
+          Field<bool>(quantized, "tiled") ? ScaleLayout::kTiled : ScaleLayout::kLinear};
 }
 
 Scale Call::ScaleOf(std::string_view name, nb::handle scale) {
@@ -66,7 +57,7 @@ Scale Call::ScaleOf(std::string_view name, nb::handle scale) {
 }
 
 Rotation Call::RotationOf(nb::handle rotation) {
-  if (!IsArray(rotation)) return {Cast<int>("rotation", rotation, "16, 32, 64, 128 or a matrix")};
+  if (!IsArray(rotation)) return {Cast<int>("rotation", rotation)};
   const TensorView matrix = In("rotation", rotation);
   return {static_cast<int>(std::min<int64_t>(matrix.shape[0], INT32_MAX)), matrix};
 }
@@ -82,7 +73,7 @@ bool Call::SetEncodeOption(std::string_view name, nb::handle value, EncodeOption
   } else if (name == "norm_weight") {
     if (given) options.norm = RmsNorm{In(name, value)};
   } else if (name == "norm_epsilon") {
-    if (given) norm_epsilon_ = Cast<double>(name, value, "a number");
+    if (given) norm_epsilon_ = Cast<double>(name, value);
   } else if (name == "positions") {
     positions_ = Optional(name, value);
   } else if (name == "rope") {
@@ -107,7 +98,9 @@ EncodeOptions Call::OptionsOf(const nb::dict& options, Takes takes) {
         launch_.faults = &Native<FaultRecord>("faults", value, "a kvcache.FaultRecord");
       }
     } else if (name == "check_duplicates") {
-      launch_.check_duplicates = !value.is_none() && Cast<bool>(name, value, "a bool");
+      launch_.check_duplicates = !value.is_none() && Cast<bool>(name, value);
+    } else if (name == "release_early") {
+      launch_.release_early = !value.is_none() && Cast<bool>(name, value);
     } else if (takes != Takes::kLaunch && name == "scale") {
       result.scale = ScaleOf(name, value);
     } else if (takes != Takes::kLaunch && name == "rotation") {
@@ -117,7 +110,7 @@ EncodeOptions Call::OptionsOf(const nb::dict& options, Takes takes) {
     } else if (takes != Takes::kLaunch && name == "channel_scale") {
       result.channels.scale = Optional(name, value);
     } else if (takes != Takes::kEncode || !SetEncodeOption(name, value, result)) {
-      nb::raise_type_error("got an unexpected keyword argument '%s'", std::string(name).c_str());
+      nb::raise_type_error("got an unexpected keyword argument %s", Quoted(name).c_str());
     }
   }
   if (result.norm.has_value()) result.norm->epsilon = norm_epsilon_;

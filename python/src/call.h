@@ -5,7 +5,7 @@
 
 namespace kvcache::python {
 
-// Which keyword options a function takes, beyond `faults`.
+// Which keyword options a function takes, beyond those of the launch.
 enum class Takes : uint8_t { kLaunch, kDecode, kEncode };
 
 // The arguments of one operation. View the rows or the output first: their library picks the
@@ -13,10 +13,10 @@ enum class Takes : uint8_t { kLaunch, kDecode, kEncode };
 class Call : public Arrays {
  public:
   Planes PlanesOf(const nb::dict& planes, bool writes);
-  // An array of slots, or (kind, page_table, first, second).
-  Selection SelectionOf(nb::handle selection);
-  // (format, planes, block_size, tiled)
-  Quantized QuantizedOf(const nb::tuple& quantized, bool writes);
+  // {"slots": array}, or the fields of one of the package's selections.
+  Selection SelectionOf(const nb::dict& selection);
+  // The fields of a kvcache.Quantized.
+  Quantized QuantizedOf(const nb::dict& quantized, bool writes);
   Scale ScaleOf(std::string_view name, nb::handle scale);
 
   // Also sets the launch's part of the options.
@@ -46,8 +46,8 @@ class Call : public Arrays {
   std::optional<TensorView> positions_;
 };
 
-inline const PageLayout& LayoutOf(nb::handle layout) {
-  return Native<PageLayout>("layout", layout, "a kvcache.PageLayout");
+inline const PageLayout& LayoutOf(nb::handle layout, const char* name = "layout") {
+  return Native<PageLayout>(name, layout, "a kvcache.PageLayout");
 }
 
 PlaneKind PlaneKindOf(std::string_view name);

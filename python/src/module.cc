@@ -1,6 +1,3 @@
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-
 #include "bindings.h"
 #include "call.h"
 #include "kvcache/byte_size.h"
@@ -19,22 +16,23 @@ NB_MODULE(_core, module) {  // NOLINT
           "A call needs more pages than are free, and changed nothing.");
   publish(nb::exception<FaultError>(module, "FaultError", PyExc_RuntimeError),
           "A fault record holds faults.");
-  module.def("parse_byte_size", [](std::string_view text, std::string_view name) {
-    return Check(kvcache::ParseByteSize(text, name));
-  });
+  Define(
+      module, "parse_byte_size", +[](Text<"text"> text, Text<"name"> name) {
+        return Check(kvcache::ParseByteSize(Cast<std::string_view>(*name, text.value), *name));
+      });
   module.def("version", kvcache_version);
   module.def("cuda_device_count", kvcache::CudaDeviceCount,
              "The number of GPUs: 0 with no driver, or in a build without CUDA.");
-  module.def("device_of",
-             [](nb::handle array) { return Name(Arrays().In("memory", array).device); });
+  Define(
+      module, "device_of",
+      +[](Object<"memory"> array) { return Name(Arrays().In("memory", *array).device); });
   BindLayout(module);
   BindFaultRecord(module);
   BindPageAllocator(module);
   BindCache(module);
   BindModel(module);
   BindOperations(module);
-  nb::module_ stores = module.def_submodule("stores");
-  BindStores(stores);
-  BindRecords(stores);
-  BindStoreTier(stores);
+  BindStores(module);
+  BindRecords(module);
+  BindStoreTier(module);
 }

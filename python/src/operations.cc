@@ -1,7 +1,5 @@
 // The functions that launch kernels. The package's own wrappers allocate the outputs.
 
-#include <nanobind/stl/string_view.h>
-
 #include "call.h"
 
 namespace kvcache::python {
@@ -9,7 +7,6 @@ namespace {
 
 using nb::dict;
 using nb::handle;
-using nb::tuple;
 
 void StoreRows(handle layout, handle pages, handle slots, handle rows, const dict& options) {
   Call call;
@@ -29,8 +26,8 @@ void StoreBoth(handle key_layout, handle key_pages, handle keys, const dict& key
   const TensorView source = call.In("keys", keys);
   const StorePart key_part{LayoutOf(key_layout), call.Out("key_pages", key_pages), source,
                            call.OptionsOf(key_options, Takes::kEncode)};
-  const StorePart value_part{LayoutOf(value_layout), call.Out("value_pages", value_pages),
-                             call.In("values", values),
+  const StorePart value_part{LayoutOf(value_layout, "value_layout"),
+                             call.Out("value_pages", value_pages), call.In("values", values),
                              call.OptionsOf(value_options, Takes::kEncode)};
   const TensorView indices = call.In("slots", slots);
   call.OptionsOf(options, Takes::kLaunch);
@@ -48,7 +45,8 @@ void StorePlanes(handle layout, handle pages, handle slots, const dict& planes,
   call.Run([&](const Launch& on) { return StoreQuantized(native, target, indices, source, on); });
 }
 
-void GatherPlanes(handle layout, handle pages, handle slots, const dict& out, const dict& options) {
+void GatherPlanes(handle layout, handle pages, const dict& slots, const dict& out,
+                  const dict& options) {
   Call call;
   const Planes target = call.PlanesOf(out, true);
   const PageLayout& native = LayoutOf(layout);
@@ -58,7 +56,8 @@ void GatherPlanes(handle layout, handle pages, handle slots, const dict& out, co
   call.Run([&](const Launch& on) { return Gather(native, source, selection, target, on); });
 }
 
-void DequantizePages(handle layout, handle pages, handle slots, handle out, const dict& options) {
+void DequantizePages(handle layout, handle pages, const dict& slots, handle out,
+                     const dict& options) {
   Call call;
   const TensorView target = call.Out("out", out);
   const PageLayout& native = LayoutOf(layout);
@@ -78,7 +77,7 @@ void CopyWholePages(handle layout, handle to, handle to_ids, handle source, hand
                          call.In("source_ids", source_ids)};
   call.OptionsOf(options, Takes::kLaunch);
   call.Run([&](const Launch& on) {
-    return CopyPages(native, views[0], views[1], views[2], views[3], on);
+    return Renamed(CopyPages(native, views[0], views[1], views[2], views[3], on), "from", "source");
   });
 }
 
@@ -90,7 +89,7 @@ void ClearWholePages(handle layout, handle pages, handle page_ids, const dict& o
   call.Run([&](const Launch& on) { return ClearPages(native, views[0], views[1], on); });
 }
 
-void QuantizeDense(handle rows, const tuple& out, const dict& options) {
+void QuantizeDense(handle rows, const dict& out, const dict& options) {
   Call call;
   const TensorView source = call.In("rows", rows);
   const Quantized target = call.QuantizedOf(out, true);
@@ -98,7 +97,7 @@ void QuantizeDense(handle rows, const tuple& out, const dict& options) {
   call.Run([&](const Launch& on) { return Quantize(source, target, on, encoding); });
 }
 
-void DequantizeDense(const tuple& quantized, handle indices, handle out, const dict& options) {
+void DequantizeDense(const dict& quantized, handle indices, handle out, const dict& options) {
   Call call;
   const TensorView target = call.Out("out", out);
   const Quantized source = call.QuantizedOf(quantized, false);
@@ -110,40 +109,46 @@ void DequantizeDense(const tuple& quantized, handle indices, handle out, const d
   });
 }
 
-void Tile(handle linear, handle tiled) {
+void Tile(handle linear, handle tiled, const dict& options) {
   Call call;
+  call.OptionsOf(options, Takes::kLaunch);
   const std::array views{call.In("scales", linear), call.Out("out", tiled)};
-  call.Run([&](const Launch& on) { return TileScales(views[0], views[1], on); });
+  call.Run([&](const Launch& on) {
+    return Renamed(TileScales(views[0], views[1], on), "linear", "scales");
+  });
 }
 
-void Untile(handle tiled, handle linear) {
+void Untile(handle tiled, handle linear, const dict& options) {
   Call call;
+  call.OptionsOf(options, Takes::kLaunch);
   const std::array views{call.In("tiled", tiled), call.Out("out", linear)};
   call.Run([&](const Launch& on) { return UntileScales(views[0], views[1], on); });
 }
 
-void Multiply(const tuple& a, const tuple& b, handle out, handle alpha) {
+void Multiply(const dict& a, const dict& b, handle out, handle alpha, const dict& options) {
   Call call;
+  call.OptionsOf(options, Takes::kLaunch);
   const TensorView target = call.Out("out", out);
   const std::array operands{call.QuantizedOf(a, false), call.QuantizedOf(b, false)};
   const Scale factor = call.ScaleOf("alpha", alpha);
   call.Run([&](const Launch& on) { return Matmul(operands[0], operands[1], target, on, factor); });
 }
 
-tuple Measure(handle reference, handle approximation) {
+FieldDict Measure(handle reference, handle approximation) {
   Call call;
   const std::array views{call.In("reference", reference), call.In("approximation", approximation)};
   const ErrorMetrics error = Check(MeasureError(views[0], views[1], call.CurrentStream()));
-  return nb::make_tuple(error.mse, error.mae, error.psnr, error.relative_error, error.cosine);
+  return Fields("mse"_a = error.mse, "mae"_a = error.mae, "psnr"_a = error.psnr,
+                "relative_error"_a = error.relative_error, "cosine"_a = error.cosine);
 }
 
 Compressor CompressorOf(Call& call, handle ratio, handle overlap, handle bias) {
-  return {Cast<int>("ratio", ratio, "an int"), Cast<bool>("overlap", overlap, "a bool"),
-          call.Optional("bias", bias)};
+  return {Cast<int>("ratio", ratio), Cast<bool>("overlap", overlap), call.Optional("bias", bias)};
 }
 
+// Into `quantized` if there is one, and else into `out`.
 void CompressDense(handle kv, handle gate, handle ratio, handle overlap, handle bias, handle out,
-                   const dict& options) {
+                   handle quantized, const dict& options) {
   Call call;
   const std::array inputs{call.In("kv", kv), call.In("gate", gate)};
   const Compressor compressor = CompressorOf(call, ratio, overlap, bias);
@@ -153,7 +158,7 @@ void CompressDense(handle kv, handle gate, handle ratio, handle overlap, handle 
       return Compress(inputs[0], inputs[1], compressor, target, on, encoding);
     });
   };
-  if (nb::isinstance<tuple>(out)) return run(call.QuantizedOf(nb::borrow<tuple>(out), true));
+  if (!quantized.is_none()) return run(call.QuantizedOf(nb::cast<dict>(quantized), true));
   run(call.Out("out", out));
 }
 
@@ -165,7 +170,7 @@ void CompressToPages(handle layout, handle pages, handle page_table, handle stat
   const std::array inputs{call.In("kv", kv), call.In("gate", gate)};
   const PagedRows entries{LayoutOf(layout), call.Out("pages", pages),
                           call.In("page_table", page_table)};
-  const PagedRows state{LayoutOf(state_layout), call.Out("state_pages", state_pages),
+  const PagedRows state{LayoutOf(state_layout, "state"), call.Out("state_pages", state_pages),
                         call.In("state_page_table", state_page_table)};
   const Compressor compressor = CompressorOf(call, ratio, overlap, bias);
   const CompressBatch batch{call.In("offsets", offsets), call.In("starts", starts),
@@ -176,30 +181,30 @@ void CompressToPages(handle layout, handle pages, handle page_table, handle stat
   });
 }
 
-// Lets None through, so that the error names the argument.
+// Lets None through, so that the error names the argument. kvcache.torch_ops lists the parameters.
 template <class Result, class... Parameters>
-void Define(nb::module_& module, const char* name, Result (*function)(Parameters...)) {
+void DefineOperation(nb::module_& module, const char* name, Result (*function)(Parameters...)) {
   module.def(name, function, (static_cast<void>(sizeof(Parameters)), nb::arg().none())...);
 }
 
 }  // namespace
 
 void BindOperations(nb::module_& module) {
-  Define(module, "store", StoreRows);
-  Define(module, "store_kv", StoreBoth);
-  Define(module, "store_quantized", StorePlanes);
-  Define(module, "gather", GatherPlanes);
-  Define(module, "dequantize", DequantizePages);
-  Define(module, "copy_pages", CopyWholePages);
-  Define(module, "clear_pages", ClearWholePages);
-  Define(module, "quantize", QuantizeDense);
-  Define(module, "dequantize_dense", DequantizeDense);
-  Define(module, "tile_scales", Tile);
-  Define(module, "untile_scales", Untile);
-  Define(module, "matmul", Multiply);
-  Define(module, "measure_error", Measure);
-  Define(module, "compress", CompressDense);
-  Define(module, "compress_store", CompressToPages);
+  DefineOperation(module, "store", StoreRows);
+  DefineOperation(module, "store_kv", StoreBoth);
+  DefineOperation(module, "store_quantized", StorePlanes);
+  DefineOperation(module, "gather", GatherPlanes);
+  DefineOperation(module, "dequantize", DequantizePages);
+  DefineOperation(module, "copy_pages", CopyWholePages);
+  DefineOperation(module, "clear_pages", ClearWholePages);
+  DefineOperation(module, "quantize", QuantizeDense);
+  DefineOperation(module, "dequantize_dense", DequantizeDense);
+  DefineOperation(module, "tile_scales", Tile);
+  DefineOperation(module, "untile_scales", Untile);
+  DefineOperation(module, "matmul", Multiply);
+  DefineOperation(module, "measure_error", Measure);
+  DefineOperation(module, "compress", CompressDense);
+  DefineOperation(module, "compress_store", CompressToPages);
 }
 
 }  // namespace kvcache::python

@@ -4,40 +4,64 @@
 namespace kvcache::python {
 namespace {
 
-using PoolTuple = std::tuple<int64_t, int64_t, int64_t, WindowTuple, int64_t>;
-
-nb::tuple TupleOf(const StepPlan& plan) {
-  nb::list sequences;
-  for (const StepPlan::Sequence& sequence : plan.sequences) {
-    sequences.append(nb::make_tuple(static_cast<uint64_t>(sequence.id), sequence.index,
-                                    sequence.start, sequence.length, sequence.unsettled));
-  }
-  nb::list groups;
-  for (const StepPlan::Group& group : plan.groups) {
-    nb::list tables;
-    for (const StepPlan::Table& table : group.tables) {
-      tables.append(
-          nb::make_tuple(table.first, table.changed,
-                         std::vector(table.pages + table.changed, table.pages + table.end),
-                         table.rows, table.written_from));
-    }
-    groups.append(nb::make_tuple(tables, group.clears, group.copy_from, group.copy_to));
-  }
-  return nb::make_tuple(static_cast<uint64_t>(plan.id), sequences, groups, plan.after, plan.loads);
+// One field of every item. A step has hundreds of items, so their fields cross as whole columns.
+template <class Item, class Field>
+nb::list ColumnOf(const std::vector<Item>& items, const Field& field) {
+  nb::list column;
+  for (const Item& item : items) column.append(std::invoke(field, item));
+  return column;
 }
 
-nb::tuple TupleOf(const Transfers& transfers) {
-  const auto pairs = [](const std::vector<Transfers::Move>& moves) {
-    nb::list list;
-    for (const Transfers::Move& move : moves) list.append(nb::make_tuple(move.device, move.far));
-    return list;
+FieldDict FieldsOfPlan(const StepPlan& plan) {
+  using Sequence = StepPlan::Sequence;
+  using Table = StepPlan::Table;
+  const auto changed_pages = [](const Table& table) {
+    return std::vector(table.pages + table.changed, table.pages + table.end);
+  };
+  nb::list groups;
+  for (const StepPlan::Group& group : plan.groups) {
+    const FieldDict tables =
+        Fields("first"_a = ColumnOf(group.tables, &Table::first),
+               "changed"_a = ColumnOf(group.tables, &Table::changed),
+               "changed_pages"_a = ColumnOf(group.tables, changed_pages),
+               "rows"_a = ColumnOf(group.tables, &Table::rows),
+               "written_from"_a = ColumnOf(group.tables, &Table::written_from));
+    groups.append(Fields("tables"_a = tables, "clears"_a = group.clears,
+                         "copy_from"_a = group.copy_from, "copy_to"_a = group.copy_to));
+  }
+  const auto handle = [](const Sequence& sequence) { return static_cast<uint64_t>(sequence.id); };
+  const FieldDict sequences =
+      Fields("sequence"_a = ColumnOf(plan.sequences, handle),
+             "index"_a = ColumnOf(plan.sequences, &Sequence::index),
+             "start"_a = ColumnOf(plan.sequences, &Sequence::start),
+             "length"_a = ColumnOf(plan.sequences, &Sequence::length),
+             "unsettled"_a = ColumnOf(plan.sequences, &Sequence::unsettled));
+  return Fields("step"_a = static_cast<uint64_t>(plan.id), "sequences"_a = sequences,
+                "groups"_a = groups, "after"_a = plan.after, "loads"_a = plan.loads);
+}
+
+FieldDict FieldsOfTransfers(const Transfers& transfers) {
+  const auto pair = [](const Transfers::Move& move) {
+    return nb::make_tuple(move.device, move.far);
   };
   nb::list groups;
   for (const Transfers::Group& group : transfers.groups) {
-    groups.append(nb::make_tuple(pairs(group.offloads), pairs(group.exports), pairs(group.onloads),
-                                 pairs(group.imports)));
+    groups.append(Fields(
+        "offloads"_a = ColumnOf(group.offloads, pair), "exports"_a = ColumnOf(group.exports, pair),
+        "onloads"_a = ColumnOf(group.onloads, pair), "imports"_a = ColumnOf(group.imports, pair)));
   }
-  return nb::make_tuple(transfers.ticket, groups);
+  return Fields("ticket"_a = transfers.ticket, "groups"_a = groups);
+}
+
+// `groups` is a tuple of kvcache.PoolSpec.
+void CreateAllocator(PageAllocator* self, Object<"groups"> groups, Object<"options"> options) {
+  std::vector<PoolSpec> pools;
+  for (const nb::handle group : *groups) {
+    pools.push_back({Field<int64_t>(group, "num_pages"), Field<int64_t>(group, "rows_per_page"),
+                     Field<int64_t>(group, "ratio"), WindowOf(group),
+                     Field<int64_t>(group, "host_pages")});
+  }
+  new (self) PageAllocator(Check(PageAllocator::Create(pools, OptionsOf(*options))));
 }
 
 }  // namespace
@@ -46,27 +70,24 @@ void BindPageAllocator(nb::module_& module) {
   nb::class_<PageAllocator> type(module, "PageAllocator");
   BindChanges(type);
   BindQuestions(type);
-  type.def("__init__",
-           [](PageAllocator* self, const std::vector<PoolTuple>& tuples,
-              const OptionsTuple& options) {
-             std::vector<PoolSpec> pools;
-             pools.reserve(tuples.size());
-             for (const auto& [num_pages, rows_per_page, ratio, window, host_pages] : tuples) {
-               pools.push_back({num_pages, rows_per_page, ratio, WindowOf(window), host_pages});
-             }
-             new (self) PageAllocator(Check(PageAllocator::Create(pools, OptionsOf(options))));
-           })
-      .def("reserve",
-           [](PageAllocator& self, nb::handle batch) {
-             return TupleOf(*Check(self.Reserve(GrowthsOf(batch))));
-           })
-      .def("export_entries",
-           [](PageAllocator& self, nb::handle entries) { Check(self.Export(EntriesOf(entries))); })
-      .def("import_entries",
-           [](PageAllocator& self, nb::handle entries) { Check(self.Import(EntriesOf(entries))); })
-      .def("pages_in_entry",
-           [](const PageAllocator& self, int group) { return Check(self.PagesInEntry(group)); })
-      .def("transfers", [](const PageAllocator& self) { return TupleOf(self.transfers()); });
+  Define(type, "__init__", CreateAllocator);
+  Define(
+      type, "reserve", +[](PageAllocator& self, Object<"batch"> batch) {
+        return FieldsOfPlan(*Check(self.Reserve(GrowthsOf(*batch))));
+      });
+  Define(
+      type, "export_entries", +[](PageAllocator& self, Object<"entries"> entries) {
+        Check(self.Export(EntriesOf(*entries)));
+      });
+  Define(
+      type, "import_entries", +[](PageAllocator& self, Object<"entries"> entries) {
+        Check(self.Import(EntriesOf(*entries)));
+      });
+  Define(
+      type, "pages_in_entry",
+      +[](const PageAllocator& self, GroupArg group) { return Check(self.PagesInEntry(*group)); });
+  type.def("transfers",
+           [](const PageAllocator& self) { return FieldsOfTransfers(self.transfers()); });
 }
 
 }  // namespace kvcache::python

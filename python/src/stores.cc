@@ -2,18 +2,11 @@
 
 #include "stores.h"
 
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 #include <cmath>
 
 namespace kvcache::python {
 namespace {
-
-using Answer = std::tuple<int, nb::bytes, std::string>;  // Status, value and error.
 
 std::span<uint8_t> SpanOf(const nb::bytes& bytes) {
   return {static_cast<uint8_t*>(const_cast<void*>(bytes.data())), bytes.size()};
@@ -67,12 +60,12 @@ class PythonStore final : public RecordStore {
     CopyWithoutGil(std::exchange(copies, {}));
 
     const auto answers =
-        nb::cast<std::vector<Answer>>(serve_(static_cast<int>(op), keys, values, max_bytes));
+        nb::cast<std::vector<nb::object>>(serve_(static_cast<int>(op), keys, values, max_bytes));
     for (size_t i = 0; i < items.size(); ++i) {
-      const auto& [status, value, error] = answers.at(i);
-      items[i].status = static_cast<KeyStatus>(status);
-      items[i].error = error;
+      items[i].status = static_cast<KeyStatus>(Field<int>(answers.at(i), "status"));
+      items[i].error = Field<std::string>(answers[i], "error");
       if (op != StoreOp::kGet) continue;
+      const auto value = Field<nb::bytes>(answers[i], "value");  // The answer keeps it alive.
       items[i].size = static_cast<int64_t>(value.size());
       copies.emplace_back(SpanOf(value), items[i].bytes);
     }
@@ -102,8 +95,8 @@ struct OwnedItems {
   std::vector<StoreItem> items;
 };
 
-nb::list AnswersOf(std::span<const StoreItem> items) {
-  nb::list answers;
+std::vector<FieldDict> AnswersOf(std::span<const StoreItem> items) {
+  std::vector<FieldDict> answers;
   Copies copies;
   for (const StoreItem& item : items) {
     const size_t size = item.status == KeyStatus::kOk ? item.size : 0;
@@ -113,8 +106,8 @@ nb::list AnswersOf(std::span<const StoreItem> items) {
     const std::string error =
         fits ? item.error : "max_bytes: the value has " + std::to_string(size) + " bytes";
     // A server's words need not be UTF-8.
-    answers.append(nb::make_tuple(static_cast<int>(fits ? item.status : KeyStatus::kFailed), value,
-                                  nb::bytes(error.data(), error.size())));
+    answers.push_back(Fields("status"_a = static_cast<int>(fits ? item.status : KeyStatus::kFailed),
+                             "value"_a = value, "error"_a = nb::bytes(error.data(), error.size())));
   }
   CopyWithoutGil(copies);
   return answers;
@@ -122,36 +115,42 @@ nb::list AnswersOf(std::span<const StoreItem> items) {
 
 }  // namespace
 
-QueueOptions QueueOptionsOf(nb::handle threads, nb::handle max_waiting, nb::handle timeout) {
-  const auto seconds = Cast<double>("timeout", timeout, "a number of seconds");
+QueueOptions QueueOptionsOf(nb::handle options) {
+  const auto seconds = Field<double>(options, "timeout");
   if (std::isnan(seconds)) throw nb::value_error("timeout: got nan, needs a number of seconds");
-  return {Cast<int>("threads", threads, "an int"), Cast<int>("max_waiting", max_waiting, "an int"),
+  return {Field<int>(options, "threads"), Field<int>(options, "max_waiting"),
           std::chrono::milliseconds(std::llround(std::clamp(seconds, -1e12, 1e12) * 1000))};
 }
 
 void BindStores(nb::module_& module) {
-  using Keys = const std::vector<std::string>&;
-  using Values = const std::vector<nb::bytes>&;
+  using Op = Arg<uint8_t, "op">;
+  using Keys = Arg<std::vector<std::string>, "keys">;
+  using Values = Arg<std::vector<nb::bytes>, "values">;
+  using Room = Arg<size_t, "max_bytes">;
 
-  module.def("has_valkey", HasValkey);
-  module.def("open_store", [](std::string_view url) {
-    const nb::gil_scoped_release released;
-    absl::StatusOr<std::shared_ptr<RecordStore>> store = OpenStore(url);
-    const nb::gil_scoped_acquire acquired;
-    return StoreHandle{Check(std::move(store))};
-  });
-  nb::class_<StoreHandle>(module, "Store")
-      .def("__init__",
-           [](StoreHandle* self, std::string name, nb::object serve) {
-             new (self)
-                 StoreHandle{std::make_shared<PythonStore>(std::move(name), std::move(serve))};
-           })
-      .def("name", [](const StoreHandle& self) { return self.store->Name(); })
-      .def("call", [](const StoreHandle& self, uint8_t op, Keys keys, Values values, size_t room) {
-        OwnedItems owned(StoreOp{op}, keys, values, room);
+  module.def("has_valkey", HasValkey, "Whether this build can open valkey:// URLs.");
+  nb::class_<StoreHandle> store(module, "Store");
+  Define(
+      module, "open_store", +[](Text<"url"> given) {
+        const std::string_view url = *given;
+        const nb::gil_scoped_release released;
+        absl::StatusOr<std::shared_ptr<RecordStore>> opened = OpenStore(url);
+        const nb::gil_scoped_acquire acquired;
+        return StoreHandle{Check(std::move(opened))};
+      });
+  Define(
+      store, "__init__",
+      +[](StoreHandle* self, Arg<std::string, "name"> name, Object<"serve"> serve) {
+        new (self) StoreHandle{std::make_shared<PythonStore>(*name, nb::borrow(*serve))};
+      });
+  store.def("name", [](const StoreHandle& self) { return self.store->Name(); });
+  Define(
+      store, "call", +[](const StoreHandle& self, Op given, Keys keys, Values values, Room room) {
+        const StoreOp op{*given};
+        OwnedItems owned(op, *keys, *values, *room);
         {
           const nb::gil_scoped_release released;
-          CallStore(*self.store, StoreOp{op}, owned.items);
+          CallStore(*self.store, op, owned.items);
         }
         return AnswersOf(owned.items);
       });
@@ -168,16 +167,17 @@ void BindStores(nb::module_& module) {
       });
 
   using Queue = Threaded<StoreQueue>;
-  nb::class_<Queue>(module, "Queue")
-      .def("__init__",
-           [](Queue* self, const StoreHandle& store, const nb::tuple& options) {
-             new (self) Queue(Check(StoreQueue::Create(
-                 store.store, QueueOptionsOf(options[0], options[1], options[2]))));
-           })
-      .def("close", &Queue::Close)
-      .def("submit", [](Queue& self, uint8_t op, Keys keys, Values values, size_t room) {
-        OwnedItems owned(StoreOp{op}, keys, values, room);
-        return self.Open().Submit(StoreOp{op}, std::move(owned.items), owned.memory);
+  nb::class_<Queue> queue(module, "Queue");
+  queue.def("close", &Queue::Close);
+  Define(
+      queue, "__init__", +[](Queue* self, Object<"store"> handle, Object<"options"> options) {
+        new (self) Queue(Check(
+            StoreQueue::Create(nb::cast<StoreHandle&>(*handle).store, QueueOptionsOf(*options))));
+      });
+  Define(
+      queue, "submit", +[](Queue& self, Op op, Keys keys, Values values, Room room) {
+        OwnedItems owned(StoreOp{*op}, *keys, *values, *room);
+        return self.Open().Submit(StoreOp{*op}, std::move(owned.items), owned.memory);
       });
 }
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "errors.h"
+#include "arguments.h"
 #include "kvcache/record.h"
 #include "kvcache/record_store.h"
 
@@ -37,11 +37,11 @@ class Threaded {
   std::optional<T> object_;
 };
 
-// `timeout` is in seconds.
-QueueOptions QueueOptionsOf(nb::handle threads, nb::handle max_waiting, nb::handle timeout);
+// Its `timeout` is in seconds.
+QueueOptions QueueOptionsOf(nb::handle options);
 
-// (model, rank, ranks)
-RecordOrigin OriginOf(const nb::tuple& origin);
+// Of a kvcache.stores.RecordOrigin.
+RecordOrigin OriginOf(nb::handle origin);
 
 void BindStores(nb::module_& module);
 void BindRecords(nb::module_& module);

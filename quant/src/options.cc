@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "errors.h"
 
 namespace kvcache {
@@ -12,12 +13,14 @@ using internal::Invalid;
 
 template <class Enum>
 absl::StatusOr<Enum> Parse(const char* argument, std::string_view name,
-                           std::span<const std::string_view> names) {
+                           std::span<const std::string_view> names) try {
   for (size_t i = 0; i < names.size(); ++i) {
     if (names[i] == name) return static_cast<Enum>(i);
   }
   const std::vector<std::string> choices(names.begin(), names.end());
   return Invalid(argument, ": got \"", name, "\", needs one of ", absl::StrJoin(choices, ", "));
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 }  // namespace
@@ -60,7 +63,7 @@ absl::StatusOr<PerPlane<PlaneRow>> PlaneRowsOf(Format format, int64_t dim, int b
   return rows;
 }
 
-absl::StatusOr<Device> ParseDevice(std::string_view name) {
+absl::StatusOr<Device> ParseDevice(std::string_view name) try {
   if (name == "cpu") return Device::Cpu();
   if (name == "cuda") return Device::Cuda();
   int index = -1;
@@ -69,6 +72,8 @@ absl::StatusOr<Device> ParseDevice(std::string_view name) {
     return Device::Cuda(index);
   }
   return Invalid("device: got \"", name, "\", needs cpu, cuda or cuda:N");
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::StatusOr<DType> ParseDType(std::string_view name) {

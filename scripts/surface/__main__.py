@@ -13,7 +13,7 @@ import kvcache
 from surface import command, names, native, package, record
 
 ROOT = Path(__file__).resolve().parents[2]
-INCLUDES = [ROOT / module / "include" for module in ("quant", "allocator", "kvcache")]
+INCLUDES = [ROOT / module / "include" for module in ("base", "quant", "allocator", "kvcache")]
 PRIVATE_HEADERS = ["c/*", "codec/*", "allocator/api.h", "allocator/hit_rule.h", "quant/macros.h"]
 KEEPS: dict[str, record.Keeps] = {"cpp": native.keeps, "python": package.keeps}
 ON_CPU = ["--device", "cpu"]

@@ -10,7 +10,7 @@ TEST_CASE("A reservation is for all sequences and groups, or none", "[allocator]
   Grow(allocator, a, 9);
   const auto refused = allocator.Reserve({{{a, 1}, {b, 9}}});
   CHECK(absl::IsResourceExhausted(refused.status()));
-  Refused(refused, "needs 2 in group 1, and 1 are free");
+  Refused(refused, "needs 2 in group 1, and 1 are free", Code::kResourceExhausted);
   CHECK(Must(allocator.ReservedLength(a)) == 9);
   CHECK(Must(allocator.FreePages(0)) == 5);
   CHECK(TableOf(allocator, a) == Pages{0, 1, 2});
@@ -70,7 +70,7 @@ TEST_CASE("A window gives pages back, and cannot go back past them", "[allocator
   for (int step = 0; step < 101; ++step) Grow(allocator, a, 1);
   CHECK(Must(allocator.FreePages()) == 1);
   CHECK(absl::IsOutOfRange(allocator.Truncate(a, 97)));
-  Refused(allocator.Fork(a, 97), "needs 0, or 98 to 101");
+  Refused(allocator.Fork(a, 97), "needs 0, or 98 to 101", Code::kOutOfRange);
   Must(allocator.Truncate(a, 98));
   Must(allocator.Truncate(a, 0));
   CHECK(Must(allocator.FreePages()) == 4);
@@ -82,7 +82,7 @@ TEST_CASE("Drafts can be truncated after their step is committed", "[allocator]"
   Must(allocator.Commit(Open(allocator, {{a, 1000, 9}})));
   CHECK(Must(allocator.FreePages()) == 8);
   Must(allocator.Truncate(a, 991));
-  Refused(allocator.Truncate(a, 987), "no longer retain");
+  Refused(allocator.Truncate(a, 987), "no longer retain", Code::kOutOfRange);
 }
 
 TEST_CASE("Steps overlap, and end in order", "[allocator]") {
@@ -131,7 +131,8 @@ TEST_CASE("The allocator says what is wrong with its arguments", "[allocator]") 
   Refused(allocator.Reserve({{{a, INT64_MAX}}}), "tokens: got");
   Refused(allocator.Reserve({{{a, 1, 2}}}), "drafts: got 2");
   Refused(allocator.Reserve({{{a, 1}, {a, 1}}}), "twice");
-  Refused(allocator.Reserve({{{a, PageAllocator::kMaxLength}}}), "out of pages");
+  Refused(allocator.Reserve({{{a, PageAllocator::kMaxLength}}}), "out of pages",
+          Code::kResourceExhausted);
   Refused(allocator.Truncate(a, 1), "length: got 1");
   Refused(allocator.PageTable(a, 1), "group: got 1");
   Refused(allocator.AppendTokens(a, 1, two), "position: got 1, needs 0");
@@ -142,7 +143,7 @@ TEST_CASE("The allocator says what is wrong with its arguments", "[allocator]") 
   Refused(allocator.Lookup({.tokens = two, .media = {{{1, ""}}}}), "digest");
   Refused(allocator.Suspend(a), "host_pages: got none");
   Refused(allocator.Resume(a), "needs a suspended one");
-  Refused(allocator.Export({{{EntryKind::kBlock, {}}}}), "not on the device");
+  Refused(allocator.Export({{{EntryKind::kBlock, {}}}}), "not on the device", Code::kNotFound);
   Refused(allocator.Import({{{EntryKind::kCheckpoint, {}}}}), "does not have");
   Must(allocator.Audit());
 }

@@ -74,7 +74,7 @@ TEST_CASE("Fault: reuse under a running kernel", "[allocator][faults]") {
   const StepId step = Open(allocator, {{running, 1}});
   Must(allocator.Release(running));
   const SequenceId next = Must(allocator.AddSequence());
-  Refused(allocator.Reserve({{{next, 1}}}), "out of pages");
+  Refused(allocator.Reserve({{{next, 1}}}), "out of pages", Code::kResourceExhausted);
   Must(allocator.Commit(step));
   Grow(allocator, next, 1);
 }
@@ -196,11 +196,13 @@ TEST_CASE("Events name parents, and a full queue leaves a gap", "[prefix]") {
 TEST_CASE("Metrics are Prometheus text", "[allocator]") {
   PageAllocator allocator = Make({{4}, {9}});
   Serve(allocator, {Counting(70)});
-  const absl::Status text = absl::UnknownError(ToPrometheus(allocator.Metrics()));
-  Refused(text, "# TYPE kvcache_prompt_tokens_total counter\nkvcache_prompt_tokens_total 70\n");
-  Refused(
-      text,
-      "# TYPE kvcache_pages gauge\nkvcache_pages{group=\"0\"} 4\nkvcache_pages{group=\"1\"} 9\n");
+  const std::string text = ToPrometheus(allocator.Metrics());
+  for (const char* lines :
+       {"# TYPE kvcache_prompt_tokens_total counter\nkvcache_prompt_tokens_total 70\n",
+        "# TYPE kvcache_pages gauge\nkvcache_pages{group=\"0\"} 4\nkvcache_pages{group=\"1\"} "
+        "9\n"}) {
+    CHECK(text.find(lines) != std::string::npos);
+  }
 }
 
 }  // namespace

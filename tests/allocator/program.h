@@ -2,8 +2,8 @@
 
 // Random programs of every operation, against a model that keeps each sequence's whole past.
 //
-// A row's value is a hash of all the tokens up to it, so a page of another prefix, tenant or time
-// never reads right. A back end has:
+// A row's value is a hash of all the tokens up to it, and of the weights, so a page of another
+// prefix, tenant or time never reads right. A back end has:
 //   allocator()
 //   Call(f)                returns f(a PageAllocator or a Cache), and starts its transfers
 //   Reserve(batch, pasts)  also checks the old rows and writes the new, now or later
@@ -14,6 +14,7 @@
 #include <deque>
 #include <map>
 #include <random>
+#include <set>
 
 #include "allocator/support.h"
 
@@ -54,6 +55,9 @@ inline std::vector<PoolSpec> Shaped(const std::string& shape, bool host) {
   return pools;
 }
 
+using EntryName = std::pair<EntryKind, std::array<uint8_t, 32>>;
+inline EntryName NameOf(const Entry& entry) { return {entry.kind, entry.key.bytes}; }
+
 inline constexpr int64_t kLongest = 64;
 inline constexpr int64_t kMostSequences = 6;
 
@@ -65,7 +69,7 @@ class Program {
 
   void Run(int64_t operations) {
     using Operation = void (Program::*)();
-    static constexpr std::array<std::pair<Operation, int>, 11> kMenu{
+    static constexpr std::array<std::pair<Operation, int>, 12> kMenu{
         {{&Program::Add, 10},
          {&Program::Reserve, 30},
          {&Program::Commit, 32},
@@ -76,7 +80,8 @@ class Program {
          {&Program::Release, 6},
          {&Program::SuspendOrResume, 4},
          {&Program::ExportOrImport, 3},
-         {&Program::Drop, 1}}};
+         {&Program::Drop, 1},
+         {&Program::Invalidate, 1}}};
     std::vector<Operation> choices;
     for (const auto& [operation, weight] : kMenu) choices.insert(choices.end(), weight, operation);
     for (int64_t done = 0; done < operations; ++done) {
@@ -101,6 +106,7 @@ class Program {
  private:
   struct Sequence {
     uint32_t tenant = 0;
+    uint32_t weights = 0;
     Tokens tokens{};  // Those that it has or will have. `past` is as long.
     Past past{};
     int64_t known = 0;  // How many the allocator has been given.
@@ -112,7 +118,7 @@ class Program {
     int64_t surely_retained = 0;
 
     void Push(Token token) {
-      past.push_back(Mix(past.empty() ? tenant : past.back(), token));
+      past.push_back(Mix(past.empty() ? Mix(tenant, weights) : past.back(), token));
       tokens.push_back(token);
     }
     void CutTo(int64_t length) {
@@ -145,7 +151,7 @@ class Program {
   }
 
   Sequence AnyRequest() {
-    Sequence request{.tenant = Below(8) == 0 ? 1U : 0U};
+    Sequence request{.tenant = Below(8) == 0 ? 1U : 0U, .weights = weights_};
     const Tokens earlier = finished_.empty() ? Tokens() : finished_[Below(std::ssize(finished_))];
     const int64_t shared = Below(2) == 0 ? std::ssize(earlier) : Below(std::ssize(earlier) + 1);
     const int64_t length = std::min(shared + Below(16), kLongest - 8);
@@ -304,13 +310,14 @@ class Program {
     std::vector<Entry> entries;
     for (const PrefixKey& key : Must(back_end_.allocator().KeysOf(request.AsPrompt()))) {
       for (const Entry entry : {Entry{EntryKind::kBlock, key}, {EntryKind::kCheckpoint, key}}) {
-        if (inward ? back_end_.HasExported(entry)
+        if (inward ? back_end_.HasExported(entry) && exported_.contains(NameOf(entry))
                    : back_end_.allocator().Find(entry) == Tier::kDevice) {
           entries.push_back(entry);
         }
       }
     }
     if (entries.empty()) return;
+    for (const Entry& entry : entries) exported_.insert(NameOf(entry));
     Granted(inward ? back_end_.Import(entries) : back_end_.Export(entries),
             inward ? "import" : "export");
   }
@@ -323,15 +330,32 @@ class Program {
     }));
   }
 
+  // Only a sequence with no rows yet goes on with the new weights.
+  void Invalidate() {
+    if (Below(4) != 0) return;
+    Must(back_end_.Call([](auto& pool) {
+      pool.Invalidate();
+      return absl::OkStatus();
+    }));
+    ++weights_;
+    ++seen["invalidate"];
+    exported_.clear();
+    for (auto& [id, sequence] : live_) {
+      if (sequence.reserved > 0) continue;
+      sequence.weights = weights_;
+      sequence.past.clear();
+      for (const Token token : std::exchange(sequence.tokens, {})) sequence.Push(token);
+    }
+  }
+
   BackEnd& back_end_;
+  uint32_t weights_ = 0;
+  std::set<EntryName> exported_;  // Under these weights.
   std::vector<PoolSpec> pools_;
   std::mt19937_64 random_;
   std::map<SequenceId, Sequence> live_;
   std::deque<std::pair<StepId, std::vector<Growth>>> open_;
   std::deque<Tokens> finished_;
 };
-
-using EntryName = std::pair<EntryKind, std::array<uint8_t, 32>>;
-inline EntryName NameOf(const Entry& entry) { return {entry.kind, entry.key.bytes}; }
 
 }  // namespace kvcache::test

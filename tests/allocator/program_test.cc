@@ -4,33 +4,10 @@
 #include <new>
 
 #include "allocator/lazy_device.h"
-
-namespace {
-
-// The allocation to fail, counting down, or a negative number.
-int64_t allocations_left = -1;
-
-}  // namespace
-
-void* operator new(size_t size) {
-  void* memory = allocations_left-- == 0 ? nullptr : std::malloc(std::max<size_t>(size, 1));
-  if (memory == nullptr) throw std::bad_alloc();
-  return memory;
-}
-void* operator new(size_t size, const std::nothrow_t&) noexcept {
-  return std::malloc(std::max<size_t>(size, 1));
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept { std::free(memory); }
+#include "support/failing_new.h"
 
 namespace kvcache::test {
 namespace {
-
-absl::Status StatusOf(const absl::Status& status) { return status; }
-template <class T>
-const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
-  return result.status();
-}
 
 // An allocator on a LazyDevice. With `failing`, each call is first tried with each of its
 // allocations failing in turn, and a twin that sees no failure or lookup must stay its equal.
@@ -156,7 +133,8 @@ void RunProgram(bool failing, int64_t operations) {
   Program program(back_end, pools, failing ? 2 : 3);
   program.Run(operations);
 
-  std::vector<std::string> expected{"hit", "step", "out of pages", "went back", "export", "import"};
+  std::vector<std::string> expected{"hit",    "step",   "out of pages", "went back",
+                                    "export", "import", "invalidate"};
   if (shape != "plain") expected.emplace_back("not retained");
   if (host) expected.insert(expected.end(), {"suspend", "resume"});
   for (const std::string& what : expected) {

@@ -73,7 +73,8 @@ def check(block, folder, environment):
 def environment(tmp_path_factory):
     """That of a user who has installed the library, the command and the wheel."""
     prefix = tmp_path_factory.mktemp("installed")
-    build = ROOT / os.environ.get("KVCACHE_BUILD", "build/default")
+    preset = subprocess.check_output([ROOT / "scripts/preset"], text=True).strip()
+    build = ROOT / os.environ.get("KVCACHE_BUILD", f"build/{preset}")
     subprocess.run(["cmake", "--install", build, "--prefix", prefix], check=True)
     libraries = next(prefix.rglob("libkvcache.so")).parent
     result = dict(os.environ)

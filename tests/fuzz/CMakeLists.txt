@@ -2,5 +2,5 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL ${sources})
 kvcache_configure(fuzz_targets)
-target_include_directories(fuzz_targets PRIVATE ${PROJECT_SOURCE_DIR}/kvcache/src)
+set_target_properties(fuzz_targets PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(fuzz_targets PRIVATE kvcache_readers)

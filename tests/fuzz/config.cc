@@ -1,7 +1,6 @@
 #include "model/config.h"
 
 #include "fuzz.h"
-#include "input/text.h"
 
 namespace kvcache::fuzz {
 
@@ -20,9 +19,9 @@ void Fuzz(const std::string& bytes) {
   }
 
   // A multimodal model's caches are those of its text model.
-  const std::string text = input::ToAscii(bytes);
-  const absl::StatusOr<Architecture> inner = internal::ReadConfig("{\"text_config\":" + text + "}");
-  if (!inner.ok() || text.find("text_config") != std::string::npos) return;
+  const absl::StatusOr<Architecture> inner =
+      internal::ReadConfig("{\"text_config\":" + bytes + "}");
+  if (!inner.ok() || bytes.find("text_config") != std::string::npos) return;
   Require(inner->layers == model->layers && inner->heads == model->heads &&
           inner->dim == model->dim && inner->window == model->window);
 }

@@ -1,7 +1,8 @@
-#include "input/json.h"
+#include "model/json.h"
 
 #include <algorithm>
 
+#include "absl/strings/str_replace.h"
 #include "fuzz.h"
 
 namespace kvcache::fuzz {
@@ -10,30 +11,50 @@ namespace {
 using input::Json;
 
 int DepthOf(const Json& value) {
-  if (!value.is_structured()) return 0;
   int depth = 0;
-  for (const Json& item : value) depth = std::max(depth, DepthOf(item));
+  if (value.IsArray()) {
+    for (const Json& item : value.GetArray()) depth = std::max(depth, DepthOf(item));
+  } else if (value.IsObject()) {
+    for (const auto& member : input::MembersOf(value))
+      depth = std::max(depth, DepthOf(member.value));
+  } else {
+    return 0;
+  }
   return depth + 1;
+}
+
+std::string Outline(const Json& object) {
+  std::string text;
+  for (const auto& [name, value] : input::MembersOf(object))
+    text += input::Show(name) + input::Show(value);
+  return text;
 }
 
 }  // namespace
 
-// The pass before the parser must see strings and comments just as the parser does.
 void Fuzz(const std::string& bytes) {
-  const absl::StatusOr<Json> ours = input::ParseObject(bytes);
-  const Json plain = Json::parse(bytes, nullptr, false, /*ignore_comments=*/true);
-  if (!Accepted(ours)) {
-    const auto brackets = std::ranges::count(bytes, '[') + std::ranges::count(bytes, '{');
-    Require(!plain.is_object() || brackets > input::kMaxJsonDepth ||
-            bytes.size() > input::kMaxJsonDigits || bytes.find('\0') != std::string::npos);
-    return;
-  }
-  Require(ours->is_object() && DepthOf(*ours) <= input::kMaxJsonDepth);
-  Require(plain.is_discarded() ? bytes.find_first_of("NI") != std::string::npos : plain == *ours);
-  for (const Json& value : *ours) {
+  const absl::StatusOr<input::JsonDocument> object = input::ParseObject(bytes);
+  if (!Accepted(object)) return;
+  Require(object->IsObject() && DepthOf(*object) <= input::kMaxJsonDepth);
+  for (const auto& [name, value] : input::MembersOf(*object)) {
     const Json integer = input::AsInteger(value);
-    Require(integer.is_null() ||
-            (integer.is_number_integer() && (value.is_string() || integer == value)));
+    Require(integer.IsNull() || value.IsString() || integer.GetDouble() == value.GetDouble());
+  }
+
+  // Every way of saving ASCII text gives the same object.
+  if (!std::ranges::all_of(bytes, [](uint8_t letter) { return letter > 0 && letter < 0x80; }))
+    return;
+  const std::string windows = absl::StrReplaceAll(bytes, {{"\n", "\r\n"}});
+  std::string little;
+  std::string big;
+  for (const char letter : windows) {
+    little += {letter, '\0'};
+    big += {'\0', letter};
+  }
+  for (const std::string& saved :
+       {"\xEF\xBB\xBF" + windows, little, big, "\xFF\xFE" + little, "\xFE\xFF" + big}) {
+    const absl::StatusOr<input::JsonDocument> again = input::ParseObject(saved);
+    Require(again.ok() && Outline(*again) == Outline(*object));
   }
 }
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "fuzz.h"
-#include "store/record_format.h"
+#include "tiers/record_format.h"
 
 // The target has a checksum of its own, so that it can get past the parser's.
 #define XXH_INLINE_ALL

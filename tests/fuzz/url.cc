@@ -1,4 +1,4 @@
-#include "store/url.h"
+#include "tiers/url.h"
 
 #include "absl/strings/str_cat.h"
 #include "fuzz.h"

@@ -109,7 +109,8 @@ TEST_CASE("A cache logs only to its callback, which may throw", "[cache]") {
     throw std::runtime_error("from the host");
   };
   Cache cache = Must(Cache::Create({.groups = {{{kFp8, 128}, {}, 1, 1}}, .log = log}));
-  Refused(cache.Reserve({{Must(cache.AddSequence()), 65}}), "out of pages");
+  Refused(cache.Reserve({{Must(cache.AddSequence()), 65}}), "out of pages",
+          Code::kResourceExhausted);
   REQUIRE(lines.size() == 2);
   CHECK(lines[0] ==
         std::pair{LogLevel::kInfo, std::string("cache on cpu: 8448 bytes of pages in 1 group(s)")});

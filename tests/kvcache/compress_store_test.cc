@@ -115,7 +115,7 @@ class Server {
   FaultRecord faults;
 };
 
-Floats Tokens(const CompressorModel& model, const Floats& inputs, int64_t start, int64_t count) {
+Floats InputsOf(const CompressorModel& model, const Floats& inputs, int64_t start, int64_t count) {
   return {inputs.begin() + start * 2 * model.width,
           inputs.begin() + (start + count) * 2 * model.width};
 }
@@ -155,7 +155,7 @@ BACKEND_TEST("However a sequence is cut into calls, its pages hold the same byte
       const int64_t right = std::min(Between(0, most_tokens, random), lengths[i] - done[i]);
       const int64_t wrong =
           most_tokens == 1 ? 0 : std::min(Between(0, 5, random), lengths[i] - done[i] - right);
-      Piece piece{i, done[i], Tokens(model, inputs[i], done[i], right),
+      Piece piece{i, done[i], InputsOf(model, inputs[i], done[i], right),
                   wrong + Between(0, std::min<int64_t>(right, 1), random)};
       std::ranges::copy(model.RandomInputs(wrong, dtype, random), std::back_inserter(piece.inputs));
       pieces.push_back(piece);
@@ -176,8 +176,8 @@ TEST_CASE("A long prefill and a short one, which take different kernels, give th
   Server at_once(model, {Format::kFp32, 32}, DType::kFp32, 1, kLength, device);
   Server in_halves(model, {Format::kFp32, 32}, DType::kFp32, 1, kLength, device);
   Must(at_once.Call({{0, 0, inputs}}));
-  Must(in_halves.Call({{0, 0, Tokens(model, inputs, 0, 20000)}}));
-  Must(in_halves.Call({{0, 20000, Tokens(model, inputs, 20000, kLength - 20000)}}));
+  Must(in_halves.Call({{0, 0, InputsOf(model, inputs, 0, 20000)}}));
+  Must(in_halves.Call({{0, 20000, InputsOf(model, inputs, 20000, kLength - 20000)}}));
   CHECK(Difference(in_halves.Entries(0, 300), at_once.Entries(0, 300)) == "");
   CHECK(RelativeError(at_once.Entries(0, 300), model.Entries(inputs)) < 1e-5);
 }
@@ -226,8 +226,8 @@ BACKEND_TEST("Uninitialised state: a pool full of NaN gives the bytes of a clean
   const auto run = [&](bool clean) {
     Server server(model, {Format::kNvfp4, 512, 1, 2}, DType::kFp32, 1, 130, device);
     if (clean) Must(FillZeros(server.state.pages));
-    Must(server.Call({{0, 0, Tokens(model, inputs, 0, 100)}}));
-    Must(server.Call({{0, 100, Tokens(model, inputs, 100, 30)}}));
+    Must(server.Call({{0, 0, InputsOf(model, inputs, 0, 100)}}));
+    Must(server.Call({{0, 100, InputsOf(model, inputs, 100, 30)}}));
     return Download(server.entries.pages);
   };
   CHECK(Difference(run(false), run(true)) == "");
@@ -240,12 +240,13 @@ BACKEND_TEST("Positions past a million work, and one past the RoPE table is a fa
   const CompressorModel model(128, false, 32, {}, kOrigin + 129, device, random);
   const Floats inputs = model.RandomInputs(384, DType::kFp32, random);
   Server server(model, {Format::kFp32, 32, 1, 2}, DType::kFp32, 1, 384, device, kOrigin);
-  Must(server.Call({{0, 0, Tokens(model, inputs, 0, 200)}}));
-  Must(server.Call({{0, 200, Tokens(model, inputs, 200, 56)}}));
-  CHECK(RelativeError(server.Entries(0, 2), model.Entries(Tokens(model, inputs, 0, 256), kOrigin)) <
-        1e-5);
+  Must(server.Call({{0, 0, InputsOf(model, inputs, 0, 200)}}));
+  Must(server.Call({{0, 200, InputsOf(model, inputs, 200, 56)}}));
+  CHECK(RelativeError(server.Entries(0, 2),
+                      model.Entries(InputsOf(model, inputs, 0, 256), kOrigin)) < 1e-5);
   const Bytes before = Download(server.entries.pages);
-  Refused(server.Call({{0, 256, Tokens(model, inputs, 256, 128)}}), std::to_string(kOrigin + 256));
+  Refused(server.Call({{0, 256, InputsOf(model, inputs, 256, 128)}}), std::to_string(kOrigin + 256),
+          BadIndexCode(device));
   CHECK(Download(server.entries.pages) == before);
 }
 
@@ -257,7 +258,7 @@ BACKEND_TEST("Lost state, a short table and a bad start are faults, and store no
   Server server(model, {Format::kFp8, 64, 1, 1}, DType::kFp32, 1, 2 * int64_t{ratio}, device);
   const Floats token = model.RandomInputs(1, DType::kFp32, random);
   const auto refused = [&](const absl::Status& status, const std::string& on_cpu) {
-    Refused(status, device.is_cuda() ? "indices past the end" : on_cpu);
+    Refused(status, device.is_cuda() ? "indices past the end" : on_cpu, BadIndexCode(device));
     Must(server.faults.Reset());
   };
   Must(server.Call({}));

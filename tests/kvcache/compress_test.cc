@@ -165,7 +165,7 @@ BACKEND_TEST("A store's position past the RoPE table is a reported fault", "[com
             Must(Tensor::Zeros(DType::kBf16, {1, 512}, device)), {.faults = &faults},
             {.rope = Rope{tables.cos, tables.sin, positions}});
   status.Update(faults.Check());
-  Refused(status, device.is_cuda() ? "one was 50" : "rope: got position 50");
+  Refused(status, device.is_cuda() ? "one was 50" : "rope: got position 50", BadIndexCode(device));
   CHECK(pages.Difference() == "");
 }
 
@@ -180,7 +180,8 @@ TEST_CASE("Compress says what is wrong with its arguments", "[compress]") {
   Refused(Compress(kv, kv, {4}, out, {}, {.norm = RmsNorm{kv}}), "norm_weight: got");
   Refused(Compress(kv, kv, {4}, out, {}, {.rope = Rope{kv, kv}}), "multiple of 8 up to 32");
   const TensorView table = kv.view().Slice(1, 0, 32).Slice(0, 0, 4);
-  Refused(Compress(kv, kv, {4}, out, {}, {.rope = Rope{table, table}}), "rope: got position 4");
+  Refused(Compress(kv, kv, {4}, out, {}, {.rope = Rope{table, table}}), "rope: got position 4",
+          Code::kOutOfRange);
   Refused(Quantize(out, {Format::kFp32, {{out}}}, {}, {.rope = Rope{table, table}}),
           "positions: got none");
 }

@@ -83,7 +83,7 @@ void CheckBadRead(const ModelPages& model, const Selection& selection, const Sha
   const Tensor out = Poisoned(DType::kFp32, model.RowShape(ShapeOf(selection)), device);
   const absl::Status status = Dequantize(model.layout, model.pages, selection, out);
   CHECK(absl::IsOutOfRange(status));
-  Refused(status, refusal);
+  Refused(status, refusal, Code::kOutOfRange);
   CHECK(Download(out) == Bytes(4 * out.view().elements(), 0xFF));
 }
 
@@ -167,12 +167,12 @@ BACKEND_TEST("A slot past the end never touches memory", "[faults]") {
   if (device.is_cuda()) {
     keys.Expect({3}, numbers);
     values.Expect({3}, numbers);
-    Refused(faults.Check(), "indices past the end (one was 64): 4");
+    Refused(faults.Check(), "indices past the end (one was 64): 4", Code::kDataLoss);
     Must(faults.Reset());
   } else {
-    Refused(stored, "slots: got 64 at index 1, needs one under 64");
-    Refused(cleared, "page_ids: got 1");
-    Refused(moved, "slots: got 64");
+    Refused(stored, "slots: got 64 at index 1, needs one under 64", Code::kOutOfRange);
+    Refused(cleared, "page_ids: got 1", Code::kOutOfRange);
+    Refused(moved, "slots: got 64", Code::kOutOfRange);
   }
   Must(faults.Check());
   CHECK(keys.Difference() == "");
@@ -192,7 +192,8 @@ BACKEND_TEST("The checking mode finds duplicate slots", "[faults]") {
   };
   Must(store({1, -1, -1, 262145}));
   Refused(store({300000, 1, 300000, 2}),
-          device.is_cuda() ? "duplicate slots: 1" : "got 300000 more than once");
+          device.is_cuda() ? "duplicate slots: 1" : "got 300000 more than once",
+          device.is_cuda() ? Code::kDataLoss : Code::kInvalidArgument);
 }
 
 BACKEND_TEST("Non-finite rows are zeros and counted, unless they are padding", "[faults]") {

@@ -36,7 +36,7 @@ TEST_CASE("Presets have their models' caches", "[model]") {
   CHECK(pro.groups()[3].group.keys.rows_per_page == 2);
   Refused(pro.SiteOf(0, "csa"), "has only window, hca, hca_state");
   Refused(pro.SiteOf(61, "window"), "layer: got 61");
-  Refused(Model::Preset("gpt"), "needs llama-3-8b");
+  Refused(Model::Preset("gpt"), "needs llama-3-8b", Code::kNotFound);
   Refused(Model::Preset("gqa", {.format = Format::kMlaFp8}), "the kv group");
   Refused(Model::Preset("gqa", {.tensor_parallel = 3}), "tensor_parallel: got 3");
 }

@@ -52,7 +52,7 @@ TEST_CASE("One captured graph serves every decode step, with the host running ah
   const Batch batch = Must(cache.PaddedBatch(2, 2));
   SideStream side;
   side.Capture([&] {
-    Refused(cache.Reserve({{a, 1}}, side.stream), "capturing a graph");
+    Refused(cache.Reserve({{a, 1}}, side.stream), "capturing a graph", Code::kFailedPrecondition);
     Must(cache.Store({}, batch.slots(), rows, {side.stream}));
     Must(cache.Dequantize({}, PaddedSequences{batch.page_table(), batch.lengths, kSteps}, out,
                           {side.stream}));
@@ -176,6 +176,51 @@ TEST_CASE("Destroying a cache does not end someone's capture", "[stream][gpu]") 
     Must(ClearPages(model.layout, model.pages, ids, {side.stream}));
   });
   CHECK(kernels == std::vector{true});
+}
+
+TEST_CASE("Staging can grow while another stream is being captured", "[stream][gpu]") {
+  const Device device = Gpu();
+  constexpr int64_t kPages = 50000;
+  const ModelPages model({kFp8, 128}, 1, device);
+  const Tensor ids = UploadIndices({0}, device);
+  Cache cache = Must(Cache::Create(
+      {.groups = {{.keys = {kFp8, 16, 1, 1}, .num_pages = kPages, .host_pages = kPages}},
+       .device = device,
+       .max_batch_sequences = 1}));
+  const SequenceId sequence = Must(cache.AddSequence());
+  const SideStream steps;
+  SideStream side;
+  absl::Status status;
+  const std::vector<bool> kernels = side.Capture([&] {
+    std::thread([&] {
+      const absl::StatusOr<Batch> batch = cache.Reserve({{sequence, kPages}}, steps.stream);
+      status = batch.ok() ? cache.Commit(batch->step) : batch.status();
+      status.Update(cache.Suspend(sequence));
+    }).join();
+    Must(ClearPages(model.layout, model.pages, ids, {side.stream}));
+  });
+  Must(status);
+  CHECK(kernels == std::vector{true});
+}
+
+TEST_CASE("Chained operations each wait for the one before", "[stream][gpu]") {
+  const Device device = Gpu();
+  const ModelPages model({kFp32, 128}, 64, device);
+  Random random(1);
+  const Floats values = Normal(4096L * 128, random);
+  const Tensor rows = UploadFloats(values, DType::kFp32, {4096, 128}, device);
+  const Tensor slots = UploadIndices(Permutation(4096, random), device);
+  const Tensor ids = UploadIndices(Permutation(64, random), device);
+  const SideStream side;
+  const Launch chained{.stream = side.stream, .release_early = true};
+  side.Stall(20);
+  for (int round = 0; round < 20; ++round) {
+    Must(ClearPages(model.layout, model.pages, ids, chained));
+    Must(Store(model.layout, model.pages, slots, rows, chained));
+    Must(Dequantize(model.layout, model.pages, slots, rows, chained));
+  }
+  Must(Synchronize(device, side.stream));
+  CHECK(Difference(DownloadFloats(rows), values) == "");
 }
 
 TEST_CASE("Kernels can be launched from any thread", "[stream][gpu]") {

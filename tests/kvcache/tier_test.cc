@@ -74,7 +74,7 @@ BACKEND_TEST("A payload carries a block to another cache", "[host]") {
   std::fill_n(expected.begin(), 1024, 7);
   CHECK(Download<float>(payloads) == expected);
 
-  Refused(to.Export(entries, payloads), "not on the device");
+  Refused(to.Export(entries, payloads), "not on the device", Code::kNotFound);
   Refused(to.Import(entries, payloads.view().Slice(1, 0, 4096)), "at least 16384");
   if (device.is_cuda())
     Refused(to.Import(entries, Poisoned(DType::kUint8, {1, 4 * 4096}, {})), "pageable");

@@ -68,6 +68,60 @@ def test_a_step_through_a_cache(lib, rng):
     assert lib.numpy(cache.reserve({}).slots).size == 0
 
 
+def test_a_batch_that_a_later_reserve_has_overwritten_is_refused(lib):
+    cache = make(lib)
+    a, b = cache.add_sequence(), cache.add_sequence()
+    padded = cache.padded_batch(2, 8)
+    first = cache.reserve({a: 2})
+    with pytest.raises(kvcache.OutOfPagesError):
+        cache.reserve({b: 9})
+    assert lib.numpy(first.slots).tolist() == [0, 1]
+
+    second = cache.reserve({b: 1})
+    for name in "slots", "page_table", "lengths", "offsets", "starts", "unsettled", "positions":
+        with pytest.raises(ValueError, match=f"batch: got that of step {first.step}, whose {name}"):
+            getattr(first, name)
+    with pytest.raises(ValueError, match="csr_pages"):
+        _ = first.groups[0].csr_pages
+    assert lib.numpy(second.slots).tolist() == [4]
+    assert lib.numpy(padded.slots)[:2].tolist() == [4, -1]
+    cache.commit(first)
+    cache.commit(second)
+    assert (cache.length(a), cache.length(b)) == (2, 1)
+
+
+def test_new_weights_while_a_request_runs(lib):
+    cache = make(lib)
+    prompt = list(range(9))
+    running = cache.add_sequence(prompt)
+    cache.commit(cache.reserve({running: 4}))
+    assert cache.lookup(prompt).tokens == 4
+
+    cache.invalidate()
+    cache.commit(cache.reserve({running: 5}))
+    assert (cache.length(running), cache.published_keys(running)) == (9, [])
+    cache.release(running)
+    assert cache.lookup(prompt).tokens == 0
+
+    fresh = cache.add_sequence(prompt)
+    cache.commit(cache.reserve({fresh: 9}))
+    assert cache.lookup(prompt).tokens == 8
+    assert cache.metrics()["invalidations_total"] == 1
+    cache.audit()
+
+
+@pytest.mark.parametrize("release_early", [False, True])
+def test_clipping_under_a_static_scale_is_counted_and_is_no_fault(lib, release_early):
+    layout = kvcache.PageLayout("fp8_static", 16)
+    cache = kvcache.Cache(layout, num_pages=1, device=lib.device, library=lib.name)
+    slots = cache.reserve({cache.add_sequence(): 1}).slots
+    rows = np.zeros((1, 16), np.float32)
+    rows[0, :4] = 224, 1000, -1000, 1e30
+    cache.store(0, slots, lib.array(rows), scale=0.5, release_early=release_early)
+    assert cache.faults.read().clipped_values == 3
+    cache.faults.check()
+
+
 def test_arrays_keep_the_memory_alive(lib):
     groups = [kvcache.CacheGroup(FP8, num_pages=2), kvcache.CacheGroup(BF16, num_pages=1)]
     memory = lib.array(np.full(kvcache.Cache.bytes_needed(groups), 7, np.uint8))

@@ -1,5 +1,6 @@
-import contextlib
 import random
+import re
+import resource
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import torch
 import kvcache
 
 LAYOUT = kvcache.PageLayout("fp8", 16, rows_per_page=4)
+NAMED = re.compile(r"[\w.\[\] ,]+: ")
 
 
 def good_arguments():
@@ -170,10 +172,10 @@ def calls():
     ]
 
 
-def test_no_argument_crashes_the_interpreter():
+def test_any_argument_is_taken_or_refused_by_name():
     choices = list(junk())
     chance = random.Random(0)
-    refused = 0
+    refused, unnamed = 0, set()
     for function, arguments, options in calls():
         function(*arguments, **options)
         for _ in range(400):
@@ -181,14 +183,92 @@ def test_no_argument_crashes_the_interpreter():
             for key in chance.choices(list(changed), k=chance.randint(1, 2)):
                 changed[key] = chance.choice(choices)
             named = {key: changed.pop(key) for key in options}
-            refused += 1
-            # The array libraries raise the last two, for a result that is too large.
-            with contextlib.suppress(
-                TypeError, ValueError, AttributeError, MemoryError, RuntimeError
-            ):
+            try:
                 function(*changed.values(), **named)
-                refused -= 1
+            except (TypeError, ValueError) as error:
+                refused += 1
+                if not NAMED.match(str(error)):
+                    unnamed.add(f"{function.__name__}: {error}")
+            except (MemoryError, RuntimeError):
+                pass  # From an array library, for a result that is too large.
     assert refused > 5000
+    assert not unnamed
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda *_: kvcache.Cache(LAYOUT, num_pages=1e3), TypeError, "num_pages: got float"),
+        (lambda *_: kvcache.PageLayout("fp8", 2**63), ValueError, f"dim: got {2**63}, needs"),
+        (lambda cache, _: cache.release(None), TypeError, "sequence: got NoneType, needs an int"),
+        (lambda cache, _: cache.release(-1), ValueError, "sequence: got -1, needs 0 to"),
+        (lambda cache, one: cache.truncate(one, 1.5), TypeError, "length: got float"),
+        (lambda cache, one: cache.reserve({one: 2**63}), ValueError, f"tokens: got {2**63}"),
+        (lambda cache, _: cache.commit("1"), TypeError, "step: got str"),
+    ],
+)
+def test_a_bad_number_is_named(call, error, message):
+    cache = kvcache.Cache(LAYOUT, num_pages=8)
+    with pytest.raises(error, match=message):
+        call(cache, cache.add_sequence())
+
+
+def test_numpy_integers_are_integers():
+    cache = kvcache.Cache(LAYOUT, num_pages=np.int32(8))
+    sequence = np.uint64(cache.add_sequence())
+    cache.commit(np.int64(cache.reserve({sequence: np.int64(3)}).step))
+    assert cache.length(sequence) == 3
+
+
+@pytest.mark.parametrize(
+    ("limits", "message"),
+    [
+        ({"num_pages": 2**24, "max_batch_tokens": -1}, "max_batch_tokens: got -1"),
+        ({"num_pages": 2**28 + 1}, "num_pages: got 268435457"),
+    ],
+)
+def test_limits_are_checked_before_memory_is_taken(limits, message):
+    # Terabytes of pages: asking for them first would be a MemoryError.
+    with pytest.raises(ValueError, match=message):
+        kvcache.Cache(kvcache.PageLayout("fp8", 128, heads=32), **limits)
+
+
+def test_an_output_that_overlaps_an_input_is_refused(lib):
+    pages, slots = lib.pages(LAYOUT, 4), lib.array([0, 5])
+    kvcache.store(LAYOUT, pages, slots, lib.array(np.ones((2, 16), np.float32)))
+    before = lib.numpy(pages).copy()
+    inside = pages.reshape(-1)[:128].view(lib.dtype("float32")).reshape(2, 16)
+    with pytest.raises(ValueError, match=r"out: .*overlaps pages"):
+        kvcache.dequantize(LAYOUT, pages, slots, out=inside)
+    with pytest.raises(ValueError, match=r"pages: .*overlaps rows"):
+        kvcache.store(LAYOUT, pages, slots, inside)
+    assert (lib.numpy(pages) == before).all()
+
+
+def test_a_config_that_outgrows_memory_is_an_error_of_the_command(tmp_path):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_AS, (100 << 20,) * 2)
+
+    config = tmp_path / "config.json"
+    config.write_bytes(b'{"a":[' + b"{}," * 5_592_390 + b"0]}")
+    command = [sys.executable, "-m", "kvcache", "plan", config, "--memory", "1GiB", "--json"]
+    result = subprocess.run(command, preexec_fn=cap, capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert "out of host memory" in result.stdout
+
+
+@pytest.mark.parametrize(
+    "arguments", [["layout", "{}"], ["eval", "{}.npy"], ["plan", "gqa", "--memory", "{}"], ["{}"]]
+)
+def test_the_command_escapes_what_it_repeats(arguments):
+    arguments = [argument.format("é\x1b[2J\x9b") for argument in arguments]
+    result = subprocess.run(
+        [sys.executable, "-m", "kvcache", *arguments], capture_output=True, text=True, check=False
+    )
+    shown = result.stdout + result.stderr
+    assert result.returncode != 0
+    assert not {"\x1b", "\x9b"} & set(shown)
+    assert "é\\x1b[2J" in shown or len(arguments) == 1
 
 
 def test_import_needs_no_array_library_and_the_command_runs():

@@ -79,10 +79,10 @@ BACKEND_TEST("A row index past the end is refused or recorded", "[dense]") {
   const absl::Status status =
       DequantizeRows(quantized, UploadIndices({4}, device), out, {.faults = &faults});
   if (device.is_cuda()) {
-    Refused(faults.Check(), "one was 4");
+    Refused(faults.Check(), "one was 4", Code::kDataLoss);
     CHECK(DownloadFloats(out) == Floats(16));
   } else {
-    Refused(status, "indices: got 4 at index 0, needs one under 4");
+    Refused(status, "indices: got 4 at index 0, needs one under 4", Code::kOutOfRange);
   }
 }
 

@@ -12,7 +12,7 @@ inline void Ok(kvcache_status status) {
 
 inline void Fails(kvcache_status status, kvcache_status expected, const std::string& words) {
   CHECK(status == expected);
-  Refused(absl::UnknownError(kvcache_last_error()), words);
+  Refused(absl::InvalidArgumentError(kvcache_last_error()), words);
 }
 
 }  // namespace kvcache::test

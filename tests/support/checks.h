@@ -10,6 +10,8 @@
 
 namespace kvcache::test {
 
+using Code = absl::StatusCode;
+
 inline void Must(const absl::Status& status,
                  std::source_location at = std::source_location::current()) {
   if (!status.ok()) FAIL(at.file_name() << ":" << at.line() << ": " << status);
@@ -21,17 +23,26 @@ T Must(absl::StatusOr<T> result, std::source_location at = std::source_location:
   return *std::move(result);
 }
 
-// Checks that a call failed, and that its message has `words`.
+inline absl::Status StatusOf(const absl::Status& status) { return status; }
+template <class T>
+absl::Status StatusOf(const absl::StatusOr<T>& result) {
+  return result.status();
+}
+
+// Checks that a call failed with `code`, and that its message has `words`.
 inline void Refused(const absl::Status& status, const std::string& words,
+                    Code code = Code::kInvalidArgument,
                     std::source_location at = std::source_location::current()) {
   INFO(at.file_name() << ":" << at.line() << ": " << status << " should say: " << words);
+  CHECK(status.code() == code);
   CHECK(std::string(status.message()).find(words) != std::string::npos);
 }
 
 template <class T>
 void Refused(const absl::StatusOr<T>& result, const std::string& words,
+             Code code = Code::kInvalidArgument,
              std::source_location at = std::source_location::current()) {
-  Refused(result.status(), words, at);
+  Refused(result.status(), words, code, at);
 }
 
 }  // namespace kvcache::test

@@ -42,7 +42,22 @@ __global__ void CopyLateKernel(char* to, const char* from, int bytes) {
   for (int i = threadIdx.x; i < bytes; i += blockDim.x) to[i] = from[i];
 }
 
+__global__ void CountStaleKernel(const volatile uint32_t* words, int count, int64_t stride,
+                                 uint32_t expected, int* stale) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count && words[i * stride] != expected) atomicAdd(stale, 1);
+}
+
 }  // namespace
+
+void CountStale(const void* words, int count, int64_t stride, uint32_t expected, int* stale,
+                Stream stream) {
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3((count + 127) / 128), dim3(128), 0, stream, &early, 1};
+  cudaLaunchKernelEx(&config, CountStaleKernel, static_cast<const volatile uint32_t*>(words), count,
+                     stride, expected, stale);
+}
 
 void CopyLate(void* to, const void* from, int bytes, Stream stream) {
   CopyLateKernel<<<1, 256, 0, stream>>>(static_cast<char*>(to), static_cast<const char*>(from),

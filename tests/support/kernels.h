@@ -13,6 +13,11 @@ void ReadInPlace(Format format, PageView pages, int heads, int dim, float static
 // Lets the next kernel start at once, waits, and only then copies.
 void CopyLate(void* to, const void* from, int bytes, Stream stream);
 
+// Launches with PDL and never waits, as FlashMLA's dense decode does. It adds to `stale` how many
+// of `count` words, `stride` words apart, are not yet `expected`.
+void CountStale(const void* words, int count, int64_t stride, uint32_t expected, int* stale,
+                Stream stream);
+
 // Takes as long as CopyLate, but lets nothing start early.
 void Spin(Stream stream);
 

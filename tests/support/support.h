@@ -9,7 +9,7 @@
 #include "support/checks.h"
 
 // Defines a test for each back end. The body sees `device`.
-#define BACKEND_TEST(name, tags) BACKEND_TEST_AS(KVCACHE_JOIN(BackEndTest, __LINE__), name, tags)
+#define BACKEND_TEST(name, tags) BACKEND_TEST_AS(KVCACHE_JOIN(BackEndTest, __COUNTER__), name, tags)
 #define BACKEND_TEST_AS(function, name, tags)                 \
   static void function(Device device);                        \
   TEST_CASE(name " (CPU)", tags) { function(Device::Cpu()); } \
@@ -25,6 +25,11 @@ using Random = std::mt19937_64;
 
 // Skips the test if there is no card, or fails it if KVCACHE_REQUIRE_GPU is set.
 Device Gpu();
+
+// The CPU refuses a call with a bad index. On a GPU it is FaultRecord::Check that fails.
+inline Code BadIndexCode(Device device) {
+  return device.is_cuda() ? Code::kDataLoss : Code::kOutOfRange;
+}
 
 // An array of the shared test vectors. Skips the test if they are not beside the checkout, or in
 // KVCACHE_SHARED_DIR.

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "model/json.h"
 #include "readers/array.h"
 #include "readers/trace.h"
 #include "support/support.h"
@@ -161,7 +162,8 @@ TEST_CASE("A trace reads the same however it was saved", "[readers]") {
   for (const char letter : kTrace) utf16 += {letter, '\0'};
   for (const std::string& file :
        {kTrace, utf16, "\xEF\xBB\xBF" + kTrace, kTrace.substr(0, kTrace.size() - 1),
-        absl::StrReplaceAll(kTrace, {{"\n", " \r\n\r\n"}}),
+        utf16.substr(2), kTrace + "\x1A", absl::StrReplaceAll(kTrace, {{"\n", "\n\xEF\xBB\xBF"}}),
+        std::string(65530, '\n') + kTrace, absl::StrReplaceAll(kTrace, {{"\n", " \r\n\r\n"}}),
         absl::StrReplaceAll(kTrace, {{"\n", "\r"}})}) {
     const std::vector<tools::Request> requests = Must(ReadTrace(file));
     REQUIRE(requests.size() == 2);
@@ -174,19 +176,30 @@ TEST_CASE("A trace reads the same however it was saved", "[readers]") {
 TEST_CASE("A bad line of a trace gets its number and the cause", "[readers]") {
   const auto [line, cause] = GENERATE(table<std::string, std::string>({
       {R"({"input_length": 5,)", "got text that is not JSON at column 20"},
-      {"[1]",
-       "got an array, needs an object; a trace has one whole JSON object on each line, as `jq"},
+      {"[1]", "got an array, needs an object; a trace has one whole JSON object on each line"},
       {R"({"input_length": 5, "hash_ids": [1]})", "output_length: got nothing"},
       {R"({"input_length": -5})", "input_length: got -5"},
       {R"({"input_length": "five"})", R"(input_length: got "five")"},
       {R"({"input_length": 1e12})",
-       "input_length: got 1000000000000.0, needs a whole number from 0 to 16777216"},
+       "input_length: got 1000000000000, needs a whole number from 0 to 16777216"},
       {R"({"input_length": 5, "output_length": 1, "hash_ids": [1.5]})", "hash_ids: got 1.5"},
       {R"({"input_length": 5, "output_length": 1, "hash_ids": "1"})", R"(hash_ids: got "1")"},
       {R"({"input_length": 600, "output_length": 1, "hash_ids": [1]})",
        "hash_ids: got 1, needs 2 for an input_length of 600"},
   }));
-  Refused(ReadTrace(kTrace + "\n" + line), "a.jsonl: line 4: " + cause);
+  Refused(ReadTrace(kTrace + "\n" + line + "\n" + kTrace), "a.jsonl: line 4: " + cause);
+  Refused(ReadTrace("[\n" + kTrace + "]"), "as `jq -c '.[]'` makes of an array");
+}
+
+TEST_CASE("Junk is refused at its first bad line, and the rest is not read", "[readers]") {
+  // The pipe never ends, so a reader that went on would hit its limit.
+  const std::unique_ptr<FILE, int (*)(FILE*)> endless(
+      popen("yes junk line 2>/dev/null", "r"), pclose);  // NOLINT(bugprone-command-processor)
+  File file = Must(File::Open(absl::StrCat("/dev/fd/", fileno(endless.get())), 1 << 17));
+  Refused(tools::ReadFloats(file, ""), "not a .npy or .safetensors file");
+  Refused(tools::ReadTrace(file), "line 1: got text that is not JSON at column 1");
+  Refused(ReadTrace(kTrace + "{\"a\": \"" + std::string(input::kMaxJsonBytes, 'x')),
+          "line 3: got more JSON than the limit");
 }
 
 }  // namespace

@@ -9,8 +9,8 @@
 namespace kvcache::tools {
 namespace {
 
-constexpr int kRounds = 7;
-constexpr int64_t kContext = 8192;
+constexpr int kCacheRounds = 7;
+constexpr int64_t kCacheContext = 8192;
 
 absl::Status WaitForAllStreams() {
   return cudaDeviceSynchronize() == cudaSuccess ? absl::OkStatus()
@@ -35,8 +35,8 @@ absl::StatusOr<double> HostTimeOfStep(Harness& harness, const char* preset, int6
   for (int64_t filled = 0; filled < cached; filled += config.max_batch_tokens) {
     KVCACHE_RETURN_IF_ERROR(loop.AddCached(config.max_batch_tokens));
   }
-  KVCACHE_RETURN_IF_ERROR(loop.Start(kContext));
-  std::vector<double> samples(kRounds);
+  KVCACHE_RETURN_IF_ERROR(loop.Start(kCacheContext));
+  std::vector<double> samples(kCacheRounds);
   for (double& sample : samples) {
     KVCACHE_ASSIGN_OR_RETURN(sample, loop.Microseconds(WaitForAllStreams));
   }
@@ -71,7 +71,7 @@ class RoundTrips {
                              Tensor::Pinned(DType::kUint8, {device.elements()}, device.device));
     KVCACHE_ASSIGN_OR_RETURN(const Tensor before, LastLayer());
     std::vector<double> shares;
-    for (int round = 0; round < kRounds; ++round) {
+    for (int round = 0; round < kCacheRounds; ++round) {
       KVCACHE_ASSIGN_OR_RETURN(const double out,
                                Seconds([&] { return cache_.Suspend(sequence_); }));
       KVCACHE_RETURN_IF_ERROR(FillZeros(device));

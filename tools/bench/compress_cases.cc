@@ -193,10 +193,13 @@ void AddCompressCases(std::vector<Case>& cases) {
   add("compress.csa.nvfp4.prefill", Unit::kCopy, 0.95, TimePrefill, 4);
   add("compress.hca.nvfp4.prefill", Unit::kCopy, 0.90, TimePrefill, 128);
   add("compress.csa.nvfp4.decode64", Unit::kMicroseconds, 4, TimeDecode, 4);
+  ChainLast(cases);
   add("compress.hca.nvfp4.decode64", Unit::kMicroseconds, 8, TimeDecode, 128);
+  ChainLast(cases);
   add("compress.csa.nvfp4.d128.prefill", Unit::kCopy, 0, TimePrefill, 4, 128);
   add("compress.hca.nvfp4.d128.prefill", Unit::kCopy, 0, TimePrefill, 128, 128);
   add("compress.csa.nvfp4.d128.decode64", Unit::kMicroseconds, 0, TimeDecode, 4, 128);
+  ChainLast(cases);
 }
 
 }  // namespace kvcache::tools

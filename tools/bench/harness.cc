@@ -76,7 +76,8 @@ absl::StatusOr<double> Harness::MedianSeconds(const std::function<absl::Status()
 absl::StatusOr<double> Harness::Seconds(int launches, const Enqueue& enqueue) const {
   KVCACHE_RETURN_IF_ERROR(Check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeGlobal)));
   absl::Status status;
-  for (int i = 0; i < launches && status.ok(); ++i) status = enqueue(i, {stream()});
+  for (int i = 0; i < launches && status.ok(); ++i)
+    status = enqueue(i, {.stream = stream(), .release_early = chained_});
   const auto graph =
       Own(cudaGraphDestroy, [&](cudaGraph_t* out) { return cudaStreamEndCapture(stream(), out); });
   status.Update(graph.status());

@@ -19,6 +19,9 @@ class Harness {
   Stream stream() const { return stream_.get(); }
   double copy_bytes_per_second() const { return copy_bytes_per_second_; }
 
+  // Whether the launches that follow release the next kernel early.
+  void set_chained(bool chained) { chained_ = chained; }
+
   // Captures enqueue(0) to enqueue(launches - 1) in one graph, times its replays with events, and
   // returns the median over `launches`.
   using Enqueue = std::function<absl::Status(int launch, const Launch& on)>;
@@ -44,6 +47,7 @@ class Harness {
   std::shared_ptr<CUstream_st> stream_;
   double copy_bytes_per_second_ = 0;
   uint64_t next_seed_ = 1;
+  bool chained_ = false;
 };
 
 enum class Unit : uint8_t { kCopy, kMicroseconds, kCublas, kMemcpy, kTenth, kBytes };
@@ -55,7 +59,18 @@ struct Case {
   // Fails if the output is wrong.
   std::function<absl::StatusOr<double>(Harness&)> measure;
   std::function<absl::StatusOr<double>()> measure_on_host{};  // In its place, if it needs no GPU.
+  bool chained = false;                                       // Timed with Launch::release_early.
 };
+
+// Chains the last case, whose launches take microseconds, and adds NAME.unchained, which is what a
+// caller gets by default.
+inline void ChainLast(std::vector<Case>& cases) {
+  Case unchained = cases.back();
+  cases.back().chained = true;
+  unchained.name += ".unchained";
+  unchained.target = 0;
+  cases.push_back(std::move(unchained));
+}
 
 void AddAllocatorCases(std::vector<Case>& cases);
 void AddCacheCases(std::vector<Case>& cases);

@@ -111,6 +111,7 @@ void AddMatmulCases(std::vector<Case>& cases) {
                      [=](Harness& harness) { return TimeMatmul(harness, m, n, k); }});
   };
   add(2.0, 16, 12288, 4096);
+  ChainLast(cases);
   add(0.6, 504, 8192, 4096);
 }
 

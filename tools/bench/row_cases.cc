@@ -229,6 +229,7 @@ void AddRowCases(std::vector<Case>& cases) {
   add("store.fp8.d128.pages", 0.95, TimeStore, {kFp8, 128});
   add("store.fp8.d128.scattered", 0.62, TimeStore, {kFp8, 128}, kScattered);
   add("store.fp8.d128.decode64", 1.5, TimeDecodeStore, {kFp8, 128}, kScattered);
+  ChainLast(cases);
   add("gather.fp8.d128.pages", 0.92, TimeGather, {kFp8, 128});
   add("dequantize.fp8.d128.pages", 0.92, TimeDequantize, {kFp8, 128});
   for (const int64_t dim : {64, 256, 512, 576}) {
@@ -248,7 +249,9 @@ void AddRowCases(std::vector<Case>& cases) {
   add("dequantize.nvfp4.d512.pages", 0.93, TimeDequantize, {kNvfp4, 512});
   add("dequantize.nvfp4.d512.scattered", 0.85, TimeDequantize, {kNvfp4, 512}, kScattered);
   add("dequantize.nvfp4.d512.top512x64", 0.75, TimeTopK<false>, {kNvfp4, 512});
+  ChainLast(cases);
   add("dequantize.nvfp4.d512.top512x64.slots", 0, TimeTopK<true>, {kNvfp4, 512});
+  ChainLast(cases);
   add("store.nvfp4_refined.d512.pages", 0.75, TimeStore, {kNvfp4Refined, 512});
   add("dequantize.nvfp4_refined.d512.pages", 0.88, TimeDequantize, {kNvfp4Refined, 512});
   add("quantize.mxfp4.dense", 0.92, TimeDenseQuantize, {kMxfp4, 576});

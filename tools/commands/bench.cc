@@ -48,6 +48,7 @@ absl::StatusOr<Report> Bench(const std::string& filter, Device device) {
   std::string skipped;
   Progress progress("bench", std::ssize(cases));
   for (const Case& one : cases) {
+    harness.set_chained(one.chained);
     const absl::StatusOr<double> value = one.measure ? one.measure(harness) : one.measure_on_host();
     progress.Advance(1);
     if (absl::IsNotFound(value.status())) {

@@ -120,10 +120,11 @@ absl::StatusOr<Report> Demo(const DemoOptions& options) {
                       "Error       cosine %.5f, relative error %.2f%%, PSNR %.1f dB\n"
                       "Throughput  store %.1f GB/s, gather %.1f GB/s, dequantize %.1f GB/s\n"
                       "            (bytes read and written, over %d tokens of these keys)\n",
-                      back_end, Describe(keys.tensor), source, layout.text, ByteSize(stored_bytes),
-                      ByteSize(plain_bytes), 100 * saved, error.cosine, 100 * error.relative_error,
-                      error.psnr, speeds["store"].get<double>(), speeds["gather"].get<double>(),
-                      speeds["dequantize"].get<double>(), timed_tokens),
+                      back_end, Describe(keys.tensor), Escaped(source), layout.text,
+                      ByteSize(stored_bytes), ByteSize(plain_bytes), 100 * saved, error.cosine,
+                      100 * error.relative_error, error.psnr, speeds["store"].get<double>(),
+                      speeds["gather"].get<double>(), speeds["dequantize"].get<double>(),
+                      timed_tokens),
       {{"device", back_end},
        {"shape", keys.tensor.view().sizes()},
        {"layout", layout.json},

@@ -7,16 +7,16 @@
 namespace kvcache::tools {
 namespace {
 
-struct Setting {
+struct Candidate {
   std::string name;
   Format format;
   EncodeOptions options;
 };
 
 // Every format that takes this width, then the options that can help four bits.
-std::vector<Setting> SettingsFor(const TensorView& rows, std::vector<std::string>& left_out) {
+std::vector<Candidate> SettingsFor(const TensorView& rows, std::vector<std::string>& left_out) {
   const int64_t dim = rows.sizes().back();
-  std::vector<Setting> settings;
+  std::vector<Candidate> settings;
   for (const FormatInfo& info : kFormats) {
     if (PlaneRowsOf(info.format, dim).ok()) {
       settings.push_back({std::string(info.name), info.format, {ScaleFor(info.format, rows)}});
@@ -51,15 +51,15 @@ struct Rows {
     const TensorView& view = values.view();
     return QuantizedTensor::Empty({format}, {view.shape[0], view.shape[1]}, view.device);
   }
-  absl::Status Encode(const Setting& setting, const Quantized& planes) const {
+  absl::Status Encode(const Candidate& setting, const Quantized& planes) const {
     return Quantize(values, planes, {}, setting.options);
   }
-  absl::Status Decode(const Setting& setting, const Quantized& planes) const {
+  absl::Status Decode(const Candidate& setting, const Quantized& planes) const {
     return Dequantize(planes, decoded, {}, {setting.options.scale, setting.options.rotation});
   }
 };
 
-absl::StatusOr<Json> Measure(const Setting& setting, const Rows& whole, const Rows& timed) {
+absl::StatusOr<Json> Measure(const Candidate& setting, const Rows& whole, const Rows& timed) {
   KVCACHE_ASSIGN_OR_RETURN(QuantizedTensor planes, whole.Room(setting.format));
   KVCACHE_RETURN_IF_ERROR(whole.Encode(setting, planes));
   KVCACHE_RETURN_IF_ERROR(whole.Decode(setting, planes));
@@ -119,12 +119,12 @@ absl::StatusOr<Report> Eval(const EvalOptions& options) {
                                                       host.dtype, options.device));
 
   std::vector<std::string> left_out;
-  const std::vector<Setting> settings = SettingsFor(host, left_out);
+  const std::vector<Candidate> settings = SettingsFor(host, left_out);
   std::vector<std::vector<std::string>> table{{"format", "size", "bits", "MSE", "MAE", "PSNR",
                                                "relative", "cosine", "quantize", "dequantize"}};
   Json results = Json::array();
   Progress progress("eval", std::ssize(settings));
-  for (const Setting& setting : settings) {
+  for (const Candidate& setting : settings) {
     KVCACHE_ASSIGN_OR_RETURN(const Json result, Measure(setting, whole, timed));
     table.push_back(RowOf(result));
     results.push_back(result);
@@ -132,9 +132,9 @@ absl::StatusOr<Report> Eval(const EvalOptions& options) {
   }
 
   std::string text =
-      absl::StrCat(Describe(array), " from ", options.path, ", on ", back_end, ".\n");
+      absl::StrCat(Describe(array), " from ", Escaped(options.path), ", on ", back_end, ".\n");
   if (!named.name.empty()) {
-    absl::StrAppend(&text, "Tensor \"", named.name, "\"; --tensor picks another.\n");
+    absl::StrAppend(&text, "Tensor \"", Escaped(named.name), "\"; --tensor picks another.\n");
   }
   absl::StrAppend(&text, "\n", Table(table),
                   "\nPSNR is in dB, and speeds are GB/s read and written.\n");

@@ -92,8 +92,8 @@ absl::StatusOr<Report> Plan(const PlanOptions& options) {
   return Report{
       absl::StrFormat("%s in %s, for %d sequences and %d new tokens a step.\n\nBy default:\n%s\n"
                       "With another format for all but indexers and compressor state:\n%s",
-                      options.model, ByteSize(budget.memory), budget.sequences, budget.batch_tokens,
-                      described, Table(table)),
+                      Escaped(options.model), ByteSize(budget.memory), budget.sequences,
+                      budget.batch_tokens, described, Table(table)),
       {{"model", options.model},
        {"memory", budget.memory},
        {"groups", groups},

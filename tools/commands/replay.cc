@@ -242,10 +242,11 @@ absl::StatusOr<Report> Replay(const ReplayOptions& options) {
   if (!options.plot.empty()) {
     KVCACHE_ASSIGN_OR_RETURN(json["plot"], Plot(requests, config, needed, options.plot));
   }
-  return Report{absl::StrFormat(
-                    "Replayed %s through %d pages with %s eviction, on %s, in %.1f s.\n%s",
-                    options.path, options.pages, options.eviction, back_end, seconds, Table(table)),
-                json};
+  return Report{
+      absl::StrFormat("Replayed %s through %d pages with %s eviction, on %s, in %.1f s.\n%s",
+                      Escaped(options.path), options.pages, options.eviction, back_end, seconds,
+                      Table(table)),
+      json};
 }
 
 }  // namespace kvcache::tools

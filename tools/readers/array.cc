@@ -1,8 +1,8 @@
 #include "readers/array.h"
 
-#include "input/file_kind.h"
 #include "kvcache/codec/floats.h"
 #include "kvcache/quant/status_macros.h"
+#include "model/file_kind.h"
 
 namespace kvcache::tools {
 namespace {

@@ -6,24 +6,14 @@
 #include <cerrno>
 #include <fstream>
 #include <iostream>
-#include <sstream>
 #include <system_error>
 
-#include "input/file_kind.h"
-#include "kvcache/quant/status_macros.h"
+#include "model/file_kind.h"
 
 namespace kvcache::tools {
 namespace {
 
-// Stops soon after `max_bytes`.
-std::string Drain(std::istream& pipe, int64_t max_bytes) {
-  std::string bytes;
-  std::string piece(size_t{1} << 16, '\0');
-  while (pipe && std::ssize(bytes) <= max_bytes) {
-    bytes.append(piece, 0, pipe.read(piece.data(), std::ssize(piece)).gcount());
-  }
-  return bytes;
-}
+constexpr int64_t kPieceBytes = int64_t{1} << 16;
 
 }  // namespace
 
@@ -40,18 +30,13 @@ absl::StatusOr<File> File::Open(const std::string& path, int64_t max_pipe_bytes)
   if (S_ISCHR(status.st_mode) || S_ISBLK(status.st_mode)) {
     return file.Error("got a device, needs a file or a pipe");
   }
-  if (!standard_input) {
-    file.stream_ = std::make_unique<std::ifstream>(path, std::ios::binary);
-    if (!*file.stream_) return system_error();
-    file.size_ = status.st_size;
-  }
-  if (standard_input || !S_ISREG(status.st_mode)) {
-    std::string bytes = Drain(standard_input ? std::cin : *file.stream_, max_pipe_bytes);
-    if (std::ssize(bytes) > max_pipe_bytes) {
-      return file.Error("the pipe has more than the limit of ", max_pipe_bytes, " bytes");
-    }
-    file = InMemory(file.path_, std::move(bytes));
-  }
+  file.stream_ = standard_input ? std::make_unique<std::istream>(std::cin.rdbuf())
+                                : std::make_unique<std::ifstream>(path, std::ios::binary);
+  if (!*file.stream_) return system_error();
+  file.seekable_ = !standard_input && S_ISREG(status.st_mode);
+  file.size_ = file.seekable_ ? status.st_size : 0;
+  file.max_pipe_bytes_ = max_pipe_bytes;
+  KVCACHE_RETURN_IF_ERROR(file.Fill(kPieceBytes));
   if (file.size_ == 0) return file.Error("the file is empty");
   return file;
 }
@@ -60,11 +45,31 @@ File File::InMemory(std::string name, std::string bytes) {
   File file;
   file.path_ = std::move(name);
   file.size_ = std::ssize(bytes);
-  file.stream_ = std::make_unique<std::istringstream>(std::move(bytes));
+  file.held_ = std::move(bytes);
   return file;
 }
 
-absl::Status File::Require(int64_t offset, int64_t bytes, const char* what) const {
+absl::Status File::Fill(int64_t end) {
+  while (!seekable_ && stream_ != nullptr && *stream_ && size_ < end) {
+    const size_t before = held_.size();
+    held_.resize(before + kPieceBytes);
+    const int64_t count = stream_->read(&held_[before], kPieceBytes).gcount();
+    held_.resize(before + count);
+    size_ += count;
+    if (size_ > max_pipe_bytes_) {
+      return Error("the pipe has more than the limit of ", max_pipe_bytes_, " bytes");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status File::CheckSize(int64_t max_bytes) const {
+  if (size_ <= max_bytes) return absl::OkStatus();
+  return Error("got ", size_, " bytes, needs at most ", max_bytes);
+}
+
+absl::Status File::Require(int64_t offset, int64_t bytes, const char* what) {
+  KVCACHE_RETURN_IF_ERROR(Fill(offset + bytes));
   if (offset <= size_ && bytes <= size_ - offset) return absl::OkStatus();
   return Error("the file is cut short: it has ", size_, " bytes, and its ", what, " needs ", bytes,
                " from byte ", offset);
@@ -72,7 +77,11 @@ absl::Status File::Require(int64_t offset, int64_t bytes, const char* what) cons
 
 absl::Status File::Read(int64_t offset, int64_t bytes, const char* what, char* to) {
   KVCACHE_RETURN_IF_ERROR(Require(offset, bytes, what));
-  if (!stream_->seekg(offset).read(to, bytes)) return Error("could not read its ", what);
+  if (!seekable_) {
+    held_.copy(to, bytes, offset - passed_);
+  } else if (!stream_->seekg(offset).read(to, bytes)) {
+    return Error("could not read its ", what);
+  }
   return absl::OkStatus();
 }
 
@@ -88,8 +97,19 @@ absl::StatusOr<std::string> File::Start() {
 }
 
 absl::StatusOr<std::string> File::ReadAll(int64_t max_bytes) {
-  if (size_ > max_bytes) return Error("got ", size_, " bytes, needs at most ", max_bytes);
+  KVCACHE_RETURN_IF_ERROR(Fill(max_bytes + 1));
+  KVCACHE_RETURN_IF_ERROR(CheckSize(max_bytes));
   return Read(0, size_, "text");
+}
+
+absl::StatusOr<std::string> File::NextPiece(int64_t max_bytes) {
+  KVCACHE_RETURN_IF_ERROR(Fill(passed_ + kPieceBytes));
+  KVCACHE_RETURN_IF_ERROR(CheckSize(max_bytes));
+  KVCACHE_ASSIGN_OR_RETURN(std::string piece,
+                           Read(passed_, std::min(kPieceBytes, size_ - passed_), "text"));
+  passed_ += std::ssize(piece);
+  held_.erase(0, piece.size());
+  return piece;
 }
 
 absl::StatusOr<uint64_t> File::ReadCount(int64_t offset, int64_t bytes, const char* what) {

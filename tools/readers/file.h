@@ -5,24 +5,22 @@
 #include <memory>
 #include <string>
 
-#include "absl/status/statusor.h"
-#include "absl/strings/str_cat.h"
+#include "errors.h"
 
 namespace kvcache::tools {
 
-// A file or a pipe, whose errors start with its path.
+// A file or a pipe, whose errors start with its path. A pipe is read only as far as it is needed,
+// so junk is refused from its first bytes.
 class File {
  public:
   static constexpr int64_t kMaxPipeBytes = int64_t{1} << 30;
 
-  // "-" is standard input. A pipe is read to its end, which must come within `max_pipe_bytes`.
+  // "-" is standard input.
   static absl::StatusOr<File> Open(const std::string& path, int64_t max_pipe_bytes = kMaxPipeBytes);
   static File InMemory(std::string name, std::string bytes);
 
-  int64_t size() const { return size_; }
-
   // `what` names the part being read, for the error if the file ends inside it.
-  absl::Status Require(int64_t offset, int64_t bytes, const char* what) const;
+  absl::Status Require(int64_t offset, int64_t bytes, const char* what);
   absl::Status Read(int64_t offset, int64_t bytes, const char* what, char* to);
   absl::StatusOr<std::string> Read(int64_t offset, int64_t bytes, const char* what);
 
@@ -32,15 +30,27 @@ class File {
   // A little-endian count of up to 8 bytes.
   absl::StatusOr<uint64_t> ReadCount(int64_t offset, int64_t bytes, const char* what);
 
+  // Goes through the file once, keeping none of it: each call gives the next piece, and then "".
+  // No other read may follow.
+  absl::StatusOr<std::string> NextPiece(int64_t max_bytes);
+
   template <class... Pieces>
   absl::Status Error(const Pieces&... pieces) const {
-    return absl::InvalidArgumentError(absl::StrCat(path_, ": ", pieces...));
+    return internal::Invalid(path_, ": ", pieces...);
   }
 
  private:
+  // Reads a pipe until it has given `end` bytes, or has ended.
+  absl::Status Fill(int64_t end);
+  absl::Status CheckSize(int64_t max_bytes) const;
+
   std::string path_;
-  std::unique_ptr<std::istream> stream_;
-  int64_t size_ = 0;
+  std::unique_ptr<std::istream> stream_;  // Null for bytes in memory.
+  bool seekable_ = false;
+  int64_t max_pipe_bytes_ = kMaxPipeBytes;
+  std::string held_;    // Unless it is seekable, the bytes from `passed_` to `size_`.
+  int64_t passed_ = 0;  // What NextPiece has given.
+  int64_t size_ = 0;    // Of a pipe, so far.
 };
 
 }  // namespace kvcache::tools

@@ -13,7 +13,7 @@ constexpr int64_t kStartBytes = 8;  // With the version.
 constexpr uint64_t kMaxHeaderBytes = 65536;
 
 // The header is a Python dict, a few spellings away from JSON. Python 2 wrote sizes as 64L.
-absl::StatusOr<input::Json> ParseHeader(std::string text) {
+absl::StatusOr<input::JsonDocument> ParseHeader(std::string text) {
   std::erase_if(text, [](char letter) { return absl::ascii_isspace(letter) || letter == 'L'; });
   text = absl::StrReplaceAll(text, {{"'", "\""},
                                     {"(", "["},
@@ -26,8 +26,8 @@ absl::StatusOr<input::Json> ParseHeader(std::string text) {
 }
 
 absl::Status SetDType(const File& file, const input::Json& descr, StoredArray& array) {
-  if (!descr.is_string()) return file.Error("got a structured array, needs plain numbers");
-  const auto text = descr.get<std::string>();
+  if (!descr.IsString()) return file.Error("got a structured array, needs plain numbers");
+  const std::string text(input::TextOf(descr));
   const bool has_order = text.find_first_of("<>|=") == 0;
   const std::string type = text.substr(has_order ? 1 : 0);
   const std::map<std::string, DType> types{{"f2", DType::kFp16},  {"f4", DType::kFp32},
@@ -67,16 +67,16 @@ absl::StatusOr<Tensor> ReadNpy(File& file) {
   const int64_t header_start = kStartBytes + length_bytes;
   KVCACHE_ASSIGN_OR_RETURN(const std::string text,
                            file.Read(header_start, static_cast<int64_t>(length), "header"));
-  const input::Json header = ParseHeader(text).value_or(nullptr);
+  const input::JsonDocument header = ParseHeader(text).value_or(input::JsonDocument());
   const input::Json* descr = input::Find(header, "descr");
   const input::Json* fortran_order = input::Find(header, "fortran_order");
-  if (descr == nullptr || fortran_order == nullptr || !fortran_order->is_boolean()) {
+  if (descr == nullptr || fortran_order == nullptr || !fortran_order->IsBool()) {
     return file.Error("its header is not a dict with descr, fortran_order and shape");
   }
   const absl::StatusOr<std::vector<int64_t>> shape = SizesOf(header, "shape");
   if (!shape.ok()) return file.Error(shape.status().message());
 
-  StoredArray array{.fortran_order = fortran_order->get<bool>(),
+  StoredArray array{.fortran_order = fortran_order->IsTrue(),
                     .shape = *shape,
                     .offset = header_start + std::ssize(text)};
   KVCACHE_RETURN_IF_ERROR(SetDType(file, *descr, array));

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <optional>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
@@ -20,8 +21,8 @@ absl::StatusOr<std::optional<StoredArray>> ParseEntry(const Json& entry, int64_t
   static const std::map<std::string, DType> kTypes{
       {"BF16", DType::kBf16}, {"F16", DType::kFp16}, {"F32", DType::kFp32}, {"F64", DType::kFp32}};
   const Json* dtype = input::Find(entry, "dtype");
-  if (dtype == nullptr || !dtype->is_string()) return absl::InvalidArgumentError("it has no dtype");
-  const auto type = kTypes.find(dtype->get<std::string>());
+  if (dtype == nullptr || !dtype->IsString()) return absl::InvalidArgumentError("it has no dtype");
+  const auto type = kTypes.find(std::string(input::TextOf(*dtype)));
   if (type == kTypes.end()) return std::nullopt;
   StoredArray array{.dtype = type->second, .is_float64 = type->first == "F64"};
   KVCACHE_ASSIGN_OR_RETURN(array.shape, SizesOf(entry, "shape"));
@@ -39,15 +40,16 @@ absl::StatusOr<std::map<std::string, StoredArray>> ReadHeader(File& file) {
   if (length > input::kMaxJsonBytes) return file.Error("its header is over the limit of 16 MiB");
   const auto header_bytes = static_cast<int64_t>(length);
   KVCACHE_ASSIGN_OR_RETURN(const std::string text, file.Read(kLengthBytes, header_bytes, "header"));
-  const absl::StatusOr<Json> header = input::ParseObject(text);
+  const absl::StatusOr<input::JsonDocument> header = input::ParseObject(text);
   if (!header.ok()) return file.Error("header: ", header.status().message());
 
   std::map<std::string, StoredArray> arrays;
-  for (const auto& [name, entry] : header->get_ref<const Json::object_t&>()) {
-    if (name == "__metadata__") continue;
+  for (const auto& [name, entry] : input::MembersOf(*header)) {
+    if (input::TextOf(name) == "__metadata__") continue;
     const auto parsed = ParseEntry(entry, kLengthBytes + header_bytes);
     if (!parsed.ok()) return file.Error("tensor ", Show(name), ": ", parsed.status().message());
-    if (const std::optional<StoredArray>& array = *parsed) arrays.emplace(name, *array);
+    if (const std::optional<StoredArray>& array = *parsed)
+      arrays[std::string(input::TextOf(name))] = *array;
   }
   return arrays;
 }

@@ -53,11 +53,11 @@ int64_t StoredArray::bytes() const {
 
 absl::StatusOr<std::vector<int64_t>> SizesOf(const input::Json& object, const char* name) {
   const input::Json* list = input::Find(object, name);
-  if (list == nullptr || !list->is_array()) {
+  if (list == nullptr || !list->IsArray()) {
     return absl::InvalidArgumentError(absl::StrCat("its ", name, " is not a list"));
   }
   std::vector<int64_t> sizes;
-  for (const input::Json& size : *list) {
+  for (const input::Json& size : list->GetArray()) {
     KVCACHE_ASSIGN_OR_RETURN(sizes.emplace_back(), input::WholeNumber(name, size, 0, kMaxSize));
   }
   return sizes;

@@ -2,7 +2,7 @@
 
 // What the array formats share, once their headers are parsed.
 
-#include "input/json.h"
+#include "model/json.h"
 #include "readers/array.h"
 #include "readers/file.h"
 

@@ -6,7 +6,8 @@
  *
  * A struct that starts with `size` can grow. Zero it, and set that to its sizeof, whether the call
  * reads it or fills it. Later releases only add fields at the end, and 0 there keeps today's
- * meaning. The other structs are elements of arrays, and never change.
+ * meaning. A call reads and writes only `size` bytes, so a program built with an earlier header
+ * runs unchanged. The other structs are elements of arrays, and never change.
  *
  * A null pointer means "none" or "the defaults" wherever that makes sense, and a call keeps no
  * pointer to a struct. */

@@ -87,6 +87,10 @@ enum class Loads : uint8_t {
   kByLayer,  // The caller promises AwaitLayer before each use of a layer.
 };
 
+namespace internal {
+class WeightsVersion;
+}
+
 // Joins a PageAllocator to many layers of pages, and carries out its plans. Methods with no comment
 // do what the allocator's do.
 //
@@ -113,13 +117,16 @@ class KVCACHE_API Cache {
   absl::Status Release(SequenceId sequence);
   absl::StatusOr<SequenceId> Pin(const Prompt& prompt);
   void DropCached();
+  // Each StoreTier of this cache also gives up its saves and fetches, and its origin's records.
+  void Invalidate();
   absl::StatusOr<std::vector<PrefixEvent>> TakeEvents();
   absl::Status Suspend(SequenceId sequence);
   absl::Status Resume(SequenceId sequence);
 
   // Opens a step, and enqueues its tensors, the clearing of new pages and the copying of shared
   // ones. It plans on the host, so call it, Commit and Abort outside graph capture. It waits for
-  // the device only if that is twice kMaxOpenSteps behind.
+  // the device only if that is twice kMaxOpenSteps behind. If host memory runs out after the plan
+  // is made, the step is aborted.
   absl::StatusOr<Batch> Reserve(std::span<const Growth> batch, Stream stream = nullptr,
                                 Loads loads = Loads::kBeforeStep);
   absl::StatusOr<Batch> Reserve(std::initializer_list<Growth> batch, Stream stream = nullptr,
@@ -183,6 +190,7 @@ class KVCACHE_API Cache {
   Device device() const;
 
  private:
+  friend class internal::WeightsVersion;
   struct State;
   explicit Cache(std::unique_ptr<State> state);
 

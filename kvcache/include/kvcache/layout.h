@@ -85,6 +85,7 @@ class KVCACHE_API PageLayout {
   codec::Divider rows_per_page_;
   std::vector<Plane> planes_;
   int64_t page_bytes_ = 0;
+  uint64_t fingerprint_ = 0;
 };
 
 }  // namespace kvcache

@@ -78,9 +78,10 @@ class KVCACHE_API StoreRequest {
 
  private:
   friend class StoreQueue;
-  explicit StoreRequest(std::shared_ptr<internal::StoreCall> call) : call_(std::move(call)) {}
+  StoreRequest() = default;
 
   std::shared_ptr<internal::StoreCall> call_;
+  std::vector<StoreItem> refused_;  // The results, if there was no memory for a call.
 };
 
 // Makes a store asynchronous. Any thread may submit. Destroying it fails the requests that have
@@ -90,8 +91,8 @@ class KVCACHE_API StoreQueue {
   static absl::StatusOr<StoreQueue> Create(std::shared_ptr<RecordStore> store,
                                            const QueueOptions& options = {});
 
-  // Never blocks: a full queue makes every item kFull. A call can outlast its time-out, so it holds
-  // `owner`, which keeps the items' bytes alive.
+  // Never blocks or throws: a full queue, or no memory, makes every item kFull. A call can outlast
+  // its time-out, so it holds `owner`, which keeps the items' bytes alive.
   StoreRequest Submit(StoreOp op, std::vector<StoreItem> items,
                       std::shared_ptr<void> owner = nullptr) const;
 

@@ -53,6 +53,10 @@ class KVCACHE_API StoreFetch {
 // Joins a cache to a store. It is used by the thread that changes the cache, outside graph capture,
 // and only Flush and the destructor wait for the store or the device. A store that is slow, dead,
 // full or corrupt makes no call fail: it shortens hits, and is counted in Metrics.
+//
+// After Cache::Invalidate it drops its saves and fetches, and never again reads or writes its
+// origin's records. It goes on under a random name, which nothing else shares, and logs that. To
+// share again, make a tier whose origin names the new weights.
 class KVCACHE_API StoreTier {
  public:
   // The cache must outlive the tier, at the same address.
@@ -70,7 +74,8 @@ class KVCACHE_API StoreTier {
   absl::Status Save(SequenceId sequence);
 
   // Call it once a step. It enqueues exports on a stream that comes after the committed steps,
-  // frees staging and logs. It returns how many records are still to be saved.
+  // frees staging and logs. It returns how many records are still to be saved. If host memory
+  // runs out, it may drop all of those.
   absl::StatusOr<int64_t> Poll(Stream stream = nullptr);
 
   // Polls until no record is left. The time-out bounds each wait for the store.
@@ -81,7 +86,8 @@ class KVCACHE_API StoreTier {
 
   // Ends a fetch, done or not. It puts what has arrived of the first `max_tokens` in the prefix
   // cache, as far as pages allow, and returns the prompt's hit within that limit. The stream must
-  // come before the step that uses the hit.
+  // come before the step that uses the hit. If host memory runs out, the fetch may still have
+  // ended.
   absl::StatusOr<int64_t> Import(StoreFetch& fetch, std::optional<int64_t> max_tokens = {},
                                  Stream stream = nullptr);
 

@@ -282,6 +282,13 @@ kvcache_status kvcache_drop_cached(kvcache_page_allocator* allocator) {
   });
 }
 
+kvcache_status kvcache_invalidate(kvcache_page_allocator* allocator) {
+  return Do(allocator, [](auto& self) {
+    self.Invalidate();
+    return absl::OkStatus();
+  });
+}
+
 kvcache_status kvcache_find(const kvcache_page_allocator* allocator, const kvcache_entry* entry,
                             int32_t* tier) {
   return Guard([&] {
@@ -301,8 +308,10 @@ kvcache_status kvcache_take_events(kvcache_page_allocator* allocator,
     Point(events, count, Listed());  // Or the events would be lost.
     std::vector<kvcache_prefix_event>& taken = Required("allocator", allocator).events;
     taken.clear();
-    for (const PrefixEvent& event :
-         Change(allocator, [](auto& self) { return self.TakeEvents(); })) {
+    if (allocator->undelivered.empty()) {
+      allocator->undelivered = Change(allocator, [](auto& self) { return self.TakeEvents(); });
+    }
+    for (const PrefixEvent& event : allocator->undelivered) {
       taken.push_back({sizeof(kvcache_prefix_event),
                        event.number,
                        event.stored ? 1 : 0,
@@ -314,6 +323,7 @@ kvcache_status kvcache_take_events(kvcache_page_allocator* allocator,
     }
     allocator->listed_events.clear();
     for (const kvcache_prefix_event& event : taken) allocator->listed_events.push_back(&event);
+    allocator->undelivered.clear();
     Point(events, count, Listed(allocator->listed_events));
   });
 }

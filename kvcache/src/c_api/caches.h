@@ -12,6 +12,8 @@ struct kvcache_page_allocator {
   std::vector<const kvcache_prefix_event*> listed_events{};
   std::vector<kvcache::PrefixKey> keys{};
   std::string text{};
+  // Events that were taken, and wait here if there was no memory to convert them.
+  std::vector<kvcache::PrefixEvent> undelivered{};
 };
 
 struct kvcache_cache {

@@ -69,17 +69,21 @@ kvcache_status ReportException() noexcept {
   }
 }
 
-void CheckSize(const char* name, const void* given, size_t size, size_t known, bool is_input) {
+size_t SharedBytes(const char* name, const void* given, const StructSizes& sizes, bool is_input) {
   constexpr size_t kLargestStruct = 4096;
-  if (size < known || size > kLargestStruct) {
-    throw Failure(
-        Invalid(name, ": got a size field of ", size, ", needs the struct's sizeof, ", known));
+  if (sizes.given < sizes.first || sizes.given > kLargestStruct ||
+      sizes.given % sizeof(size_t) != 0) {
+    throw Failure(Invalid(name, ": got a size field of ", sizes.given,
+                          ", needs the struct's sizeof, ", sizes.known));
   }
+  if (sizes.given <= sizes.known) return sizes.given;
   // A caller built against a later header is welcome, unless it uses what that header added.
   const auto* bytes = static_cast<const char*>(given);
-  if (is_input && std::any_of(bytes + known, bytes + size, [](char byte) { return byte != 0; })) {
+  if (is_input &&
+      std::any_of(bytes + sizes.known, bytes + sizes.given, [](char byte) { return byte != 0; })) {
     throw Failure(Invalid(name, ": got fields that this version of kvcache lacks"));
   }
+  return sizes.known;
 }
 
 Device DeviceFrom(int32_t device) {
@@ -138,7 +142,7 @@ void Write(const char* name, kvcache_tensor_view* out, const TensorView& view) {
 Launch From(const kvcache_launch* launch) {
   const kvcache_launch given = ReadOrDefault("launch", launch);
   return {static_cast<Stream>(given.stream), reinterpret_cast<FaultRecord*>(given.faults),
-          given.check_duplicates != 0};
+          given.check_duplicates != 0, given.release_early != 0};
 }
 
 DecodeOptions From(const kvcache_decode_options* options) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "c_api/first_sizes.h"
 #include "errors.h"
 #include "kvcache/c_api.h"
 #include "kvcache/kvcache.h"
@@ -46,13 +47,31 @@ T& Required(const char* name, T* pointer) {
   return *pointer;
 }
 
-// Every struct has had one size so far. When one grows, its first size becomes the least here.
-void CheckSize(const char* name, const void* given, size_t size, size_t known, bool is_input);
+struct StructSizes {
+  size_t given;  // The caller's `size`.
+  size_t first;  // In the release that brought the struct.
+  size_t known;  // In this one.
+};
+
+// How much of a struct both the caller and this release know. It throws for a size that no release
+// has.
+size_t SharedBytes(const char* name, const void* given, const StructSizes& sizes, bool is_input);
 
 template <class T>
+size_t SharedBytes(const char* name, const T* given, bool is_input) {
+  static_assert(kFirstSize<T> != 0 && kFirstSize<T> <= sizeof(T), "List it in first_sizes.h");
+  size_t size = 0;  // Not through T, which may be larger than the caller's object.
+  std::memcpy(&size, &Required(name, reinterpret_cast<const char*>(given)), sizeof size);
+  return SharedBytes(name, given, {size, kFirstSize<T>, sizeof(T)}, is_input);
+}
+
+// Fields that the caller's header lacks are 0.
+template <class T>
 T Read(const char* name, const T* given) {
-  CheckSize(name, given, Required(name, given).size, sizeof(T), true);
-  return *given;
+  T value{};
+  const size_t bytes = SharedBytes(name, given, true);
+  std::memcpy(&value, given, bytes);
+  return value;
 }
 
 template <class T>
@@ -60,11 +79,12 @@ T ReadOrDefault(const char* name, const T* given) {
   return given != nullptr ? Read(name, given) : T{};
 }
 
+// Fields that the caller's header lacks are left out.
 template <class T>
 void Write(const char* name, T* out, T value) {
-  CheckSize(name, out, Required(name, out).size, sizeof(T), false);
-  value.size = out->size;
-  *out = value;
+  const size_t bytes = SharedBytes<T>(name, out, false);
+  std::memcpy(&value.size, out, sizeof value.size);
+  std::memcpy(out, &value, bytes);
 }
 
 // For the library's own names, which are string literals.

@@ -17,7 +17,7 @@ kvcache_status kvcache_fault_record_read(const kvcache_fault_record* faults, voi
     const FaultCounts read = Check(From(faults).Read(static_cast<Stream>(stream)));
     Write("counts", counts,
           {0, read.bad_indices, read.last_bad_index, read.non_finite_values, read.bad_scales,
-           read.duplicate_slots});
+           read.duplicate_slots, read.clipped_values});
   });
 }
 

@@ -124,6 +124,7 @@ kvcache_status kvcache_store_queue_submit(const kvcache_store_queue* queue,
           ", needs KVCACHE_STORE_PUT, KVCACHE_STORE_GET or KVCACHE_STORE_EXISTS"));
     }
     const auto op = static_cast<StoreOp>(given.op);
+    ArrayOf("keys", given.keys, given.count);
     const auto values = std::make_shared<std::vector<std::vector<uint8_t>>>(given.count);
     std::vector<StoreItem> items;
     for (size_t i = 0; i < given.count; ++i) {

@@ -36,9 +36,9 @@ __device__ __forceinline__ void ClearShare(const StagedClear clear, uint32_t sha
 
 // A block for each place of the batch in each group, and then the clears' shares.
 __global__ void __launch_bounds__(kThreads)
-    BatchKernel(const __grid_constant__ BatchArguments arguments) {
+    BatchKernel(const __grid_constant__ BatchArguments arguments, cuda::Release release) {
   const auto& [job, groups, shares] = arguments;
-  cuda::AwaitPreviousKernel();
+  cuda::AwaitPreviousKernel(release);
   const uint32_t places = job.touched * job.group_count;
   if (blockIdx.x >= places) {
     const auto [clear, share] = shares.Divide(blockIdx.x - places);
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-int LaunchBatchJob(const BatchJob& job, Stream stream) {
+int LaunchBatchJob(const BatchJob& job, cuda::Queue queue) {
   uint32_t most_tiles = 1;
   for (int32_t i = 0; i < job.clear_count; ++i) {
     const StagedClear& clear = job.clears[i];
@@ -66,7 +66,7 @@ int LaunchBatchJob(const BatchJob& job, Stream stream) {
       {most_tiles, kMostShares, cuda::CeilDiv(kClearingBlocks, std::max(job.clear_count, 1))});
   const uint32_t blocks = job.touched * job.group_count + job.clear_count * shares;
   return cuda::Launch<BatchKernel>(
-      {blocks, kThreads}, stream,
+      {{blocks}, kThreads}, queue,
       BatchArguments{job, codec::Divider(job.group_count), codec::Divider(shares)});
 }
 

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "cuda/launch.h"
 #include "kvcache/codec/bits.h"
 #include "kvcache/quant/tensor.h"
 
@@ -174,6 +175,6 @@ class BatchPlace {
 };
 
 // Returns a cudaError_t.
-int LaunchBatchJob(const BatchJob& job, Stream stream);
+int LaunchBatchJob(const BatchJob& job, cuda::Queue queue);
 
 }  // namespace kvcache::internal

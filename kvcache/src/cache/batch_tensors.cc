@@ -23,9 +23,10 @@ constexpr int64_t kSequenceWords = sizeof(StagedSequence) / sizeof(int32_t);
 constexpr int64_t kClearWords = sizeof(StagedClear) / sizeof(int32_t);
 constexpr int64_t kTableWords = sizeof(StagedTable) / sizeof(int32_t);
 
-absl::Status CheckLimit(const char* name, int64_t value, int64_t most) {
-  if (value >= 1 && value <= most) return absl::OkStatus();
-  return Invalid(name, ": got ", value, ", needs 1 to ", most);
+// The width of a group's page table.
+int64_t ColumnsOf(const CacheGroup& group, int64_t max_length) {
+  const int64_t columns = CeilDiv(max_length, group.ratio * group.keys.rows_per_page);
+  return group.window.has_value() ? columns : std::min(columns, group.num_pages);
 }
 
 void RunOnCpu(const BatchJob& job) {
@@ -60,12 +61,7 @@ absl::Status BatchTensors::AddGroup(const CacheGroup& spec) {
   const int64_t sequences = job_.max_sequences;
   group.ratio = codec::Divider(spec.ratio);
   group.rows_per_page = codec::Divider(spec.keys.rows_per_page);
-  group.columns = CeilDiv(max_length_, spec.ratio * spec.keys.rows_per_page);
-  if (!spec.window.has_value()) group.columns = std::min(group.columns, spec.num_pages);
-  if (sequences * group.columns > kMaxTableEntries) {
-    return Invalid("max_sequence_tokens: got a page table of ", sequences, " x ", group.columns,
-                   ", needs at most ", kMaxTableEntries, " entries");
-  }
+  group.columns = ColumnsOf(spec, max_length_);
   KVCACHE_RETURN_IF_ERROR(Make(group.lasting, {kRowsPerPlace * sequences, group.columns}, true));
   KVCACHE_RETURN_IF_ERROR(Make(group.extents, {sequences, 2}));
   KVCACHE_RETURN_IF_ERROR(Make(group.slots, {max_tokens_}, true));
@@ -76,12 +72,24 @@ absl::Status BatchTensors::AddGroup(const CacheGroup& spec) {
   return Make(group.last_page_rows, {sequences});
 }
 
+absl::Status BatchTensors::CheckLimits(const CacheConfig& config) {
+  const int64_t sequences = config.max_batch_sequences;
+  const int64_t length = config.max_sequence_tokens;
+  KVCACHE_RETURN_IF_ERROR(CheckRange("max_batch_sequences", sequences, 1, kMaxBatchSequences));
+  KVCACHE_RETURN_IF_ERROR(
+      CheckRange("max_batch_tokens", config.max_batch_tokens, 1, kMaxBatchTokens));
+  KVCACHE_RETURN_IF_ERROR(CheckRange("max_sequence_tokens", length, 1, PageAllocator::kMaxLength));
+  for (const CacheGroup& group : config.groups) {
+    if (const int64_t columns = ColumnsOf(group, length); sequences * columns > kMaxTableEntries) {
+      return Invalid("max_sequence_tokens: got a page table of ", sequences, " x ", columns,
+                     ", needs at most ", kMaxTableEntries, " entries");
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<BatchTensors> BatchTensors::Create(const CacheConfig& config) {
   const int64_t sequences = config.max_batch_sequences;
-  KVCACHE_RETURN_IF_ERROR(CheckLimit("max_batch_sequences", sequences, kMaxBatchSequences));
-  KVCACHE_RETURN_IF_ERROR(CheckLimit("max_batch_tokens", config.max_batch_tokens, kMaxBatchTokens));
-  KVCACHE_RETURN_IF_ERROR(
-      CheckLimit("max_sequence_tokens", config.max_sequence_tokens, PageAllocator::kMaxLength));
   BatchTensors made;
   made.device_ = config.device;
   made.max_tokens_ = config.max_batch_tokens;
@@ -109,7 +117,7 @@ absl::StatusOr<BatchTensors> BatchTensors::Create(const CacheConfig& config) {
   return made;
 }
 
-absl::Status BatchTensors::Check(std::span<const Growth> batch) const {
+absl::StatusOr<int64_t> BatchTensors::CountTokens(std::span<const Growth> batch) const {
   if (std::ssize(batch) > job_.max_sequences) {
     return Invalid("batch: got ", batch.size(), " sequences, but max_batch_sequences is ",
                    job_.max_sequences);
@@ -121,7 +129,7 @@ absl::Status BatchTensors::Check(std::span<const Growth> batch) const {
   if (tokens > max_tokens_) {
     return Invalid("batch: got ", tokens, " tokens, but max_batch_tokens is ", max_tokens_);
   }
-  return absl::OkStatus();
+  return tokens;
 }
 
 void BatchTensors::AssignRows(const StepPlan& plan) {
@@ -232,18 +240,26 @@ absl::Status BatchTensors::Copy(const StepPlan& plan, const MemoryMap& map, int3
   return absl::OkStatus();
 }
 
-absl::StatusOr<const Event*> BatchTensors::Begin(const StepPlan& plan, const MemoryMap& map,
-                                                 const Launch& launch) {
+absl::StatusOr<int32_t*> BatchTensors::TakeStaging(const StepPlan& plan, const MemoryMap& map) {
   // Aborts can use up any number of turns while an older step stays open.
   do {
     ++turn_;
   } while (device_.is_cuda() && std::ranges::count(unrecorded_, &staging_.EndOf(turn_)) > 0);
-  AssignRows(plan);
-  KVCACHE_ASSIGN_OR_RETURN(int32_t* words, staging_.Begin(turn_, WordsFor(plan, map)));
+  absl::StatusOr<int32_t*> words = CatchNoMemory([&] {
+    AssignRows(plan);
+    return staging_.Begin(turn_, WordsFor(plan, map));
+  });
+  // The device never sees this plan's changes, so later steps must send whole tables.
+  if (!words.ok()) std::ranges::fill(rows_, Row{});
+  return words;
+}
+
+absl::StatusOr<const Event*> BatchTensors::Begin(const StepPlan& plan, const MemoryMap& map,
+                                                 int32_t* words, const Launch& launch) {
   words = StageTables(plan, StageClears(plan, map, words));
   if (device_.is_cuda()) {
     KVCACHE_RETURN_IF_ERROR(
-        cuda::Run(device_, [&] { return LaunchBatchJob(job_, launch.stream); }));
+        cuda::Run(device_, [&] { return LaunchBatchJob(job_, {launch.stream}); }));
   } else {
     RunOnCpu(job_);
   }

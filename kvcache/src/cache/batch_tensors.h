@@ -12,16 +12,22 @@ namespace kvcache::internal {
 // The device tensors behind Batch. Everything past the latest batch holds padding.
 class BatchTensors {
  public:
+  // Allocates nothing. The groups must have passed CheckPools.
+  static absl::Status CheckLimits(const CacheConfig& config);
+  // Needs a config that has passed CheckLimits.
   static absl::StatusOr<BatchTensors> Create(const CacheConfig& config);
 
   // Refuses a batch past the limits. What else is wrong with it is for the allocator to say.
-  absl::Status Check(std::span<const Growth> batch) const;
+  absl::StatusOr<int64_t> CountTokens(std::span<const Growth> batch) const;
   int64_t max_length() const { return max_length_; }
   int64_t longest() const { return longest_; }  // In the latest batch.
 
+  // Finds a plan's staging. This is all that a step allocates, and after kUnavailable the step may
+  // be aborted.
+  absl::StatusOr<int32_t*> TakeStaging(const StepPlan& plan, const MemoryMap& map);
   // Enqueues the making of a plan's tensors, and the clearing and copying of its pages. The step's
   // staging is in use until End has recorded the event that this returns, and it has passed.
-  absl::StatusOr<const Event*> Begin(const StepPlan& plan, const MemoryMap& map,
+  absl::StatusOr<const Event*> Begin(const StepPlan& plan, const MemoryMap& map, int32_t* words,
                                      const Launch& launch);
   absl::Status End(const Event* end, Stream stream);
   // Before the first step, an event that has passed.

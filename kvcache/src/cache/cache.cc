@@ -3,8 +3,10 @@
 #include "cache/batch_tensors.h"
 #include "cache/mover.h"
 #include "cache/trace_range.h"
+#include "cache/weights_version.h"
 #include "errors.h"
 #include "fingerprint.h"
+#include "kvcache/allocator/limits.h"
 #include "logger.h"
 
 namespace kvcache {
@@ -33,6 +35,8 @@ struct Cache::State {
   internal::Logger logger;
   std::unique_ptr<internal::Mover> mover{};
 
+  // The allocator's count, for the threads of store tiers.
+  std::shared_ptr<std::atomic<uint64_t>> invalidations = std::make_shared<std::atomic<uint64_t>>();
   std::vector<OpenStep> open{};
   Event handover{};
   // After the work of every step that has ended, on the stream of the last of them.
@@ -46,17 +50,18 @@ struct Cache::State {
     return launch;
   }
 
+  void Log(LogLevel level, const absl::Status& status) const {
+    logger.Log(level, {status.message().data(), status.message().size()});
+  }
+
+  // The allocator has already changed, so `work` must need no memory that can run out.
   template <class Work>
   absl::Status CarryOut(const Work& work) {
-    try {
-      broken = work();
-    } catch (const std::bad_alloc&) {
-      broken = absl::UnavailableError("out of host memory");
-    }
+    broken = work();
     if (broken.ok()) return broken;
     broken = internal::Error(absl::StatusCode::kInternal,
-                             "the cache can serve no more, after: ", std::string(broken.message()));
-    logger.Log(LogLevel::kError, std::string(broken.message()));
+                             "the cache can serve no more, after: ", broken.message());
+    Log(LogLevel::kError, broken);
     return broken;
   }
 
@@ -73,17 +78,17 @@ struct Cache::State {
     return result;
   }
 
-  absl::Status Enqueue(const StepPlan& plan, Stream stream, Loads loads) {
+  absl::Status Enqueue(const StepPlan& plan, int32_t* staging, Stream stream, Loads loads) {
     // The batch tensors and recycled pages may still be in use on another stream.
-    if (ended_on != stream) KVCACHE_RETURN_IF_ERROR(ended->HoldBack(stream));
+    if (ended_on != stream) KVCACHE_RETURN_IF_ERROR(ended->MakeWait(stream));
     if (!open.empty() && open.back().stream != stream) {
       KVCACHE_RETURN_IF_ERROR(handover.Record(open.back().stream));
-      KVCACHE_RETURN_IF_ERROR(handover.HoldBack(stream));
+      KVCACHE_RETURN_IF_ERROR(handover.MakeWait(stream));
     }
     const bool by_layer = loads == Loads::kByLayer && mover->CanWaitByLayer(plan.loads);
     KVCACHE_RETURN_IF_ERROR(
-        mover->HoldBack(std::max(plan.after, by_layer ? 0 : plan.loads), stream));
-    KVCACHE_ASSIGN_OR_RETURN(const Event* end, batch.Begin(plan, map, {stream, &faults}));
+        mover->MakeWait(std::max(plan.after, by_layer ? 0 : plan.loads), stream));
+    KVCACHE_ASSIGN_OR_RETURN(const Event* end, batch.Begin(plan, map, staging, {stream, &faults}));
     open.push_back({plan.id, stream, by_layer ? plan.loads : 0, end});
     return absl::OkStatus();
   }
@@ -93,14 +98,14 @@ struct Cache::State {
     const TraceRange range(name);
     KVCACHE_RETURN_IF_ERROR(broken);
     const auto place = std::ranges::find(open, id, &OpenStep::id);
-    if (place == open.end()) return call();  // Which says what is wrong.
+    if (place == open.end()) return call();  // The allocator refuses a step that is not open.
     const OpenStep step = *place;
     KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(device, step.stream, name));
     KVCACHE_RETURN_IF_ERROR(call());
     open.erase(place);
     return CarryOut([&] {
-      KVCACHE_RETURN_IF_ERROR(mover->HoldBack(step.by_layer, step.stream));
-      if (ended_on != step.stream) KVCACHE_RETURN_IF_ERROR(ended->HoldBack(step.stream));
+      KVCACHE_RETURN_IF_ERROR(mover->MakeWait(step.by_layer, step.stream));
+      if (ended_on != step.stream) KVCACHE_RETURN_IF_ERROR(ended->MakeWait(step.stream));
       ended_on = step.stream;
       ended = step.end;
       return batch.End(step.end, step.stream);
@@ -112,6 +117,7 @@ struct Cache::State {
                             const internal::Mover::Payloads& payloads, const Call& call) {
     KVCACHE_RETURN_IF_ERROR(mover->CheckPayloads(entries, payloads.rows));
     KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(device, payloads.stream, name));
+    KVCACHE_RETURN_IF_ERROR(mover->MakeRoomFor(entries));
     return WithTransfers(name, call, &payloads);
   }
 };
@@ -140,13 +146,22 @@ Cache::Cache(Cache&&) noexcept = default;
 Cache& Cache::operator=(Cache&&) noexcept = default;
 Cache::~Cache() = default;
 
-absl::StatusOr<int64_t> Cache::BytesNeeded(std::span<const CacheGroup> groups) {
+absl::StatusOr<int64_t> Cache::BytesNeeded(std::span<const CacheGroup> groups) try {
   KVCACHE_ASSIGN_OR_RETURN(const MemoryMap map, MemoryMap::Of(groups, Tier::kDevice));
   return map.bytes;
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
-absl::StatusOr<Cache> Cache::Create(const CacheConfig& config) {
+absl::StatusOr<Cache> Cache::Create(const CacheConfig& config) try {
   KVCACHE_ASSIGN_OR_RETURN(MemoryMap map, MemoryMap::Of(config.groups, Tier::kDevice));
+  KVCACHE_ASSIGN_OR_RETURN(MemoryMap host_map, MemoryMap::Of(config.groups, Tier::kHost));
+  std::vector<PoolSpec> pools(config.groups.size());
+  std::ranges::transform(config.groups, pools.begin(), &CacheGroup::pool);
+  KVCACHE_RETURN_IF_ERROR(internal::CheckPools(pools, config.allocator).status());
+  KVCACHE_RETURN_IF_ERROR(internal::BatchTensors::CheckLimits(config));
+
+  // Every limit holds, so now the large allocations may start.
   Tensor own_memory;
   if (config.memory.has_value()) {
     KVCACHE_RETURN_IF_ERROR(internal::CheckMemory(*config.memory, config.device, map.bytes));
@@ -154,8 +169,6 @@ absl::StatusOr<Cache> Cache::Create(const CacheConfig& config) {
     KVCACHE_ASSIGN_OR_RETURN(own_memory, Tensor::Zeros(DType::kUint8, {map.bytes}, config.device));
   }
   map.PlaceIn(config.memory.value_or(own_memory.view()));
-  std::vector<PoolSpec> pools(config.groups.size());
-  std::ranges::transform(config.groups, pools.begin(), &CacheGroup::pool);
   KVCACHE_ASSIGN_OR_RETURN(PageAllocator allocator, PageAllocator::Create(pools, config.allocator));
   KVCACHE_ASSIGN_OR_RETURN(internal::BatchTensors batch, internal::BatchTensors::Create(config));
   KVCACHE_ASSIGN_OR_RETURN(FaultRecord faults, FaultRecord::Create(config.device));
@@ -164,8 +177,9 @@ absl::StatusOr<Cache> Cache::Create(const CacheConfig& config) {
   auto state = std::make_unique<State>(
       State{config.device, fingerprint, std::move(map), std::move(own_memory), std::move(allocator),
             std::move(batch), std::move(faults), internal::Logger(config.log)});
-  KVCACHE_ASSIGN_OR_RETURN(state->mover,
-                           internal::Mover::Create(config, state->map, state->allocator));
+  KVCACHE_ASSIGN_OR_RETURN(
+      state->mover,
+      internal::Mover::Create(config, state->map, std::move(host_map), state->allocator));
   KVCACHE_ASSIGN_OR_RETURN(state->handover, Event::Create(config.device));
   state->ended = &state->batch.latest_end();
   state->open.reserve(PageAllocator::kMaxOpenSteps);
@@ -173,6 +187,8 @@ absl::StatusOr<Cache> Cache::Create(const CacheConfig& config) {
                     absl::StrCat("cache on ", Name(config.device), ": ", state->map.bytes,
                                  " bytes of pages in ", pools.size(), " group(s)"));
   return Cache(std::move(state));
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::StatusOr<SequenceId> Cache::AddSequence(const Prompt& prompt) {
@@ -193,15 +209,19 @@ absl::Status Cache::Resume(SequenceId sequence) {
 }
 
 absl::Status Cache::Export(std::span<const Entry> entries, const TensorView& payloads,
-                           Stream stream) {
+                           Stream stream) try {
   return state_->MovePayloads("Export", entries, {payloads, stream},
                               [&] { return state_->allocator.Export(entries); });
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::Status Cache::Import(std::span<const Entry> entries, const TensorView& payloads,
-                           Stream stream) {
+                           Stream stream) try {
   return state_->MovePayloads("Import", entries, {payloads, stream},
                               [&] { return state_->allocator.Import(entries); });
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::Status Cache::AppendTokens(SequenceId sequence, int64_t position,
@@ -219,39 +239,57 @@ absl::Status Cache::Truncate(SequenceId sequence, int64_t length) {
 
 absl::Status Cache::Release(SequenceId sequence) { return state_->allocator.Release(sequence); }
 void Cache::DropCached() { state_->allocator.DropCached(); }
+
+void Cache::Invalidate() {
+  ++*state_->invalidations;
+  state_->allocator.Invalidate();
+}
+
+internal::WeightsVersion::WeightsVersion(const Cache& cache)
+    : invalidations_(cache.state_->invalidations), seen_(*invalidations_) {}
+
 absl::StatusOr<std::vector<PrefixEvent>> Cache::TakeEvents() {
   return state_->allocator.TakeEvents();
 }
 
-absl::StatusOr<Batch> Cache::Reserve(std::span<const Growth> batch, Stream stream, Loads loads) {
+absl::StatusOr<Batch> Cache::Reserve(std::span<const Growth> batch, Stream stream,
+                                     Loads loads) try {
   State& state = *state_;
   const TraceRange range("Reserve");
   KVCACHE_RETURN_IF_ERROR(state.broken);
-  KVCACHE_RETURN_IF_ERROR(state.batch.Check(batch));
+  KVCACHE_ASSIGN_OR_RETURN(const int64_t tokens, state.batch.CountTokens(batch));
   KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(state.device, stream, "Reserve"));
-  const absl::StatusOr<const StepPlan*> plan =
+  KVCACHE_ASSIGN_OR_RETURN(Batch tensors, state.batch.View(std::ssize(batch), tokens));
+  const absl::StatusOr<const StepPlan*> planned =
       state.allocator.Reserve(batch, state.batch.max_length());
-  if (!plan.ok()) {
-    state.logger.Log(LogLevel::kDebug, std::string(plan.status().message()));
-    return plan.status();
+  if (!planned.ok()) {
+    state.Log(LogLevel::kDebug, planned.status());
+    return planned.status();
   }
-  absl::StatusOr<Batch> tensors;
+  const StepPlan& plan = **planned;
+  KVCACHE_RETURN_IF_ERROR(
+      state.CarryOut([&] { return state.mover->Run(state.allocator.transfers(), *state.ended); }));
+  // Only the plan tells how much staging it needs.
+  const absl::StatusOr<int32_t*> staging = state.batch.TakeStaging(plan, state.map);
+  if (absl::IsUnavailable(staging.status())) {
+    KVCACHE_RETURN_IF_ERROR(state.allocator.Abort(plan.id));
+    return staging.status();
+  }
   KVCACHE_RETURN_IF_ERROR(state.CarryOut([&] {
-    KVCACHE_RETURN_IF_ERROR(state.mover->Run(state.allocator.transfers(), *state.ended));
-    KVCACHE_RETURN_IF_ERROR(state.Enqueue(**plan, stream, loads));
-    tensors = state.batch.View(std::ssize(batch), (*plan)->tokens);
-    return tensors.status();
+    return staging.ok() ? state.Enqueue(plan, *staging, stream, loads) : staging.status();
   }));
-  tensors->step = (*plan)->id;
-  tensors->max_length = state.batch.longest();
+  tensors.step = plan.id;
+  tensors.max_length = state.batch.longest();
   return tensors;
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::Status Cache::AwaitLayer(Site site, Stream stream) const {
   KVCACHE_RETURN_IF_ERROR(LayerAt(site).status());
   if (state_->open.empty() || state_->open.back().by_layer == 0) return absl::OkStatus();
   KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(state_->device, stream, "AwaitLayer"));
-  return state_->mover->HoldBackForLayer(site, stream);
+  return state_->mover->MakeWaitForLayer(site, stream);
 }
 
 absl::Status Cache::Commit(StepId step, std::span<const int64_t> accepted) {
@@ -262,8 +300,10 @@ absl::Status Cache::Abort(StepId step) {
   return state_->EndStep("Abort", step, [&] { return state_->allocator.Abort(step); });
 }
 
-absl::StatusOr<Batch> Cache::PaddedBatch(int64_t sequences, int64_t tokens) const {
+absl::StatusOr<Batch> Cache::PaddedBatch(int64_t sequences, int64_t tokens) const try {
   return state_->batch.View(sequences, tokens);
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::Status Cache::Store(Site site, const TensorView& slots, const TensorView& rows,

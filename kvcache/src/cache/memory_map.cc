@@ -2,7 +2,7 @@
 
 #include "errors.h"
 #include "paged/pages.h"
-#include "rows/check.h"
+#include "tensor_checks.h"
 
 namespace kvcache::internal {
 namespace {

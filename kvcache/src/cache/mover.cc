@@ -1,15 +1,16 @@
 #include "cache/mover.h"
 
 #include "errors.h"
+#include "operands.h"
 #include "paged/pages.h"
 #include "rounding.h"
-#include "rows/check.h"
+#include "tensor_checks.h"
 
 namespace kvcache::internal {
 namespace {
 
 // The host waits only if it gets this many calls ahead of the copies.
-constexpr int64_t kTurns = 64;
+constexpr int64_t kTransferTurns = 64;
 constexpr int64_t kFirstWords = 4096;
 constexpr int64_t kMostStages = 32;
 
@@ -31,15 +32,17 @@ absl::Status CopyEitherWay(const Region& region, const TensorView& near, const T
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Mover>> Mover::Create(const CacheConfig& config,
-                                                     const MemoryMap& map,
+                                                     const MemoryMap& map, MemoryMap host,
                                                      const PageAllocator& allocator) {
   std::unique_ptr<Mover> mover(new Mover(map));
-  KVCACHE_ASSIGN_OR_RETURN(mover->host_, MemoryMap::Of(config.groups, Tier::kHost));
+  mover->host_ = std::move(host);
   for (int index = 0; index < std::ssize(config.groups); ++index) {
-    const EntryKind kind = config.groups[index].window ? EntryKind::kCheckpoint : EntryKind::kBlock;
+    const CacheGroup& group = config.groups[index];
+    const EntryKind kind = group.window ? EntryKind::kCheckpoint : EntryKind::kBlock;
+    mover->most_host_moves_ += group.host_pages + std::min(group.host_pages, group.num_pages);
     KVCACHE_ASSIGN_OR_RETURN(const int64_t pages, allocator.PagesInEntry(index));
     int64_t& bytes = mover->payload_bytes_[static_cast<size_t>(kind)];
-    mover->groups_.push_back({pages, bytes});
+    mover->groups_.push_back({kind, pages, bytes});
     for (const Region& region : map.groups[index]) {
       bytes += pages * region.pages.shape[0] * region.layout.page_bytes();
     }
@@ -60,13 +63,12 @@ Mover::~Mover() {
 }
 
 absl::Status Mover::Start() {
-  KVCACHE_ASSIGN_OR_RETURN(staging_, Staging::Create(device_, kTurns, kFirstWords));
+  KVCACHE_ASSIGN_OR_RETURN(staging_, Staging::Create(device_, kTransferTurns, kFirstWords));
   KVCACHE_ASSIGN_OR_RETURN(caller_, Event::Create(device_));
   if (device_.is_cuda()) {
-    KVCACHE_ASSIGN_OR_RETURN(ids_.emplace_back(),
-                             Tensor::Empty(DType::kInt32, {16 * kFirstWords}, device_));
     KVCACHE_ASSIGN_OR_RETURN(stream_, cuda::OnDevice(device_, cuda::CreateStream));
   }
+  KVCACHE_RETURN_IF_ERROR(MakeRoomFor({}));
   int64_t layers = 1;
   for (const std::vector<Region>& group : map_.groups)
     layers = std::max(layers, group[0].pages.shape[0]);
@@ -89,7 +91,27 @@ absl::Status Mover::CheckPayloads(std::span<const Entry> entries, const TensorVi
                    "]");
   }
   KVCACHE_RETURN_IF_ERROR(CheckPageBytes("payloads", rows, rows.shape[1], 2));
+  KVCACHE_RETURN_IF_ERROR(Operands()
+                              .Output("payloads", rows)
+                              .Input("the cache's pages", map_.memory)
+                              .Input("the cache's host pages", host_.memory)
+                              .CheckDisjoint());
   return CheckReachable("payloads", rows, device_);
+}
+
+absl::Status Mover::MakeRoomFor(std::span<const Entry> entries) {
+  int64_t moves = most_host_moves_;
+  for (const Group& group : groups_) {
+    moves += group.entry_pages * std::ranges::count(entries, group.kind, &Entry::kind);
+  }
+  if (2 * moves <= spare_.view().shape[0]) return absl::OkStatus();
+  const int64_t words = 2 * moves + std::max(2 * (moves - most_host_moves_), 16 * kFirstWords);
+  if (device_.is_cuda()) {
+    KVCACHE_ASSIGN_OR_RETURN(Tensor larger, Tensor::Empty(DType::kInt32, {words}, device_));
+    ids_.push_back(std::move(larger));
+  }
+  KVCACHE_ASSIGN_OR_RETURN(spare_, Tensor::Empty(DType::kInt32, {words}));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<TensorView> Mover::Upload(const Transfers& transfers) {
@@ -97,7 +119,9 @@ absl::StatusOr<TensorView> Mover::Upload(const Transfers& transfers) {
   for (const Transfers::Group& group : transfers.groups) {
     for (const Moves* list : ListsOf(group)) count += std::ssize(*list);
   }
-  KVCACHE_ASSIGN_OR_RETURN(int32_t* const words, staging_.Begin(transfers.ticket, 2 * count));
+  const absl::StatusOr<int32_t*> staged = staging_.Begin(transfers.ticket, 2 * count);
+  if (!absl::IsUnavailable(staged.status())) KVCACHE_RETURN_IF_ERROR(staged.status());
+  int32_t* const words = staged.value_or(spare_.data<int32_t>());
   if (transfers.ticket > staging_.turns())
     ended_ = std::max(ended_, transfers.ticket - staging_.turns());
   int32_t* next = words;
@@ -112,10 +136,6 @@ absl::StatusOr<TensorView> Mover::Upload(const Transfers& transfers) {
     }
   }
   if (!device_.is_cuda()) return TensorView(words, DType::kInt32, {count, 2});
-  if (2 * count > ids_.back().view().shape[0]) {
-    KVCACHE_ASSIGN_OR_RETURN(Tensor larger, Tensor::Empty(DType::kInt32, {4 * count}, device_));
-    ids_.push_back(std::move(larger));
-  }
   const TensorView ids(ids_.back().view().data, DType::kInt32, {count, 2}, device_);
   KVCACHE_RETURN_IF_ERROR(Copy(ids, TensorView(words, DType::kInt32, {count, 2}), stream_));
   return ids;
@@ -158,24 +178,23 @@ absl::Status Mover::CopyPayloads(size_t group, const TensorView& moves, bool inw
 
 absl::Status Mover::Run(const Transfers& transfers, const Event& after, const Payloads* payloads) {
   if (transfers.ticket == 0) return absl::OkStatus();
-  KVCACHE_RETURN_IF_ERROR(after.HoldBack(stream_));
+  KVCACHE_RETURN_IF_ERROR(after.MakeWait(stream_));
   KVCACHE_ASSIGN_OR_RETURN(const TensorView ids, Upload(transfers));
   enum : uint8_t { kOffloads, kExports, kOnloads, kImports };
-  std::vector<std::array<TensorView, 4>> moves(groups_.size());
   int64_t used = 0;
   bool loads = false;
   for (size_t group = 0; group < groups_.size(); ++group) {
     for (int list = 0; const Moves* listed : ListsOf(transfers.groups[group])) {
-      moves[group][list++] = ids.Slice(0, used, std::ssize(*listed));
+      groups_[group].moves[list++] = ids.Slice(0, used, std::ssize(*listed));
       used += std::ssize(*listed);
     }
     loads = loads || !transfers.groups[group].onloads.empty();
-    KVCACHE_RETURN_IF_ERROR(CopyHostPages(group, moves[group][kOffloads], false, 0, 1));
+    KVCACHE_RETURN_IF_ERROR(CopyHostPages(group, groups_[group].moves[kOffloads], false, 0, 1));
   }
   for (int64_t stage = 0; loads && stage < std::ssize(stages_); ++stage) {
     for (size_t group = 0; group < groups_.size(); ++group) {
       KVCACHE_RETURN_IF_ERROR(
-          CopyHostPages(group, moves[group][kOnloads], true, stage, std::ssize(stages_)));
+          CopyHostPages(group, groups_[group].moves[kOnloads], true, stage, std::ssize(stages_)));
     }
     KVCACHE_RETURN_IF_ERROR(stages_[stage].Record(stream_));
     staged_ticket_ = transfers.ticket;
@@ -184,27 +203,29 @@ absl::Status Mover::Run(const Transfers& transfers, const Event& after, const Pa
   if (payloads == nullptr) return end.Record(stream_);
 
   KVCACHE_RETURN_IF_ERROR(caller_.Record(payloads->stream));
-  KVCACHE_RETURN_IF_ERROR(caller_.HoldBack(stream_));
+  KVCACHE_RETURN_IF_ERROR(caller_.MakeWait(stream_));
   for (size_t group = 0; group < groups_.size(); ++group) {
-    KVCACHE_RETURN_IF_ERROR(CopyPayloads(group, moves[group][kExports], false, payloads->rows));
-    KVCACHE_RETURN_IF_ERROR(CopyPayloads(group, moves[group][kImports], true, payloads->rows));
+    KVCACHE_RETURN_IF_ERROR(
+        CopyPayloads(group, groups_[group].moves[kExports], false, payloads->rows));
+    KVCACHE_RETURN_IF_ERROR(
+        CopyPayloads(group, groups_[group].moves[kImports], true, payloads->rows));
   }
   KVCACHE_RETURN_IF_ERROR(end.Record(stream_));
-  return end.HoldBack(payloads->stream);
+  return end.MakeWait(payloads->stream);
 }
 
-absl::Status Mover::HoldBack(Ticket ticket, Stream stream) {
+absl::Status Mover::MakeWait(Ticket ticket, Stream stream) {
   if (ticket <= ended_) return absl::OkStatus();
   const Event& end = staging_.EndOf(ticket);
   KVCACHE_ASSIGN_OR_RETURN(const bool done, end.IsDone());
-  if (!done) return end.HoldBack(stream);
+  if (!done) return end.MakeWait(stream);
   ended_ = ticket;
   return absl::OkStatus();
 }
 
-absl::Status Mover::HoldBackForLayer(Site site, Stream stream) const {
+absl::Status Mover::MakeWaitForLayer(Site site, Stream stream) const {
   const int64_t layers = map_.groups[site.group][0].pages.shape[0];
-  return stages_[site.layer * std::ssize(stages_) / layers].HoldBack(stream);
+  return stages_[site.layer * std::ssize(stages_) / layers].MakeWait(stream);
 }
 
 }  // namespace kvcache::internal

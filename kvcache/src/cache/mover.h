@@ -8,9 +8,9 @@ namespace kvcache::internal {
 // Carries out an allocator's Transfers, in order, on a stream of its own. It owns the host pool.
 class Mover {
  public:
-  // `map` must outlive it.
+  // `map` must outlive it. `host` is the map of the pool that it allocates.
   static absl::StatusOr<std::unique_ptr<Mover>> Create(const CacheConfig& config,
-                                                       const MemoryMap& map,
+                                                       const MemoryMap& map, MemoryMap host,
                                                        const PageAllocator& allocator);
   Mover(const Mover&) = delete;
   Mover& operator=(const Mover&) = delete;
@@ -24,22 +24,27 @@ class Mover {
   absl::Status CheckPayloads(std::span<const Entry> entries, const TensorView& rows) const;
   int64_t PayloadBytes(EntryKind kind) const { return payload_bytes_[static_cast<size_t>(kind)]; }
 
-  // Enqueues the copies, to start once `after` has passed.
+  // Allocates what Run needs to export or import these, so call it before the allocator plans that.
+  absl::Status MakeRoomFor(std::span<const Entry> entries);
+
+  // Enqueues the copies, to start once `after` has passed. Only a CUDA error makes it fail.
   absl::Status Run(const Transfers& transfers, const Event& after,
                    const Payloads* payloads = nullptr);
 
   // Makes `stream` wait for a ticket's transfers, unless they are known to have ended.
-  absl::Status HoldBack(Ticket ticket, Stream stream);
+  absl::Status MakeWait(Ticket ticket, Stream stream);
   // Whether waiting layer by layer will do for this ticket, and is needed.
   bool CanWaitByLayer(Ticket ticket) const { return ticket > ended_ && ticket <= staged_ticket_; }
-  absl::Status HoldBackForLayer(Site site, Stream stream) const;
+  absl::Status MakeWaitForLayer(Site site, Stream stream) const;
 
   const MemoryMap& host() const { return host_; }
 
  private:
   struct Group {
+    EntryKind kind;
     int64_t entry_pages;
     int64_t payload_offset;
+    std::array<TensorView, 4> moves{};  // Of the running call: its share of the ids, for each list.
   };
 
   explicit Mover(const MemoryMap& map) : device_(map.memory.device), map_(map) {}
@@ -62,6 +67,10 @@ class Mover {
   Stream stream_ = nullptr;
   Staging staging_;          // A turn for each ticket.
   std::vector<Tensor> ids_;  // The last is the largest. Freeing the rest would wait for the device.
+  // Pageable ids, for when the staging cannot grow. A copy from it has read it by the time it
+  // returns.
+  Tensor spare_;
+  int64_t most_host_moves_ = 0;  // Offloads and onloads in one call.
   Event caller_;
   // Loads go in stages, each a share of every group's layers. These are of the latest.
   std::vector<Event> stages_;

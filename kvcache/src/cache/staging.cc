@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "errors.h"
+
 namespace kvcache::internal {
 
 absl::StatusOr<Staging> Staging::Create(Device device, int64_t turns, int64_t words) {
@@ -18,7 +20,7 @@ absl::StatusOr<Staging> Staging::Create(Device device, int64_t turns, int64_t wo
   return staging;
 }
 
-absl::StatusOr<int32_t*> Staging::Begin(uint64_t turn, int64_t words) {
+absl::StatusOr<int32_t*> Staging::Begin(uint64_t turn, int64_t words) try {
   Turn& taken = turns_[turn % turns_.size()];
   KVCACHE_RETURN_IF_ERROR(taken.end.Wait());
   if (words > taken.words) {
@@ -28,6 +30,8 @@ absl::StatusOr<int32_t*> Staging::Begin(uint64_t turn, int64_t words) {
     taken.words = size;
   }
   return taken.buffer;
+} catch (const std::bad_alloc&) {
+  return NoHostMemory();
 }
 
 }  // namespace kvcache::internal

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "cache/event.h"
+#include "cuda/event.h"
 #include "kvcache/quant/memory.h"
 
 namespace kvcache::internal {
@@ -13,7 +13,8 @@ class Staging {
  public:
   static absl::StatusOr<Staging> Create(Device device, int64_t turns, int64_t words);
 
-  // Waits until the device is done with the turn's buffer, and grows it if need be.
+  // Waits until the device is done with the turn's buffer, and grows it if need be. If it cannot,
+  // the result is kUnavailable and the buffer is as it was.
   absl::StatusOr<int32_t*> Begin(uint64_t turn, int64_t words);
 
   // Record it after the work that reads the turn's buffer.

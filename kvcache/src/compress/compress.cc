@@ -1,5 +1,6 @@
 #include "kvcache/compress.h"
 
+#include "compress/choice.h"
 #include "compress/cpu.h"
 #include "cuda/runtime.h"
 #include "dense/planes.h"
@@ -103,9 +104,20 @@ absl::Status PlanBatch(const CompressBatch& batch, Device device, CompressJob& j
   return absl::OkStatus();
 }
 
-absl::Status Run(const CompressJob& job, Device device, Stream stream) {
+Operands InputsOf(const TensorView& kv, const TensorView& gate, const Compressor& compressor,
+                  const EncodeOptions& options) {
+  Operands operands;
+  AddOperands(options, operands);
+  return operands.Input("kv", kv).Input("gate", gate).Input("bias", compressor.bias);
+}
+
+absl::Status Run(const CompressJob& job, Device device, const Launch& launch) {
   if (job.sequences == 0 || (!job.paged && job.WindowOf(job.tokens) == 0)) return absl::OkStatus();
-  if (device.is_cuda()) return cuda::Run(device, [&] { return LaunchCompress(job, stream); });
+  if (device.is_cuda()) {
+    return cuda::Run(device, [&] {
+      return LaunchCompress(job, ChooseCompress(job, CompressHasClusters()), QueueOf(launch));
+    });
+  }
   CompressOnCpu(job);
   return absl::OkStatus();
 }
@@ -114,13 +126,17 @@ absl::Status Run(const CompressJob& job, Device device, Stream stream) {
 }  // namespace internal
 
 absl::Status Compress(const TensorView& kv, const TensorView& gate, const Compressor& compressor,
-                      const TensorView& out, const Launch& launch, const EncodeOptions& options) {
+                      const TensorView& out, const Launch& launch,
+                      const EncodeOptions& options) try {
   KVCACHE_ASSIGN_OR_RETURN(const Format format, internal::PlainFormat("out", out.dtype));
   return Compress(kv, gate, compressor, Quantized{format, {{out}}}, launch, options);
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::Status Compress(const TensorView& kv, const TensorView& gate, const Compressor& compressor,
-                      const Quantized& out, const Launch& launch, const EncodeOptions& options) {
+                      const Quantized& out, const Launch& launch,
+                      const EncodeOptions& options) try {
   KVCACHE_ASSIGN_OR_RETURN(const internal::DenseCodes dense, internal::CodesOf(out));
   const Device device = kv.device;
   internal::CompressJob job;
@@ -129,10 +145,15 @@ absl::Status Compress(const TensorView& kv, const TensorView& gate, const Compre
   const int64_t count = job.WindowOf(job.tokens);
   KVCACHE_ASSIGN_OR_RETURN(
       job.dense, LocatorOf(out, dense.row, {{&count, 1}, {}, device}, internal::Access::kWrite));
+  internal::Operands operands = internal::InputsOf(kv, gate, compressor, options);
+  AddOperands(out.planes, internal::Access::kWrite, operands);
+  KVCACHE_RETURN_IF_ERROR(operands.CheckDisjoint());
   if (!device.is_cuda()) KVCACHE_RETURN_IF_ERROR(CheckOnCpu(job));
   KVCACHE_RETURN_IF_ERROR(internal::ZeroTilePadding(
       out, count * (dense.row.dim >> job.coding.block_shift), launch.stream));
-  return internal::Run(job, device, launch.stream);
+  return internal::Run(job, device, launch);
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::StatusOr<LayoutSpec> StateLayoutOf(const Compressor& compressor, int64_t dim, DType dtype,
@@ -151,7 +172,7 @@ int64_t FirstStatePosition(const Compressor& compressor, int64_t length) {
 absl::Status CompressStore(const PagedRows& entries, const PagedRows& state, const TensorView& kv,
                            const TensorView& gate, const Compressor& compressor,
                            const CompressBatch& batch, const Launch& launch,
-                           const EncodeOptions& options) {
+                           const EncodeOptions& options) try {
   const Device device = entries.pages.device;
   const LayoutSpec& spec = entries.layout.spec();
   internal::CompressJob job;
@@ -159,8 +180,15 @@ absl::Status CompressStore(const PagedRows& entries, const PagedRows& state, con
       internal::Plan(kv, gate, compressor, {spec.format, spec.dim}, device, launch, options, job));
   KVCACHE_RETURN_IF_ERROR(internal::PlanPages(entries, state, compressor, job));
   KVCACHE_RETURN_IF_ERROR(internal::PlanBatch(batch, device, job));
+  internal::Operands operands = internal::InputsOf(kv, gate, compressor, options);
+  operands.Pool("pages", entries.pages).Input("page_table", entries.page_table);
+  operands.Pool("state_pages", state.pages).Input("state_page_table", state.page_table);
+  operands.Input("offsets", batch.offsets).Input("starts", batch.starts);
+  KVCACHE_RETURN_IF_ERROR(operands.Input("unsettled", batch.unsettled).CheckDisjoint());
   if (!device.is_cuda()) KVCACHE_RETURN_IF_ERROR(CheckOnCpu(job));
-  return internal::Run(job, device, launch.stream);
+  return internal::Run(job, device, launch);
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 }  // namespace kvcache

@@ -1,8 +1,6 @@
 // The first blocks of the grid keep state, and each of the rest (or each cluster) makes one entry.
 // The grid depends only on the shapes, so one captured graph serves every step.
 
-#include <bit>
-
 #include "compress/assign.cuh"
 #include "compress/pool.cuh"
 #include "compress/prefetch.cuh"
@@ -91,28 +89,17 @@ __device__ __forceinline__ void FinishEntry(const CompressArguments& arguments, 
   }
 }
 
-// kBulk is for bandwidth, and the others for the latency of a decode step.
-//
-// kGuessing finds its entry while the previous kernel still runs, from indices that the kernel
-// could in principle be writing. Afterwards it pools at once, while a spare warp reads the indices
-// again. Nothing is stored unless they agree.
-enum class Mode : uint8_t { kBulk, kGuessing, kClustered };
-
-// One warp's instructions run one after another, so for latency each takes fewer channels.
-__host__ __device__ constexpr int ChannelsPerThread(Mode mode) {
-  return mode == Mode::kGuessing ? 2 : kQuad;
-}
+using Mode = CompressMode;
 
 // Shared memory holds the row, the tables, the items, and a cluster's segments.
 template <Mode kMode>
 __global__ void __launch_bounds__(kMaxThreads + (kMode == Mode::kGuessing ? 32 : 0), 2)
-    CompressKernel(const __grid_constant__ CompressArguments arguments) {
+    CompressKernel(const __grid_constant__ CompressArguments arguments, cuda::Release release) {
   constexpr uint32_t kBlocks = kMode == Mode::kClustered ? kClusterBlocks : 1;
   extern __shared__ __align__(16) float row[];
   __shared__ Assignment work;
   const CompressJob& job = arguments.job;
-  auto* items =
-      reinterpret_cast<Item*>(row + job.coding.dim + SharedTables::FloatsFor(job.coding.dim));
+  auto* items = reinterpret_cast<Item*>(row + job.coding.dim + TableFloats(job.coding.dim));
   const SharedTables tables(row + job.coding.dim, job.coding.dim);
   const bool keeps_state = blockIdx.x < arguments.state_blocks;
   const bool first_of_cluster = blockIdx.x % kBlocks == 0;
@@ -127,7 +114,7 @@ __global__ void __launch_bounds__(kMaxThreads + (kMode == Mode::kGuessing ? 32 :
   bool guessed =
       kMode == Mode::kGuessing && !keeps_state && Assign<true>(job, place, false, work, items);
   if (guessed) PrefetchEntry(job, work.entry, items);
-  cuda::AwaitPreviousKernel();
+  cuda::AwaitPreviousKernel(release);
   if (keeps_state) return KeepState(arguments);
 
   // At most twice: once on a guess, and once if there was none or it was wrong.
@@ -163,56 +150,21 @@ __global__ void __launch_bounds__(kMaxThreads + (kMode == Mode::kGuessing ? 32 :
   }
 }
 
-uint32_t SegmentsOf(const CompressJob& job) { return cuda::CeilDiv(job.items(), kSegmentItems); }
-uint32_t ClusterBytes(const CompressJob& job) {
-  return SegmentsOf(job) * job.coding.dim / kClusterBlocks * sizeof(Pooled);
-}
-
-Mode ModeFor(const CompressJob& job) {
-  constexpr uint32_t kMostWindows = 256;
-  constexpr uint32_t kMostClusterBytes = 16384;
-  const uint32_t dim = job.coding.dim;
-  const bool all_options =
-      job.coding.rules.search != ScaleSearch::kNone || job.coding.rotator.matrix != nullptr;
-  if (all_options || job.WindowOf(job.tokens) > kMostWindows ||
-      !cuda::IsHopperCode<CompressKernel<Mode::kClustered>>())
-    return Mode::kBulk;
-  if (SegmentsOf(job) == 1 && job.paged && dim <= kMaxGuessedDim) return Mode::kGuessing;
-  if (SegmentsOf(job) < 4) return Mode::kBulk;
-  return dim % (kClusterBlocks * kQuad) == 0 && ClusterBytes(job) <= kMostClusterBytes
-             ? Mode::kClustered
-             : Mode::kBulk;
-}
-
 }  // namespace
 
-int LaunchCompress(const CompressJob& job, Stream stream) {
-  constexpr uint32_t kMostStateBlocks = 16;
-  const Mode mode = ModeFor(job);
-  const bool clustered = mode == Mode::kClustered;
-  const uint32_t dim = job.coding.dim;
-  const uint32_t blocks = clustered ? kClusterBlocks : 1;
-  const uint32_t places = job.WindowOf(job.tokens) + (job.paged ? job.sequences : 0);
-  const uint32_t per_sequence = std::clamp(job.tokens / job.sequences, 1U, kMostStateBlocks);
-  const CompressArguments arguments{
-      job, std::bit_ceil(dim / codec::kChunkValues),
-      job.paged ? cuda::RoundUp(job.sequences * per_sequence, blocks) : 0,
-      codec::Divider(per_sequence)};
+bool CompressHasClusters() { return cuda::IsHopperCode<CompressKernel<Mode::kClustered>>(); }
 
-  const uint32_t pooling =
-      (clustered ? SegmentsOf(job) * dim / kClusterBlocks : dim) / ChannelsPerThread(mode);
-  const uint32_t threads =
-      std::clamp(std::max(std::bit_ceil(pooling), arguments.lanes), 32U, kMaxThreads) +
-      (mode == Mode::kGuessing ? 32 : 0);
-  const auto shared_bytes = static_cast<uint32_t>(
-      (dim + SharedTables::FloatsFor(dim)) * sizeof(float) +
-      SegmentsOf(job) * kSegmentItems * sizeof(Item) + (clustered ? ClusterBytes(job) : 0));
-  const cuda::Shape shape{arguments.state_blocks + places * blocks, threads, shared_bytes, blocks};
-  if (clustered) return cuda::Launch<CompressKernel<Mode::kClustered>>(shape, stream, arguments);
-  if (mode == Mode::kGuessing) {
-    return cuda::Launch<CompressKernel<Mode::kGuessing>>(shape, stream, arguments);
+int LaunchCompress(const CompressJob& job, const CompressChoice& choice, cuda::Queue queue) {
+  const CompressArguments arguments{job, choice.lanes, choice.state_blocks,
+                                    codec::Divider(choice.state_blocks_per_sequence)};
+  switch (choice.mode) {
+    case Mode::kClustered:
+      return cuda::Launch<CompressKernel<Mode::kClustered>>(choice.shape, queue, arguments);
+    case Mode::kGuessing:
+      return cuda::Launch<CompressKernel<Mode::kGuessing>>(choice.shape, queue, arguments);
+    default:
+      return cuda::Launch<CompressKernel<Mode::kBulk>>(choice.shape, queue, arguments);
   }
-  return cuda::Launch<CompressKernel<Mode::kBulk>>(shape, stream, arguments);
 }
 
 }  // namespace kvcache::internal

@@ -137,7 +137,4 @@ struct CompressJob {
   }
 };
 
-// Returns a cudaError_t.
-int LaunchCompress(const CompressJob& job, Stream stream);
-
 }  // namespace kvcache::internal

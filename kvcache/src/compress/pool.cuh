@@ -4,13 +4,10 @@
 
 #include <cooperative_groups.h>
 
-#include "compress/job.h"
-#include "compress/pool.h"
+#include "compress/choice.h"
 #include "cuda/launch.cuh"
 
 namespace kvcache::internal {
-
-inline constexpr int kQuad = 4;
 
 template <class Visitor>
 __device__ __forceinline__ void VisitFloat(DType dtype, const Visitor& visit) {
@@ -137,8 +134,6 @@ __device__ __forceinline__ void PoolInBlock(const CompressJob& job, const Item* 
 // One multiprocessor would take longer over a long window than all the rest of a decode step. So
 // the blocks of a cluster share out the channels, and their threads the segments. The row ends up
 // in the first block.
-inline constexpr uint32_t kClusterBlocks = 8;
-
 template <DType kType>
 __device__ __forceinline__ void PoolInCluster([[maybe_unused]] const CompressJob& job,
                                               [[maybe_unused]] const Item* items,

@@ -2,12 +2,9 @@
 
 // Loads that start early, so that no later stage waits for memory.
 
-#include "compress/job.h"
-#include "compress/pool.h"
+#include "compress/choice.h"
 
 namespace kvcache::internal {
-
-inline constexpr uint32_t kMaxGuessedDim = 512;
 
 // 16 bytes to shared memory, past L1.
 __device__ __forceinline__ void CopyAsync(void* to, const char* from) {
@@ -25,8 +22,6 @@ __device__ __forceinline__ void AwaitAsyncCopies() {
 // The norm's weights and one position's cosines and sines, copied while the block pools.
 class SharedTables {
  public:
-  __host__ __device__ static uint32_t FloatsFor(uint32_t dim) { return 2 * dim; }
-
   __device__ __forceinline__ SharedTables(float* memory, uint32_t dim)
       : memory_(reinterpret_cast<char*>(memory)), dim_(dim) {}
 

@@ -3,10 +3,9 @@
 #include <algorithm>
 
 #include "errors.h"
-#include "input/file_kind.h"
-#include "input/json.h"
-#include "input/text.h"
 #include "kvcache/model.h"
+#include "model/file_kind.h"
+#include "model/json.h"
 
 namespace kvcache::internal {
 namespace {
@@ -14,13 +13,14 @@ namespace {
 using input::Find;
 using input::Json;
 using input::Show;
+using input::TextOf;
 using input::WholeNumber;
 using enum LayerKind;
 using Names = std::initializer_list<const char*>;
 
-static_assert(Model::kMaxConfigBytes <= input::kMaxJsonBytes);
+static_assert(Model::kMaxConfigBytes == input::kMaxJsonBytes);
 
-constexpr int64_t kMaxLayers = 4096;
+constexpr int64_t kMaxModelLayers = 4096;
 constexpr int64_t kMaxSize = int64_t{1} << 24;
 
 // The first of the names that is there. A fallback of 0 makes it required.
@@ -36,16 +36,23 @@ absl::StatusOr<int64_t> Size(const Json& config, Names names, int64_t fallback =
 absl::StatusOr<bool> Flag(const Json& config, const char* name, bool fallback) {
   const Json* value = Find(config, name);
   if (value == nullptr) return fallback;
-  if (value->is_boolean()) return value->get<bool>();
-  if (*value == 1 || *value == "true" || *value == "True") return true;
-  if (*value == 0 || *value == "false" || *value == "False") return false;
+  if (value->IsBool()) return value->IsTrue();
+  const std::string_view text = TextOf(*value);
+  const double number = value->IsNumber() ? value->GetDouble() : -1;
+  if (number == 1 || text == "true" || text == "True") return true;
+  if (number == 0 || text == "false" || text == "False") return false;
   return Invalid(name, ": got ", Show(*value), ", needs true or false");
 }
 
 bool IsType(const Json& config, Names types) {
   const Json* type = Find(config, "model_type");
   return type != nullptr &&
-         std::ranges::any_of(types, [&](const char* name) { return *type == name; });
+         std::ranges::any_of(types, [&](const char* name) { return TextOf(*type) == name; });
+}
+
+bool IsEmpty(const Json& value) {
+  return value.IsNull() || (value.IsArray() && value.Empty()) ||
+         (value.IsObject() && value.ObjectEmpty());
 }
 
 // A cache that left these out would serve hits that the model cannot use.
@@ -58,9 +65,9 @@ absl::Status RefuseOtherState(const Json& config) {
   const auto uncovered = [](std::string_view key) {
     return Invalid(key, ": got layers that no preset covers; list their groups yourself");
   };
-  for (const auto& item : config.items()) {
-    const std::string_view key = item.key();
-    if (item.value().empty()) continue;
+  for (const Json::Member& member : input::MembersOf(config)) {
+    const std::string_view key = TextOf(member.name);
+    if (IsEmpty(member.value)) continue;
     if (std::ranges::any_of(kRecurrentPrefixes,
                             [&](auto start) { return key.starts_with(start); })) {
       return Invalid(key.substr(0, 40),
@@ -73,14 +80,15 @@ absl::Status RefuseOtherState(const Json& config) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<LayerKind> KindNamed(const Json& config, const Json& name) {
+absl::StatusOr<LayerKind> KindNamed(const Json& config, const Json& value) {
+  const std::string_view name = TextOf(value);
   if (name == "indexed_attention" && Find(config, "kv_lora_rank") != nullptr) return kFull;
   if (name == "full_attention" || name == "attention" || name == "deepseek_sparse_attention")
     return kFull;
   if (name == "sliding_attention" || name == "chunked_attention") return kSliding;
   if (name == "compressed_sparse_attention") return kCsa;
   if (name == "heavily_compressed_attention") return kHca;
-  return Invalid("layer_types: got ", Show(name), ", needs a kind of attention that keeps keys");
+  return Invalid("layer_types: got ", Show(value), ", needs a kind of attention that keeps keys");
 }
 
 absl::StatusOr<LayerKind> KindOfRatio(const Json& value) {
@@ -113,7 +121,7 @@ absl::StatusOr<LayerKind> KindByPattern(const Json& config, int64_t layer) {
 absl::StatusOr<std::vector<LayerKind>> LayersOf(const Json& config) {
   KVCACHE_ASSIGN_OR_RETURN(
       int64_t count,
-      Size(config, {"num_hidden_layers", "n_layer", "n_layers", "num_layers"}, 0, kMaxLayers));
+      Size(config, {"num_hidden_layers", "n_layer", "n_layers", "num_layers"}, 0, kMaxModelLayers));
   if (IsType(config, {"longcat_flash"}) && Find(config, "num_hidden_layers") == nullptr) {
     count *= 2;  // Each of its num_layers attends twice.
   }
@@ -126,15 +134,16 @@ absl::StatusOr<std::vector<LayerKind>> LayersOf(const Json& config) {
   const char* list_name = named ? "layer_types" : "compress_ratios";
   const Json* list = Find(config, list_name);
   // A list may go on to the layers that predict drafts.
-  if (list != nullptr && (!list->is_array() || std::ssize(*list) < count)) {
-    return Invalid(list_name, ": got ", Show(*list), " of ", list->size(),
-                   ", needs one for each of ", count, " layers");
+  if (const int64_t listed = list != nullptr && list->IsArray() ? list->Size() : 1;
+      list != nullptr && (!list->IsArray() || listed < count)) {
+    return Invalid(list_name, ": got ", Show(*list), " of ", listed, ", needs one for each of ",
+                   count, " layers");
   }
   std::vector<LayerKind> layers(count);
   for (int64_t layer = 0; layer < count; ++layer) {
     KVCACHE_ASSIGN_OR_RETURN(layers[layer], list == nullptr ? KindByPattern(config, layer)
-                                            : named         ? KindNamed(config, (*list)[layer])
-                                                            : KindOfRatio((*list)[layer]));
+                                            : named ? KindNamed(config, list->Begin()[layer])
+                                                    : KindOfRatio(list->Begin()[layer]));
   }
   return layers;
 }
@@ -204,22 +213,19 @@ absl::Status ReadCompressed(const Json& config, Architecture& model) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Json> Parse(std::string_view bytes) {
+absl::StatusOr<input::JsonDocument> Parse(std::string_view bytes) {
   KVCACHE_RETURN_IF_ERROR(input::RefuseOtherKinds(bytes, "JSON"));
-  if (std::ssize(bytes) > Model::kMaxConfigBytes) {
-    return Invalid("got ", bytes.size(), " bytes, needs at most ", Model::kMaxConfigBytes);
-  }
-  return input::ParseObject(input::ToAscii(std::string(bytes)));
+  return input::ParseObject(bytes);
 }
 
 }  // namespace
 
 absl::StatusOr<Architecture> ReadConfig(std::string_view bytes) {
-  const absl::StatusOr<Json> whole = Parse(bytes);
-  if (!whole.ok()) return Invalid("config: ", whole.status().message());
+  const absl::StatusOr<input::JsonDocument> whole = Parse(bytes);
+  if (!whole.ok()) return Prefixed(whole.status(), "config: ");
   const Json* nested = Find(*whole, "text_config");
   const Json& config = nested != nullptr ? *nested : *whole;
-  if (!config.is_object()) return Invalid("text_config: got ", Show(config), ", needs an object");
+  if (!config.IsObject()) return Invalid("text_config: got ", Show(config), ", needs an object");
   KVCACHE_RETURN_IF_ERROR(RefuseOtherState(config));
   Architecture model;
   KVCACHE_ASSIGN_OR_RETURN(model.layers, LayersOf(config));

@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "errors.h"
 #include "model/config.h"
 #include "rounding.h"
@@ -90,7 +91,7 @@ class GroupList {
       CacheGroup one_page = made.group;
       one_page.num_pages = 1;
       if (const absl::Status status = Cache::BytesNeeded({&one_page, 1}).status(); !status.ok()) {
-        return Invalid("the ", made.name, " group: ", std::string(status.message()));
+        return internal::Prefixed(status, "the ", made.name, " group: ");
       }
     }
     return std::move(groups_);
@@ -187,19 +188,23 @@ int64_t PagesFor(const Need& need, int64_t tokens) {
 
 }  // namespace
 
-absl::StatusOr<Model> Model::Preset(std::string_view name, const ModelOptions& options) {
+absl::StatusOr<Model> Model::Preset(std::string_view name, const ModelOptions& options) try {
   KVCACHE_ASSIGN_OR_RETURN(const Architecture model, PresetNamed(name));
   KVCACHE_ASSIGN_OR_RETURN(std::vector<ModelGroup> groups, GroupList(model, options).Make());
   return Model(std::move(groups));
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
-absl::StatusOr<Model> Model::FromConfig(std::string_view json, const ModelOptions& options) {
+absl::StatusOr<Model> Model::FromConfig(std::string_view json, const ModelOptions& options) try {
   KVCACHE_ASSIGN_OR_RETURN(const Architecture model, internal::ReadConfig(json));
   KVCACHE_ASSIGN_OR_RETURN(std::vector<ModelGroup> groups, GroupList(model, options).Make());
   return Model(std::move(groups));
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
-absl::StatusOr<Site> Model::SiteOf(int layer, std::string_view name) const {
+absl::StatusOr<Site> Model::SiteOf(int layer, std::string_view name) const try {
   std::vector<std::string> names;
   for (int group = 0; group < std::ssize(groups_); ++group) {
     const std::vector<int>& layers = groups_[group].layers;
@@ -213,9 +218,11 @@ absl::StatusOr<Site> Model::SiteOf(int layer, std::string_view name) const {
     return Invalid("layer: got ", layer, ", needs one of the model's that has a cache");
   return Invalid("name: got \"", name, "\", but layer ", layer, " has only ",
                  absl::StrJoin(names, ", "));
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
-absl::StatusOr<Capacity> Model::Fit(const Budget& budget) const {
+absl::StatusOr<Capacity> Model::Fit(const Budget& budget) const try {
   KVCACHE_RETURN_IF_ERROR(CheckBudget(budget));
   int64_t block_tokens = 1;
   for (const ModelGroup& entry : groups_) {
@@ -249,6 +256,8 @@ absl::StatusOr<Capacity> Model::Fit(const Budget& budget) const {
     if (budget.host_memory > 0) group.host_pages = PagesFor(needs[index], capacity.host_tokens);
   }
   return capacity;
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 }  // namespace kvcache

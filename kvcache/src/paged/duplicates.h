@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/launch.h"
 #include "paged/locators.h"
 
 namespace kvcache::internal {
@@ -17,6 +18,6 @@ struct DuplicateSearch {
 };
 
 // Returns a cudaError_t.
-int LaunchDuplicateSearch(const DuplicateSearch& search, Stream stream);
+int LaunchDuplicateSearch(const DuplicateSearch& search, cuda::Queue queue);
 
 }  // namespace kvcache::internal

@@ -4,8 +4,6 @@
 namespace kvcache::internal {
 namespace {
 
-constexpr int kCodeUnits = 2;
-
 struct MoveArguments {
   Tiling tiling;
   MoveJob job;
@@ -30,11 +28,11 @@ __device__ __forceinline__ void StoreUnit(char* address, uint32_t unit, uint4 bi
 // the whole row in the tuned shapes; a loop takes what is left in the others.
 template <Direction kDirection, int kPlanes>
 __global__ void __launch_bounds__(kMaxThreads)
-    MoveKernel(const __grid_constant__ MoveArguments arguments) {
+    MoveKernel(const __grid_constant__ MoveArguments arguments, cuda::Release release) {
   constexpr bool kInto = kDirection == Direction::kIntoPages;
   const auto& [tiling, job] = arguments;
   const Seat seat(tiling, job.grid);
-  cuda::AwaitPreviousKernel();
+  cuda::AwaitPreviousKernel(release);
   if (!seat.has_row) return;
   const Found found = job.locator.Find(seat.id);
   if (found.is_bad() && seat.reports()) job.faults.BadIndex(found.index);
@@ -74,23 +72,21 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 template <Direction kDirection>
-int LaunchMoveKernel(const MoveJob& job, Stream stream) {
-  const MovedPlane& codes = job.planes[0];
-  const Tiling tiling =
-      Tiling::For(std::min(cuda::CeilDiv(codes.bytes, kCodeUnits * codes.unit), kMaxThreads));
-  const cuda::Shape shape = tiling.ShapeFor(job.grid.rows);
-  const MoveArguments arguments{tiling, job};
-  // Two planes, as in fp8, leave registers for more rows in flight.
-  return job.planes[2].bytes == 0
-             ? cuda::Launch<MoveKernel<kDirection, 2>>(shape, stream, arguments)
-             : cuda::Launch<MoveKernel<kDirection, kMaxPlanesInFormat>>(shape, stream, arguments);
+int LaunchMoveKernel(const MoveJob& job, const MoveChoice& choice, cuda::Queue queue) {
+  const cuda::Shape shape = choice.tiling.ShapeFor(job.grid.rows);
+  const MoveArguments arguments{choice.tiling, job};
+  return choice.two_planes
+             ? cuda::Launch<MoveKernel<kDirection, 2>>(shape, queue, arguments)
+             : cuda::Launch<MoveKernel<kDirection, kMaxPlanesInFormat>>(shape, queue, arguments);
 }
 
 }  // namespace
 
-int LaunchMove(const MoveJob& job, Direction direction, Stream stream) {
-  return direction == Direction::kIntoPages ? LaunchMoveKernel<Direction::kIntoPages>(job, stream)
-                                            : LaunchMoveKernel<Direction::kOutOfPages>(job, stream);
+int LaunchMove(const MoveJob& job, Direction direction, const MoveChoice& choice,
+               cuda::Queue queue) {
+  return direction == Direction::kIntoPages
+             ? LaunchMoveKernel<Direction::kIntoPages>(job, choice, queue)
+             : LaunchMoveKernel<Direction::kOutOfPages>(job, choice, queue);
 }
 
 }  // namespace kvcache::internal

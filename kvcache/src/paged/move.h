@@ -2,11 +2,14 @@
 
 // Moves stored rows between pages and the caller's planes, whatever their format.
 
+#include "cuda/launch.h"
 #include "paged/locators.h"
+#include "rows/tiling.h"
 
 namespace kvcache::internal {
 
 inline constexpr int kMaxPlanesInFormat = 4;
+inline constexpr int kCodeUnits = 2;  // That a lane has in flight.
 
 struct MovedPlane {
   PlanePlace inside;
@@ -29,7 +32,19 @@ struct MoveJob {
 
 enum class Direction : uint8_t { kIntoPages, kOutOfPages };
 
+struct MoveChoice {
+  Tiling tiling;
+  bool two_planes;  // As in fp8. That kernel has registers for more rows in flight.
+};
+
+inline MoveChoice ChooseMove(const MoveJob& job) {
+  const MovedPlane& codes = job.planes[0];
+  return {Tiling::For(std::min(cuda::CeilDiv(codes.bytes, kCodeUnits * codes.unit), kMaxThreads)),
+          job.planes[2].bytes == 0};
+}
+
 // Returns a cudaError_t.
-int LaunchMove(const MoveJob& job, Direction direction, Stream stream);
+int LaunchMove(const MoveJob& job, Direction direction, const MoveChoice& choice,
+               cuda::Queue queue);
 
 }  // namespace kvcache::internal

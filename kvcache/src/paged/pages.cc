@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_join.h"
 #include "cuda/runtime.h"
 #include "errors.h"
-#include "rows/check.h"
+#include "tensor_checks.h"
 
 namespace kvcache::internal {
 namespace {

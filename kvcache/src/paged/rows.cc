@@ -30,7 +30,8 @@ absl::Status CheckDuplicates(const DuplicateSearch& search, Device device, const
     if (launch.faults == nullptr) {
       return Invalid("faults: got none, but check_duplicates needs a record");
     }
-    return cuda::Run(device, [&] { return LaunchDuplicateSearch(search, launch.stream); });
+    return cuda::Run(device,
+                     [&] { return LaunchDuplicateSearch(search, BeforeOwnKernel(launch)); });
   }
   std::vector<int64_t> slots;
   for (uint32_t token = 0; token < search.grid.tokens(); ++token) {
@@ -71,7 +72,7 @@ absl::Status RunStore(std::span<const StoreJob> jobs, Device device, const Launc
   KVCACHE_RETURN_IF_ERROR(CheckDuplicates(
       {first.grid, first.target.slots, first.target.pages.slots, first.coding.faults}, device,
       launch));
-  return RunEncode(device, launch.stream, jobs.data(), static_cast<int>(jobs.size()));
+  return RunEncode(device, launch, jobs);
 }
 
 uint32_t WidestUnit(const MovedPlane& plane) {
@@ -120,6 +121,11 @@ absl::Status Move(const PageLayout& layout, const TensorView& pages, const Selec
     moved->unit = WidestUnit(*moved);
     ++moved;
   }
+  Operands operands;
+  into ? operands.Pool("pages", pages) : operands.Input("pages", pages);
+  AddOperands(planes, into ? Access::kRead : Access::kWrite, operands);
+  AddOperands(selection, operands);
+  KVCACHE_RETURN_IF_ERROR(operands.CheckDisjoint());
   KVCACHE_RETURN_IF_ERROR(RefuseBadSlots(device, job.grid, job.locator));
   if (into) {
     KVCACHE_RETURN_IF_ERROR(CheckDuplicates(
@@ -127,7 +133,8 @@ absl::Status Move(const PageLayout& layout, const TensorView& pages, const Selec
   }
   if (job.grid.rows == 0) return absl::OkStatus();
   if (device.is_cuda()) {
-    return cuda::Run(device, [&] { return LaunchMove(job, direction, launch.stream); });
+    return cuda::Run(device,
+                     [&] { return LaunchMove(job, direction, ChooseMove(job), QueueOf(launch)); });
   }
   MoveOnCpu(job, direction);
   return absl::OkStatus();
@@ -137,15 +144,21 @@ absl::Status Move(const PageLayout& layout, const TensorView& pages, const Selec
 }  // namespace internal
 
 absl::Status Store(const PageLayout& layout, const TensorView& pages, const TensorView& slots,
-                   const TensorView& rows, const Launch& launch, const EncodeOptions& options) {
+                   const TensorView& rows, const Launch& launch, const EncodeOptions& options) try {
   internal::StoreJob job;
   KVCACHE_RETURN_IF_ERROR(
       internal::PlanStore(layout, pages, slots, "rows", rows, launch, options, job));
+  internal::Operands operands;
+  AddOperands(options, operands);
+  KVCACHE_RETURN_IF_ERROR(
+      operands.Pool("pages", pages).Input("slots", slots).Input("rows", rows).CheckDisjoint());
   return internal::RunStore({&job, 1}, pages.device, launch);
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::Status StoreKv(const StorePart& keys, const StorePart& values, const TensorView& slots,
-                     const Launch& launch) {
+                     const Launch& launch) try {
   std::array<internal::StoreJob, 2> jobs;
   KVCACHE_RETURN_IF_ERROR(internal::PlanStore(keys.layout, keys.pages, slots, "keys", keys.rows,
                                               launch, keys.options, jobs[0]));
@@ -155,31 +168,50 @@ absl::Status StoreKv(const StorePart& keys, const StorePart& values, const Tenso
     return internal::Invalid("values: got pages with ", jobs[1].target.pages.slots,
                              " slots, needs the keys' ", jobs[0].target.pages.slots);
   }
+  internal::Operands operands;
+  operands.Pool("key_pages", keys.pages).Pool("value_pages", values.pages).Input("slots", slots);
+  operands.Input("keys", keys.rows).Input("values", values.rows);
+  AddOperands(keys.options, operands);
+  AddOperands(values.options, operands);
+  KVCACHE_RETURN_IF_ERROR(operands.CheckDisjoint());
   jobs[1].reports_indices = false;
   return internal::RunStore(jobs, keys.pages.device, launch);
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::Status StoreQuantized(const PageLayout& layout, const TensorView& pages,
-                            const TensorView& slots, const Planes& planes, const Launch& launch) {
+                            const TensorView& slots, const Planes& planes,
+                            const Launch& launch) try {
   return internal::Move(layout, pages, slots, planes, internal::Direction::kIntoPages, launch);
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::Status Gather(const PageLayout& layout, const TensorView& pages, const Selection& selection,
-                    const Planes& out, const Launch& launch) {
+                    const Planes& out, const Launch& launch) try {
   return internal::Move(layout, pages, selection, out, internal::Direction::kOutOfPages, launch);
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::Status Dequantize(const PageLayout& layout, const TensorView& pages,
                         const Selection& selection, const TensorView& out, const Launch& launch,
-                        const DecodeOptions& options) {
+                        const DecodeOptions& options) try {
   const internal::TokenAxes tokens = internal::TokenAxesOf(selection);
   internal::DecodeJob<internal::SelectionLocator> job;
   KVCACHE_ASSIGN_OR_RETURN(job.source, internal::LocatorOf(layout, pages, selection));
   KVCACHE_RETURN_IF_ERROR(PlanDecode({layout.spec().format, layout.spec().dim},
                                      internal::RowShapeOf(tokens.span(), layout, pages.device), out,
                                      launch, options, job));
+  internal::Operands operands;
+  AddOperands(selection, operands);
+  AddOperands(options, operands);
+  KVCACHE_RETURN_IF_ERROR(operands.Input("pages", pages).Output("out", out).CheckDisjoint());
   KVCACHE_RETURN_IF_ERROR(internal::RefuseBadSlots(pages.device, job.grid, job.source));
-  return RunDecode(pages.device, launch.stream, job);
+  return RunDecode(pages.device, launch, job);
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 }  // namespace kvcache

@@ -103,6 +103,19 @@ absl::StatusOr<SelectionLocator> LocatorOf(const PageLayout& layout, const Tenso
   return locator;
 }
 
+void AddOperands(const Selection& selection, Operands& operands) {
+  if (const auto* slots = std::get_if<TensorView>(&selection)) {
+    operands.Input("slots", *slots);
+  } else if (const auto* padded = std::get_if<PaddedSequences>(&selection)) {
+    operands.Input("page_table", padded->page_table).Input("lengths", padded->lengths);
+  } else if (const auto* packed = std::get_if<PackedSequences>(&selection)) {
+    operands.Input("page_table", packed->page_table).Input("offsets", packed->offsets);
+  } else if (const auto* chosen = std::get_if<Positions>(&selection)) {
+    operands.Input("page_table", chosen->page_table).Input("positions", chosen->positions);
+    operands.Input("lengths", chosen->lengths);
+  }
+}
+
 absl::Status ExplainBadIndex(const PageView& pages, uint32_t token, Found found) {
   if (found.problem == Problem::kPosition) {
     return OutOfRange("page_table: token ", token, " has position ", found.index,

@@ -6,6 +6,7 @@
 
 #include "kvcache/layout.h"
 #include "kvcache/selection.h"
+#include "operands.h"
 #include "paged/locators.h"
 #include "rows/check.h"
 
@@ -35,6 +36,9 @@ absl::StatusOr<Indices> PerSequence(std::string_view name, const TensorView& ten
 
 absl::StatusOr<SelectionLocator> LocatorOf(const PageLayout& layout, const TensorView& pages,
                                            const Selection& selection);
+
+// Adds the tensors of a selection that LocatorOf has accepted.
+void AddOperands(const Selection& selection, Operands& operands);
 
 // The CPU's refusal of a bad index.
 absl::Status ExplainBadIndex(const PageView& pages, uint32_t token, Found found);

@@ -12,7 +12,7 @@ namespace kvcache {
 namespace internal {
 namespace {
 
-constexpr int64_t kMaxLayers = 65535;
+constexpr int64_t kMaxCopiedLayers = 65535;
 
 int64_t LayersOf(const TensorView& pages) { return pages.rank == 3 ? pages.shape[0] : 1; }
 
@@ -22,9 +22,9 @@ absl::StatusOr<ChosenPages> Choose(const PageLayout& layout, std::string_view na
   const int rank = pages.rank == 3 ? 3 : 2;
   KVCACHE_RETURN_IF_ERROR(CheckTensor(name, pages, pages.device.is_cuda() ? device : pages.device));
   KVCACHE_RETURN_IF_ERROR(CheckPageBytes(name, pages, layout.page_bytes(), rank));
-  if (LayersOf(pages) > kMaxLayers || pages.shape[rank - 2] > kMaxRows) {
-    return Invalid(name, ": got ", pages, ", needs at most ", kMaxLayers, " layers of ", kMaxRows,
-                   " pages");
+  if (LayersOf(pages) > kMaxCopiedLayers || pages.shape[rank - 2] > kMaxRows) {
+    return Invalid(name, ": got ", pages, ", needs at most ", kMaxCopiedLayers, " layers of ",
+                   kMaxRows, " pages");
   }
   KVCACHE_RETURN_IF_ERROR(CheckReachable(name, pages, device));
   KVCACHE_ASSIGN_OR_RETURN(const Indices indices, IndicesOf(ids_name, ids, device));
@@ -66,7 +66,7 @@ absl::Status Run(PageCopy copy, const PageLayout& layout, const TensorView& to,
   KVCACHE_ASSIGN_OR_RETURN(copy.faults, FaultSinkOf(launch, ids.device));
   if (copy.count == 0 || copy.layers == 0) return absl::OkStatus();
   if (ids.device.is_cuda()) {
-    return cuda::Run(ids.device, [&] { return LaunchPageCopy(copy, launch.stream); });
+    return cuda::Run(ids.device, [&] { return LaunchPageCopy(copy, QueueOf(launch)); });
   }
   CopyOnCpu(copy);
   return absl::OkStatus();
@@ -76,7 +76,8 @@ absl::Status Run(PageCopy copy, const PageLayout& layout, const TensorView& to,
 }  // namespace internal
 
 absl::Status CopyPages(const PageLayout& layout, const TensorView& to, const TensorView& to_ids,
-                       const TensorView& from, const TensorView& from_ids, const Launch& launch) {
+                       const TensorView& from, const TensorView& from_ids,
+                       const Launch& launch) try {
   internal::PageCopy copy;
   const Device device = to.device.is_cuda() ? to.device : from.device;
   copy.with_host = to.device != from.device;
@@ -89,16 +90,28 @@ absl::Status CopyPages(const PageLayout& layout, const TensorView& to, const Ten
   if (to_ids.shape[0] != from_ids.shape[0]) {
     return internal::Invalid("from_ids: got ", from_ids, ", needs as many as ", to_ids);
   }
+  // `from` is left out: it may be `to`, since ids say which pages are read.
+  KVCACHE_RETURN_IF_ERROR(internal::Operands()
+                              .Pool("to", to)
+                              .Input("to_ids", to_ids)
+                              .Input("from_ids", from_ids)
+                              .CheckDisjoint());
   return internal::Run(copy, layout, to, to_ids, launch);
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::Status ClearPages(const PageLayout& layout, const TensorView& pages,
-                        const TensorView& page_ids, const Launch& launch) {
+                        const TensorView& page_ids, const Launch& launch) try {
   internal::PageCopy copy;
   copy.clear = true;
   KVCACHE_ASSIGN_OR_RETURN(
       copy.to, internal::Choose(layout, "pages", pages, "page_ids", page_ids, pages.device));
+  KVCACHE_RETURN_IF_ERROR(
+      internal::Operands().Pool("pages", pages).Input("page_ids", page_ids).CheckDisjoint());
   return internal::Run(copy, layout, pages, page_ids, launch);
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 }  // namespace kvcache

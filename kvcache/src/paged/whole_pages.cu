@@ -39,13 +39,15 @@ __device__ __forceinline__ void CopyTile(const PageCopy& copy, uint32_t page, ui
 }
 
 // The grid is pages by layers by tiles of a page.
-__global__ void __launch_bounds__(kThreads) PageCopyKernel(const __grid_constant__ PageCopy copy) {
-  cuda::AwaitPreviousKernel();
+__global__ void __launch_bounds__(kThreads)
+    PageCopyKernel(const __grid_constant__ PageCopy copy, cuda::Release release) {
+  cuda::AwaitPreviousKernel(release);
   CopyTile(copy, blockIdx.x, blockIdx.y, blockIdx.z);
 }
 
-__global__ void __launch_bounds__(kThreads) HostCopyKernel(const __grid_constant__ PageCopy copy) {
-  cuda::AwaitPreviousKernel();
+__global__ void __launch_bounds__(kThreads)
+    HostCopyKernel(const __grid_constant__ PageCopy copy, cuda::Release release) {
+  cuda::AwaitPreviousKernel(release);
   const uint32_t tiles = cuda::CeilDiv(copy.page_bytes, kTileBytes);
   const uint64_t per_page = uint64_t{tiles} * copy.layers;
   for (uint64_t item = blockIdx.x; item < per_page * copy.count; item += gridDim.x) {
@@ -56,10 +58,11 @@ __global__ void __launch_bounds__(kThreads) HostCopyKernel(const __grid_constant
 
 }  // namespace
 
-int LaunchPageCopy(const PageCopy& copy, Stream stream) {
-  if (copy.with_host) return cuda::Launch<HostCopyKernel>({kBlocksForHost, kThreads}, stream, copy);
-  const dim3 blocks(copy.count, copy.layers, cuda::CeilDiv(copy.page_bytes, kTileBytes));
-  return cuda::Launch<PageCopyKernel>({blocks, kThreads}, stream, copy);
+int LaunchPageCopy(const PageCopy& copy, cuda::Queue queue) {
+  if (copy.with_host)
+    return cuda::Launch<HostCopyKernel>({{kBlocksForHost}, kThreads}, queue, copy);
+  const cuda::Blocks blocks{copy.count, copy.layers, cuda::CeilDiv(copy.page_bytes, kTileBytes)};
+  return cuda::Launch<PageCopyKernel>({blocks, kThreads}, queue, copy);
 }
 
 }  // namespace kvcache::internal

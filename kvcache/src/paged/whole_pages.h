@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/launch.h"
 #include "rows/grid.h"
 
 namespace kvcache::internal {
@@ -31,6 +32,6 @@ struct PageCopy {
 };
 
 // Returns a cudaError_t.
-int LaunchPageCopy(const PageCopy& copy, Stream stream);
+int LaunchPageCopy(const PageCopy& copy, cuda::Queue queue);
 
 }  // namespace kvcache::internal

@@ -1,7 +1,7 @@
 """Prefixes that outlive a process or are shared between machines. See docs/tiers.md."""
 
+from kvcache._core import RECORD_HEADER_BYTES, has_valkey
 from kvcache.stores._mooncake import MooncakeStore
-from kvcache.stores._native import RECORD_HEADER_BYTES, has_valkey
 from kvcache.stores._records import (
     RecordHeader,
     RecordOrigin,

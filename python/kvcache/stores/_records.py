@@ -3,11 +3,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from kvcache import _arrays
+from kvcache import _arrays, _core
 from kvcache._arrays import Array
 from kvcache._cache import Cache
-from kvcache._prefix import KINDS, Entry
-from kvcache.stores import _native
+from kvcache._prefix import Entry
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,8 @@ class RecordHeader:
 def parse_record(record: bytes | bytearray | memoryview) -> RecordHeader:
     """The header of the record that starts these bytes. ValueError if it is cut or corrupt."""
     _arrays.expect("record", record, (bytes, bytearray, memoryview), "bytes")
-    kind, key, rank, ranks, fingerprint, model, size = _native.parse_record(bytes(record))
-    return RecordHeader(Entry(KINDS[kind], key), rank, ranks, fingerprint, model, size)
+    fields = _core.parse_record(bytes(record))
+    return RecordHeader(entry=Entry(**fields.pop("entry")), **fields)
 
 
 def export_records(
@@ -52,7 +51,7 @@ def export_records(
     out: uint8 [entries, at least RECORD_HEADER_BYTES + payload_bytes] on the host, pinned if the
     cache is on a GPU.
     """
-    _native.export_records(cache, pack_origin(cache, origin), entries, out, cache._stream())
+    _core.export_records(cache, checked_origin(cache, origin), entries, out, cache._stream())
 
 
 def import_records(
@@ -62,11 +61,10 @@ def import_records(
 
     It adds none unless each is whole, and is that entry of this origin and layout.
     """
-    _native.import_records(cache, pack_origin(cache, origin), entries, records, cache._stream())
+    _core.import_records(cache, checked_origin(cache, origin), entries, records, cache._stream())
 
 
-def pack_origin(cache: Cache, origin: RecordOrigin) -> tuple[str, int, int]:
-    """What the extension takes, once both are of the right type."""
+def checked_origin(cache: Cache, origin: RecordOrigin) -> RecordOrigin:
+    """Returns `origin`, once both are of the right type."""
     _arrays.expect("cache", cache, (Cache,), "a kvcache.Cache")
-    _arrays.expect("origin", origin, (RecordOrigin,), "a RecordOrigin")
-    return origin.model, origin.rank, origin.ranks
+    return _arrays.expect("origin", origin, (RecordOrigin,), "a RecordOrigin")

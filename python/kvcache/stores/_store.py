@@ -6,10 +6,9 @@ import functools
 import traceback
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from kvcache import _arrays
-from kvcache.stores import _native
+from kvcache import _arrays, _core
 
 _PUT, _GET, _EXISTS = range(3)
 
@@ -59,7 +58,7 @@ class RecordStore(abc.ABC):
 
 
 class _BuiltIn(RecordStore):
-    def __init__(self, native: _native.Store) -> None:
+    def __init__(self, native: _core.Store) -> None:
         self._native = native
 
     @property
@@ -86,13 +85,13 @@ def open_store(url: str) -> RecordStore:
         from kvcache.stores._mooncake import MooncakeStore
 
         return MooncakeStore.from_url(url)
-    return _BuiltIn(_native.open_store(url))
+    return _BuiltIn(_core.open_store(url))
 
 
 class StoreRequest:
     """A call in the background."""
 
-    def __init__(self, native: _native.Request, /) -> None:
+    def __init__(self, native: _core.Request, /) -> None:
         self._native = native
 
     def done(self) -> bool:
@@ -119,7 +118,8 @@ class StoreQueue:
         max_waiting: int = 256,
         timeout: float = 10.0,
     ) -> None:
-        self._native = _native.Queue(native_store(store), (threads, max_waiting, timeout))
+        options = {"threads": threads, "max_waiting": max_waiting, "timeout": timeout}
+        self._native = _core.Queue(native_store(store), options)
         # Also at exit, while a Python store's calls can still end.
         weakref.finalize(self, self._native.close)
 
@@ -143,12 +143,12 @@ class StoreQueue:
         self.close()
 
 
-def native_store(store: RecordStore | str) -> _native.Store:
+def native_store(store: RecordStore | str) -> _core.Store:
     _arrays.expect("store", store, (RecordStore, str), "a RecordStore or a URL")
     opened = open_store(store) if isinstance(store, str) else store
     if isinstance(opened, _BuiltIn):
         return opened._native
-    return _native.Store(str(opened.name), functools.partial(_serve, opened))
+    return _core.Store(str(opened.name), functools.partial(_serve, opened))
 
 
 def _checked(
@@ -165,16 +165,16 @@ def _checked(
     return op, keys, values, max_bytes
 
 
-def _answers(native: list[tuple[int, bytes, bytes]]) -> list[Answer]:
+def _answers(native: list[dict[str, Any]]) -> list[Answer]:
     return [
-        Answer(KeyStatus(status), value, error.decode(errors="replace"))
-        for status, value, error in native
+        Answer(KeyStatus(one["status"]), one["value"], one["error"].decode(errors="replace"))
+        for one in native
     ]
 
 
 def _serve(
     store: RecordStore, op: int, keys: list[str], values: list[bytes], max_bytes: int
-) -> list[tuple[int, bytes, str]]:
+) -> list[Answer]:
     try:
         if op == _PUT:
             answers = store.put(keys, values)
@@ -187,12 +187,12 @@ def _serve(
     else:
         try:
             return [
-                (int(KeyStatus(answer.status)), _as_bytes(answer.value), str(answer.error))
+                Answer(KeyStatus(answer.status), _as_bytes(answer.value), str(answer.error))
                 for answer, _ in zip(answers, keys, strict=True)
             ]
         except (AttributeError, TypeError, ValueError):
             problem = "it must return an Answer for each key"
-    return [(int(KeyStatus.FAILED), b"", problem)] * len(keys)
+    return [Answer(KeyStatus.FAILED, error=problem)] * len(keys)
 
 
 def _as_bytes(value: bytes) -> bytes:

@@ -4,11 +4,10 @@ import time
 import weakref
 from dataclasses import dataclass
 
-from kvcache import _arrays, _checks
+from kvcache import _checks, _core
 from kvcache._cache import Cache
-from kvcache._prefix import Prompt, Tokens, pack
-from kvcache.stores import _native
-from kvcache.stores._records import RecordOrigin, pack_origin
+from kvcache._prefix import Prompt, Tokens, fields_of
+from kvcache.stores._records import RecordOrigin, checked_origin
 from kvcache.stores._store import RecordStore, native_store
 
 
@@ -27,15 +26,15 @@ class FetchProgress:
 class StoreFetch:
     """A prompt's records on their way. It holds staging until imported, cancelled or dropped."""
 
-    def __init__(self, native: _native.Fetch, /) -> None:
+    def __init__(self, native: _core.Fetch, /) -> None:
         self._native = native
 
     def progress(self) -> FetchProgress:
-        return FetchProgress(*self._native.progress(False))
+        return FetchProgress(**self._native.progress(False))
 
     def wait(self) -> FetchProgress:
         """Blocks until done."""
-        return FetchProgress(*self._native.progress(True))
+        return FetchProgress(**self._native.progress(True))
 
     def cancel(self) -> None:
         self._native.cancel()
@@ -46,6 +45,9 @@ class StoreTier:
 
     Only `flush` and `close` wait. A store that is slow, dead, full or corrupt makes no call fail:
     it shortens hits, is counted, and is reported once to the "kvcache" logger.
+
+    After `cache.invalidate()` it drops its saves and fetches, and goes on under a random name that
+    nothing else shares. To share again, make a tier whose origin names the new weights.
 
     fetch_bytes, save_bytes: pinned staging, in bytes or as "1GiB"; by default 256 MiB and 64 MiB.
     threads, max_waiting, timeout: as in StoreQueue, for fetches and again for saves.
@@ -63,15 +65,18 @@ class StoreTier:
         max_waiting: int = 256,
         timeout: float = 10.0,
     ) -> None:
-        packed = pack_origin(cache, origin)
-        staging = (
-            _checks.byte_size("fetch_bytes", fetch_bytes),
-            _checks.byte_size("save_bytes", save_bytes),
-        )
+        checked_origin(cache, origin)
+        options = {
+            "fetch_bytes": _checks.byte_size("fetch_bytes", fetch_bytes),
+            "save_bytes": _checks.byte_size("save_bytes", save_bytes),
+            "threads": threads,
+            "max_waiting": max_waiting,
+            "timeout": timeout,
+        }
         opened = native_store(store)
         self.cache = cache
         self._name = opened.name()
-        self._native = _native.Tier(cache, opened, packed, staging, (threads, max_waiting, timeout))
+        self._native = _core.Tier(cache, opened, origin, options)
         # Also at exit, while a Python store's calls can still end.
         weakref.finalize(self, self._native.close)
 
@@ -80,7 +85,7 @@ class StoreTier:
 
         The sequence may be released at once. What is evicted before `poll` gets to it is not saved.
         """
-        self._native.save(_arrays.integer("sequence", sequence))
+        self._native.save(sequence)
 
     def poll(self) -> int:
         """Moves saves on, once a step and outside graph capture. Returns the records left."""
@@ -93,15 +98,14 @@ class StoreTier:
 
     def fetch(self, prompt: Prompt | Tokens) -> StoreFetch:
         """Starts fetching what the cache lacks of the longest prefix that the two can make."""
-        return StoreFetch(self._native.fetch(pack(prompt)))
+        return StoreFetch(self._native.fetch(fields_of(prompt)))
 
     def import_fetched(self, fetch: StoreFetch, max_tokens: int | None = None) -> int:
         """Ends a fetch, done or not, and returns the prompt's hit within `max_tokens`.
 
         What has arrived of those tokens goes in the prefix cache, as far as pages allow.
         """
-        _arrays.expect("fetch", fetch, (StoreFetch,), "a StoreFetch")
-        return self._native.import_fetched(fetch._native, max_tokens, self.cache._stream())
+        return self._native.import_fetched(fetch, max_tokens, self.cache._stream())
 
     def metrics(self) -> dict[str, int]:
         """Counters and gauges by name, such as "store_hit_tokens_total"."""

@@ -104,8 +104,8 @@ bool IsAligned(const DenseLocator& locator, const RowFormat& row, int chunks) {
 
 }  // namespace internal
 
-absl::StatusOr<PerPlane<std::optional<PlaneShape>>> PlaneShapesOf(const Quantized& like,
-                                                                  std::span<const int64_t> shape) {
+absl::StatusOr<PerPlane<std::optional<PlaneShape>>> PlaneShapesOf(
+    const Quantized& like, std::span<const int64_t> shape) try {
   if (shape.empty()) return internal::Invalid("rows: got a scalar, needs at least one axis");
   KVCACHE_RETURN_IF_ERROR(internal::CheckShape("rows", TensorView(nullptr, DType::kUint8, shape)));
   KVCACHE_ASSIGN_OR_RETURN(const auto rows, internal::CheckedPlaneRows(like, shape.back()));
@@ -125,11 +125,13 @@ absl::StatusOr<PerPlane<std::optional<PlaneShape>>> PlaneShapesOf(const Quantize
     shapes[kind] = std::move(plane);
   }
   return shapes;
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 absl::StatusOr<QuantizedTensor> QuantizedTensor::Empty(const Quantized& like,
                                                        const std::vector<int64_t>& shape,
-                                                       Device device) {
+                                                       Device device) try {
   KVCACHE_ASSIGN_OR_RETURN(const auto shapes, PlaneShapesOf(like, shape));
   QuantizedTensor tensor;
   tensor.view_ = {like.format, {}, like.block_size, like.scale_layout};
@@ -141,13 +143,17 @@ absl::StatusOr<QuantizedTensor> QuantizedTensor::Empty(const Quantized& like,
     tensor.view_.planes.items[i] = tensor.memory_.items[i].view();
   }
   return tensor;
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
-absl::StatusOr<std::vector<int64_t>> ShapeOf(const Quantized& quantized) {
+absl::StatusOr<std::vector<int64_t>> ShapeOf(const Quantized& quantized) try {
   KVCACHE_ASSIGN_OR_RETURN(const internal::DenseCodes dense, internal::CodesOf(quantized));
   std::vector<int64_t> shape(dense.leading().begin(), dense.leading().end());
   shape.push_back(dense.row.dim);
   return shape;
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 }  // namespace kvcache

@@ -19,6 +19,10 @@ absl::Status Retile(const TensorView& linear, const TensorView& tiled, bool to_t
   KVCACHE_ASSIGN_OR_RETURN(
       const uint32_t tiles_across,
       internal::CheckTiled("tiled", tiled, linear.device, linear.shape[0], linear.shape[1]));
+  internal::Operands operands;
+  to_tiled ? operands.Input("linear", linear).Output("tiled", tiled)
+           : operands.Input("tiled", tiled).Output("linear", linear);
+  KVCACHE_RETURN_IF_ERROR(operands.CheckDisjoint());
   if (linear.elements() == 0) return absl::OkStatus();
   const internal::RetileJob job{static_cast<char*>(linear.data),
                                 static_cast<char*>(tiled.data),
@@ -30,7 +34,7 @@ absl::Status Retile(const TensorView& linear, const TensorView& tiled, bool to_t
                                 static_cast<uint32_t>(tiled.elements() / internal::kTileColumns),
                                 to_tiled};
   if (linear.device.is_cuda()) {
-    return cuda::Run(linear.device, [&] { return LaunchRetile(job, launch.stream); });
+    return cuda::Run(linear.device, [&] { return LaunchRetile(job, internal::QueueOf(launch)); });
   }
   for (uint32_t run = 0; run < job.runs; ++run) job.MoveRun(run);
   return absl::OkStatus();

@@ -6,16 +6,16 @@ namespace {
 
 constexpr uint32_t kThreads = 256;
 
-__global__ void RetileKernel(const __grid_constant__ RetileJob job) {
-  cuda::AwaitPreviousKernel();
+__global__ void RetileKernel(const __grid_constant__ RetileJob job, cuda::Release release) {
+  cuda::AwaitPreviousKernel(release);
   const uint32_t run = blockIdx.x * kThreads + threadIdx.x;
   if (run < job.runs) job.MoveRun(run);
 }
 
 }  // namespace
 
-int LaunchRetile(const RetileJob& job, Stream stream) {
-  return cuda::Launch<RetileKernel>({cuda::CeilDiv(job.runs, kThreads), kThreads}, stream, job);
+int LaunchRetile(const RetileJob& job, cuda::Queue queue) {
+  return cuda::Launch<RetileKernel>({{cuda::CeilDiv(job.runs, kThreads)}, kThreads}, queue, job);
 }
 
 }  // namespace kvcache::internal

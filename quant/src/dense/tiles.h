@@ -2,6 +2,7 @@
 
 // Blackwell's block-scale layout: tiles of 128 rows by 4 columns, 512 bytes each, in row order.
 
+#include "cuda/launch.h"
 #include "kvcache/codec/bits.h"
 #include "kvcache/quant/tensor.h"
 
@@ -47,6 +48,6 @@ struct RetileJob {
 };
 
 // Returns a cudaError_t.
-int LaunchRetile(const RetileJob& job, Stream stream);
+int LaunchRetile(const RetileJob& job, cuda::Queue queue);
 
 }  // namespace kvcache::internal

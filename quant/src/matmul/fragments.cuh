@@ -9,8 +9,8 @@
 // Rows of b take the 16-row side and rows of a the 8-row side, which suits a small m.
 
 #include "cuda/launch.cuh"
-#include "cuda/mma.cuh"
 #include "matmul/job.h"
+#include "rows/mma.cuh"
 
 namespace kvcache::internal {
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/launch.h"
 #include "dense/locator.h"
 #include "rows/jobs.h"
 
@@ -42,7 +43,14 @@ KVCACHE_HD float ScaleSum(float sum, float factor, DType dtype) {
   return codec::FloatOf(bits);
 }
 
+// kThin is for a few rows of a, where reading b is the whole cost. With more, the tensor cores are.
+enum class MatmulKernel : uint8_t { kThin, kWide };
+
+constexpr MatmulKernel ChooseMatmul(uint32_t rows_of_a) {
+  return rows_of_a <= 96 ? MatmulKernel::kThin : MatmulKernel::kWide;
+}
+
 // Returns a cudaError_t.
-int LaunchMatmul(const MatmulJob& job, Stream stream);
+int LaunchMatmul(const MatmulJob& job, MatmulKernel kernel, cuda::Queue queue);
 
 }  // namespace kvcache::internal

@@ -95,7 +95,7 @@ void MatmulOnCpu(const MatmulJob& job) {
 }  // namespace internal
 
 absl::Status Matmul(const Quantized& a, const Quantized& b, const TensorView& out,
-                    const Launch& launch, const Scale& alpha) {
+                    const Launch& launch, const Scale& alpha) try {
   const Device device = out.device;
   internal::MatmulJob job;
   KVCACHE_ASSIGN_OR_RETURN(job.a, internal::OperandOf("a", a, device, job.k));
@@ -107,10 +107,21 @@ absl::Status Matmul(const Quantized& a, const Quantized& b, const TensorView& ou
   KVCACHE_ASSIGN_OR_RETURN(job.out, internal::ValueRowsOf("out", out, {{&m, 1}, {}, device},
                                                           job.b.rows, internal::Access::kWrite));
   KVCACHE_ASSIGN_OR_RETURN(job.alpha, internal::AlphaOf(alpha, device));
+  internal::Operands operands;
+  AddOperands(a.planes, internal::Access::kRead, operands);
+  AddOperands(b.planes, internal::Access::kRead, operands);
+  if (const auto* factor = std::get_if<TensorView>(&alpha)) operands.Input("alpha", *factor);
+  KVCACHE_RETURN_IF_ERROR(operands.Output("out", out).CheckDisjoint());
   if (out.elements() == 0) return absl::OkStatus();
-  if (device.is_cuda()) return cuda::Run(device, [&] { return LaunchMatmul(job, launch.stream); });
+  if (device.is_cuda()) {
+    return cuda::Run(device, [&] {
+      return LaunchMatmul(job, internal::ChooseMatmul(job.a.rows), internal::QueueOf(launch));
+    });
+  }
   internal::MatmulOnCpu(job);
   return absl::OkStatus();
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
 }
 
 }  // namespace kvcache

@@ -17,18 +17,19 @@ __device__ __forceinline__ QuadRows Decode(const RunReader<kRowsPerQuad>::Runs& 
   return decoded;
 }
 
-// For a few rows of a, where reading b is the whole cost. A block takes 32 rows of b by 16 of a,
-// and its warps share out k so that enough loads are in flight.
+// A thin block takes 32 rows of b by 16 of a, and its warps share out k so that enough loads are in
+// flight.
 constexpr int kThinGroups = 2;
 
-__global__ void __launch_bounds__(kThreads, 3) ThinKernel(const __grid_constant__ MatmulJob job) {
+__global__ void __launch_bounds__(kThreads, 3)
+    ThinKernel(const __grid_constant__ MatmulJob job, cuda::Release release) {
   const uint32_t first_m = blockIdx.y * 8 * kThinGroups;
   const uint32_t first_n = blockIdx.x * kRowsPerWarp;
   const uint32_t n = first_n + Quad() * kRowsPerQuad;
   const RunReader<kRowsPerQuad> b_rows(job.b, first_n, n, 1);
   const RunReader<kThinGroups> a_rows(job.a, first_m, first_m + Quad(), 8);
   Sums sums[kThinGroups]{};
-  cuda::AwaitPreviousKernel();
+  cuda::AwaitPreviousKernel(release);
 
   for (uint32_t step = Warp(); step * kStepValues < job.k; step += kWarps) {
     const auto b_runs = b_rows.Load(step, job.k);
@@ -56,15 +57,15 @@ __global__ void __launch_bounds__(kThreads, 3) ThinKernel(const __grid_constant_
   ResultWriter(job, n).Write(total, first_m + 8 * Warp());
 }
 
-// For many rows of a, where the tensor cores are the limit. A block takes 256 rows of b by 128 of
-// a. Each value is decoded once: b in the registers of the warp that uses it, and a into shared
-// memory, one step ahead.
+// A wide block takes 256 rows of b by 128 of a. Each value is decoded once: b in the registers of
+// the warp that uses it, and a into shared memory, one step ahead.
 constexpr int kGroupsPerWarp = kTileGroups / kWarps;
 using Stage = SharedTile[kWordsInRun];
 // One being filled, one being read, and one that the last step's last product may still read.
 constexpr uint32_t kStages = 3;
 
-__global__ void __launch_bounds__(kThreads, 1) WideKernel(const __grid_constant__ MatmulJob job) {
+__global__ void __launch_bounds__(kThreads, 1)
+    WideKernel(const __grid_constant__ MatmulJob job, cuda::Release release) {
   extern __shared__ __align__(128) Stage stages[];
   const uint32_t first_m = blockIdx.y * 8 * kTileGroups;
   const uint32_t first_n = blockIdx.x * kWarps * kRowsPerWarp;
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(kThreads, 1) WideKernel(const __grid_constant_
     }
   };
   Sums sums[kTileGroups]{};
-  cuda::AwaitPreviousKernel();
+  cuda::AwaitPreviousKernel(release);
 
   const auto a_first = a_rows.Load(0, job.k);
   auto b_next = b_rows.Load(0, job.k);
@@ -109,16 +110,15 @@ __global__ void __launch_bounds__(kThreads, 1) WideKernel(const __grid_constant_
 
 }  // namespace
 
-int LaunchMatmul(const MatmulJob& job, Stream stream) {
-  constexpr uint32_t kMostThinRows = 96;
-  if (job.a.rows <= kMostThinRows) {
-    const dim3 blocks(cuda::CeilDiv(job.b.rows, kRowsPerWarp),
-                      cuda::CeilDiv(job.a.rows, 8 * kThinGroups));
-    return cuda::Launch<ThinKernel>({blocks, kThreads}, stream, job);
+int LaunchMatmul(const MatmulJob& job, MatmulKernel kernel, cuda::Queue queue) {
+  if (kernel == MatmulKernel::kThin) {
+    const cuda::Blocks blocks{cuda::CeilDiv(job.b.rows, kRowsPerWarp),
+                              cuda::CeilDiv(job.a.rows, 8 * kThinGroups)};
+    return cuda::Launch<ThinKernel>({blocks, kThreads}, queue, job);
   }
-  const dim3 blocks(cuda::CeilDiv(job.b.rows, kWarps * kRowsPerWarp),
-                    cuda::CeilDiv(job.a.rows, 8 * kTileGroups));
-  return cuda::Launch<WideKernel>({blocks, kThreads, kStages * sizeof(Stage)}, stream, job);
+  const cuda::Blocks blocks{cuda::CeilDiv(job.b.rows, kWarps * kRowsPerWarp),
+                            cuda::CeilDiv(job.a.rows, 8 * kTileGroups)};
+  return cuda::Launch<WideKernel>({blocks, kThreads, kStages * sizeof(Stage)}, queue, job);
 }
 
 }  // namespace kvcache::internal

@@ -10,23 +10,11 @@
 #include "kvcache/quant/options.h"
 #include "rows/grid.h"
 #include "rows/values.h"
+#include "tensor_checks.h"
 
 namespace kvcache::internal {
 
-// Kernels number rows and slots with 31 bits. Byte offsets have 64.
-inline constexpr int64_t kMaxRows = (int64_t{1} << 31) - 1;
-
 enum class Access : uint8_t { kRead, kWrite };
-
-// The rank and sizes are in range.
-absl::Status CheckShape(std::string_view name, const TensorView& tensor);
-// That, and it is on `device` with a pointer that fits its dtype.
-absl::Status CheckTensor(std::string_view name, const TensorView& tensor, Device device);
-absl::Status CheckContiguous(std::string_view name, const TensorView& tensor, Device device);
-absl::Status CheckFloat(std::string_view name, const TensorView& tensor);
-
-// The stride in bytes that steps through axes [first, last) as one, if there is one.
-std::optional<int64_t> MergedStride(const TensorView& tensor, int first, int last);
 
 // The axes that come before a row's own, in every tensor of one call. Head axes that hold one head
 // in all may be left out. The spans point into the caller's arguments.

@@ -102,7 +102,7 @@ void ShapeRow(std::span<float> row, const Shaping& shaping, int64_t position) {
     }
   }
   for (uint32_t i = 0; shaping.has_rope() && i < chunks; ++i) {
-    shaping.Turn(&row[column(i)], column(i), position);
+    shaping.ApplyRope(&row[column(i)], column(i), position);
   }
 }
 

@@ -2,6 +2,7 @@
 
 // The CPU back end of the row kernels. It runs on the calling thread.
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -27,19 +28,23 @@ Found Find(const Locator& locator, RowId id) {
   }
 }
 
+// It allocates before it writes, so running out of memory changes nothing.
 template <class Locator>
-void EncodeOnCpu(const EncodeJob<Locator>& job) {
-  std::vector<float> values(job.coding.dim);
-  for (uint32_t row = 0; row < job.grid.rows; ++row) {
-    const RowId id = job.grid.Split(row);
-    const Found found = Find(job.target, id);
-    if (!found.is_row) continue;
-    LoadRow(job.source, id, values);
-    ShapeRow(values, job.shaping, job.PositionOf(id));
-    MapChannels(values, job.channels, id.head, false);
-    EncodeRow(values, job.coding,
-              {job.target.Address(found.index, id), 0, job.coding.scale.At(id.head),
-               job.clip_mask.At(id)});
+void EncodeOnCpu(std::span<const EncodeJob<Locator>> jobs) {
+  std::vector<float> buffer(std::max(jobs.front().coding.dim, jobs.back().coding.dim));
+  for (const EncodeJob<Locator>& job : jobs) {
+    const std::span<float> values = std::span(buffer).first(job.coding.dim);
+    for (uint32_t row = 0; row < job.grid.rows; ++row) {
+      const RowId id = job.grid.Split(row);
+      const Found found = Find(job.target, id);
+      if (!found.is_row) continue;
+      LoadRow(job.source, id, values);
+      ShapeRow(values, job.shaping, job.PositionOf(id));
+      MapChannels(values, job.channels, id.head, false);
+      EncodeRow(values, job.coding,
+                {job.target.Address(found.index, id), 0, job.coding.scale.At(id.head),
+                 job.clip_mask.At(id)});
+    }
   }
 }
 

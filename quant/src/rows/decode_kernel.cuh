@@ -3,7 +3,7 @@
 // The one kernel family behind paged and dense dequantize. A lane decodes kPieces runs of 8 values,
 // a row's width of lanes apart, so that each store of a warp is contiguous.
 
-#include "rows/jobs.h"
+#include "rows/choice.h"
 #include "rows/rotate.cuh"
 #include "rows/tiling.cuh"
 
@@ -32,11 +32,13 @@ __device__ __forceinline__ void WarmUp(const codec::RowAddress& row, uint32_t la
   if (Row::kHasRowScale) Touch(row.planes[PlaneKind::kRowScales]);
 }
 
-// The general kernel undoes rotations and channel maps, and writes rows of any alignment.
-template <class Spec, class Locator, int kPieces, bool kGeneral>
+template <class Spec, class Locator, DecodeMode kMode>
 __global__ void __launch_bounds__(kMaxThreads)
-    DecodeKernel(const __grid_constant__ DecodeArguments<Locator> arguments) {
+    DecodeKernel(const __grid_constant__ DecodeArguments<Locator> arguments,
+                 cuda::Release release) {
   using Row = codec::Row<Spec>;
+  constexpr bool kGeneral = kMode == DecodeMode::kGeneral;
+  constexpr int kPieces = static_cast<int>(kMode);
   const auto& [tiling, job] = arguments;
   const Coding& coding = job.coding;
   const Seat seat(tiling, job.grid);
@@ -44,13 +46,13 @@ __global__ void __launch_bounds__(kMaxThreads)
   const uint32_t step = seat.lanes * codec::kPieceValues;
   const uint32_t first_column = blockIdx.y * kPieces * step + seat.lane * codec::kPieceValues;
 
-  if (tiling.StartsEarly()) {
+  if (StartsEarly(tiling)) {
     const uint32_t column = (blockIdx.y * seat.lanes + seat.lane) * kPieces * codec::kPieceValues;
     if (const Found guess = job.source.Guess(seat.id); guess.is_row && column < coding.dim) {
       WarmUp<Row>(job.source.Address(guess.index, seat.id), seat.lane, column);
     }
   }
-  cuda::AwaitPreviousKernel();
+  cuda::AwaitPreviousKernel(release);
   const Found found = job.source.Find(seat.id);
   const float static_scale = Row::kHasStaticScale ? coding.scale.At(seat.id.head) : 1;
   const bool readable = found.is_row && IsUsableScale(static_scale);
@@ -93,33 +95,19 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
-template <class Locator>
-Tiling DecodeTiling(const DecodeJob<Locator>& job, int pieces) {
-  return Tiling::For(cuda::CeilDiv(job.coding.dim, pieces * codec::kPieceValues),
-                     std::max(job.coding.rotator.size / codec::kPieceValues, 1U));
-}
-
-template <class Spec, class Locator, int kPieces, bool kGeneral>
-int LaunchDecodeKernel(const DecodeJob<Locator>& job, Stream stream) {
-  const Tiling tiling = DecodeTiling(job, kPieces);
-  return cuda::Launch<DecodeKernel<Spec, Locator, kPieces, kGeneral>>(
-      tiling.ShapeFor(job.grid.rows), stream, DecodeArguments<Locator>{tiling, job});
-}
-
-template <class Locator>
-int LaunchDecode(const DecodeJob<Locator>& job, Stream stream) {
-  return VisitFormat(job.coding.format, [&]<class Spec>(Spec) {
-    if (!job.target.vectorized || job.coding.rotator.size != 0 || job.channels.given()) {
-      return LaunchDecodeKernel<Spec, Locator, 1, true>(job, stream);
+template <class Spec, class Locator>
+int LaunchDecode(const DecodeJob<Locator>& job, const DecodeChoice& choice, cuda::Queue queue) {
+  using enum DecodeMode;
+  const DecodeArguments<Locator> arguments{choice.tiling, job};
+  if (choice.mode == kGeneral) {
+    return cuda::Launch<DecodeKernel<Spec, Locator, kGeneral>>(choice.shape, queue, arguments);
+  }
+  if constexpr (codec::Row<Spec>::kCodeBits == 4) {
+    if (choice.mode == kFourPieces) {
+      return cuda::Launch<DecodeKernel<Spec, Locator, kFourPieces>>(choice.shape, queue, arguments);
     }
-    if constexpr (codec::Row<Spec>::kCodeBits == 4) {
-      // A launch of a few waves waits on each one's chain of loads, so it gains from halving them.
-      const Tiling tiling = DecodeTiling(job, 2);
-      const uint32_t waves = cuda::CeilDiv(tiling.ShapeFor(job.grid.rows).blocks.x, tiling.wave);
-      if (waves > 1 && waves <= 8) return LaunchDecodeKernel<Spec, Locator, 4, false>(job, stream);
-    }
-    return LaunchDecodeKernel<Spec, Locator, 2, false>(job, stream);
-  });
+  }
+  return cuda::Launch<DecodeKernel<Spec, Locator, kTwoPieces>>(choice.shape, queue, arguments);
 }
 
 }  // namespace kvcache::internal

@@ -2,23 +2,13 @@
 
 // The one kernel family behind paged store and dense quantize.
 
-#include <bit>
-
+#include "rows/choice.h"
 #include "rows/encode_steps.cuh"
 
 namespace kvcache::internal {
 
-// Each mode leaves out what would cost the one before it registers.
-enum class EncodeMode : uint8_t { kPlain, kHadamard, kGeneral };
-
-// A tuned lane writes one 16-byte run of codes, which takes two chunks of a four-bit format. Rows
-// that can only be 576 wide leave lanes idle, and two chunks keep enough loads in flight.
 template <class Spec, EncodeMode kMode>
-inline constexpr int kChunksPerLane =
-    (kMode != EncodeMode::kGeneral && Spec::kTraits.code_bits == 4) ||
-            (kMode == EncodeMode::kPlain && Spec::kPacking.dim == 576)
-        ? 2
-        : 1;
+inline constexpr int kChunksPerLane = ChunksPerLane(Spec::kTraits, Spec::kPacking, kMode);
 
 // Keeping a tail's NaNs would cost a lane of two chunks over 64 registers. 0 leaves it to nvcc.
 template <class Spec, EncodeMode kMode>
@@ -51,7 +41,8 @@ struct EncodeArguments {
 
 template <class Spec, class Locator, EncodeMode kMode>
 __global__ void __launch_bounds__(kMaxThreads, kLeastBlocks<Spec, kMode>)
-    EncodeKernel(const __grid_constant__ EncodeArguments<Locator> arguments) {
+    EncodeKernel(const __grid_constant__ EncodeArguments<Locator> arguments,
+                 cuda::Release release) {
   using Row = codec::Row<Spec>;
   constexpr bool kGeneral = kMode == EncodeMode::kGeneral;
   constexpr int kChunks = kChunksPerLane<Spec, kMode>;
@@ -61,11 +52,11 @@ __global__ void __launch_bounds__(kMaxThreads, kLeastBlocks<Spec, kMode>)
   const Seat seat(tiling, job.grid);
   const char* source = job.source.rows.At(seat.id);
 
-  if (tiling.StartsEarly()) {
+  if (StartsEarly(tiling)) {
     job.target.Prefetch(seat.id);
     PrefetchToL2(source + min(seat.lane * kValues, coding.dim - 1) * job.source.value_stride);
   }
-  cuda::AwaitPreviousKernel();
+  cuda::AwaitPreviousKernel(release);
   const auto ticket = job.target.Begin(seat.id);
   const float static_scale = Row::kHasStaticScale ? coding.scale.At(seat.id.head) : 1;
 
@@ -118,65 +109,23 @@ __global__ void __launch_bounds__(kMaxThreads, kLeastBlocks<Spec, kMode>)
       lane, coding, {job.target.Address(found.index, seat.id), column, static_scale, clip_mask});
 }
 
-template <class Locator>
-EncodeMode ModeFor(const EncodeJob<Locator>& job) {
-  const Coding& coding = job.coding;
-  const CodecTraits& traits = InfoOf(coding.format).traits;
-  const uint32_t lane_values = traits.code_bits == 4 ? 32 : 16;
-  const bool tuned = job.source.vectorized && job.planes_aligned && coding.dim % lane_values == 0 &&
-                     (!traits.spans_row() || coding.dim <= kMaxThreads * lane_values) &&
-                     coding.rules.search == ScaleSearch::kNone && job.clip_mask.data == nullptr &&
-                     coding.rotator.matrix == nullptr && !job.shaping.has_norm() &&
-                     !job.shaping.has_rope() && !job.channels.given();
-  if (tuned && coding.rotator.size == 0) return EncodeMode::kPlain;
-  return tuned && traits.scaled() ? EncodeMode::kHadamard : EncodeMode::kGeneral;
-}
-
-template <class Spec, class Locator, EncodeMode kMode>
-int LaunchEncodeKernel(const EncodeJob<Locator>* jobs, int count, Stream stream) {
-  constexpr uint32_t kValues = Lane<kChunksPerLane<Spec, kMode>>::kValues;
+template <class Spec, class Locator>
+int LaunchEncode(std::span<const EncodeJob<Locator>> jobs, const EncodeChoice& choice,
+                 cuda::Queue queue) {
+  using enum EncodeMode;
   EncodeArguments<Locator> arguments;
-  cuda::Shape shape{dim3(1, 1, count), 32};
-  for (int i = 0; i < std::min(count, Locator::kMostJobs); ++i) {
-    const Coding& coding = jobs[i].coding;
-    const uint32_t summed = jobs[i].shaping.has_norm() ? std::bit_ceil(coding.dim) : 0;
-    const uint32_t group =
-        std::max({1U << coding.block_shift, coding.rotator.size, summed, kValues});
-    const Tiling tiling = Tiling::For(coding.dim / kValues, group / kValues);
-    const cuda::Shape own = tiling.ShapeFor(jobs[i].grid.rows);
-    shape.blocks.x = std::max(shape.blocks.x, own.blocks.x);
-    shape.blocks.y = own.blocks.y;
-    shape.threads = std::max(shape.threads, own.threads);
-    arguments.parts[i] = {tiling, jobs[i]};
+  for (size_t i = 0; i < std::min<size_t>(jobs.size(), Locator::kMostJobs); ++i) {
+    arguments.parts[i] = {choice.tilings[i], jobs[i]};
   }
-  return cuda::Launch<EncodeKernel<Spec, Locator, kMode>>(shape, stream, arguments);
-}
-
-template <class Locator>
-int LaunchEncode(const EncodeJob<Locator>* jobs, int count, Stream stream) {
-  EncodeMode mode = ModeFor(jobs[0]);
-  if (count == 2) {
-    const Coding& first = jobs[0].coding;
-    const Coding& second = jobs[1].coding;
-    const bool same_tiles = first.dim == second.dim ||
-                            std::max(first.dim, second.dim) <= kMaxThreads * codec::kChunkValues;
-    if (first.format != second.format || !same_tiles) {
-      const int error = LaunchEncode(jobs, 1, stream);
-      return error != 0 ? error : LaunchEncode(jobs + 1, 1, stream);
-    }
-    if (mode != ModeFor(jobs[1])) mode = EncodeMode::kGeneral;
+  if (choice.mode == kPlain) {
+    return cuda::Launch<EncodeKernel<Spec, Locator, kPlain>>(choice.shape, queue, arguments);
   }
-  return VisitFormat(jobs[0].coding.format, [&]<class Spec>(Spec) {
-    if (mode == EncodeMode::kPlain) {
-      return LaunchEncodeKernel<Spec, Locator, EncodeMode::kPlain>(jobs, count, stream);
+  if constexpr (codec::Row<Spec>::kScaled) {
+    if (choice.mode == kHadamard) {
+      return cuda::Launch<EncodeKernel<Spec, Locator, kHadamard>>(choice.shape, queue, arguments);
     }
-    if constexpr (codec::Row<Spec>::kScaled) {
-      if (mode == EncodeMode::kHadamard) {
-        return LaunchEncodeKernel<Spec, Locator, EncodeMode::kHadamard>(jobs, count, stream);
-      }
-    }
-    return LaunchEncodeKernel<Spec, Locator, EncodeMode::kGeneral>(jobs, count, stream);
-  });
+  }
+  return cuda::Launch<EncodeKernel<Spec, Locator, kGeneral>>(choice.shape, queue, arguments);
 }
 
 }  // namespace kvcache::internal

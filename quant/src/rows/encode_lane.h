@@ -39,6 +39,22 @@ KVCACHE_HD void DropUnusable(Lane<kChunks>& lane, bool usable_scale, const Fault
   if (Row::kSpansRow && !codec::IsFinite(lane.row_max)) lane.row_max = 0;
 }
 
+// Counts the values that saturate: those that the largest E4M3 code, as the value itself or as its
+// block scale, misses by more than rounding.
+template <class Spec, int kChunks>
+KVCACHE_HD void CountClipped(const Lane<kChunks>& lane, float scale, const FaultSink& faults) {
+  using Row = codec::Row<Spec>;
+  constexpr float kE4m3RoundsUpFrom = 464;
+  const float limit = scale * (kE4m3RoundsUpFrom * (Row::kCodeBits == 4 ? codec::kE2m1Max : 1));
+  const float largest =
+      Row::kSpansRow ? lane.row_max : fmaxf(lane.block_max[0], lane.block_max[kChunks - 1]);
+  if (largest <= limit) return;
+  uint32_t count = 0;
+  KVCACHE_UNROLL
+  for (const float value : lane.x) count += fabsf(value) > limit ? 1 : 0;
+  faults.Clipped(count);
+}
+
 template <class Spec, int kChunks>
 KVCACHE_HD void StoreTail(const Lane<kChunks>& lane, const LaneTarget& target) {
   using Row = codec::Row<Spec>;
@@ -113,6 +129,7 @@ KVCACHE_HD void EncodeLane(Lane<kChunks>& lane, const Coding& coding, const Lane
     scale = Codec::RowScale(lane.row_max, rules);
     if (target.column == 0) codec::Store(target.row.planes[PlaneKind::kRowScales], scale);
   }
+  if constexpr (Row::kClips) CountClipped<Spec>(lane, scale, coding.faults);
   codec::Chunk<Row::kCodeBits> chunks[kChunks];
   KVCACHE_UNROLL
   for (int i = 0; i < kChunks; ++i) {

@@ -18,7 +18,7 @@ __device__ __forceinline__ void ShapeChunk(float* x, uint32_t column, int64_t po
     const float squares = SumInRow(in_row ? Shaping::SumOfSquares(x) : 0, seat);
     if (in_row) shaping.Normalize(x, column, squares, coding.dim);
   }
-  if (in_row && shaping.Covers(position)) shaping.Turn(x, column, position);
+  if (in_row && shaping.Covers(position)) shaping.ApplyRope(x, column, position);
 }
 
 // That, and then rotation.

@@ -14,8 +14,8 @@
 
 #include <cstdint>
 
+#include "fault_sink.h"
 #include "kvcache/codec/row.h"
-#include "kvcache/quant/fault_counts.h"
 
 namespace kvcache::internal {
 
@@ -121,35 +121,6 @@ struct Found {
             index >= limit ? Problem::kIndex : Problem::kNone};
   }
   KVCACHE_HD bool is_bad() const { return problem != Problem::kNone; }
-};
-
-// Adds to a fault record, if there is one, from any thread.
-struct FaultSink {
-  FaultCounts* counts = nullptr;
-
-  KVCACHE_HD void BadIndex(int64_t index) const {
-    if (counts == nullptr) return;
-    Add(&counts->bad_indices, 1);
-    counts->last_bad_index = index;
-  }
-  KVCACHE_HD void NonFinite(int64_t values) const {
-    if (counts != nullptr) Add(&counts->non_finite_values, values);
-  }
-  KVCACHE_HD void BadScale() const {
-    if (counts != nullptr) Add(&counts->bad_scales, 1);
-  }
-  KVCACHE_HD void DuplicateSlot() const {
-    if (counts != nullptr) Add(&counts->duplicate_slots, 1);
-  }
-
- private:
-  KVCACHE_HD static void Add(int64_t* counter, int64_t amount) {
-#if defined(__CUDA_ARCH__)
-    atomicAdd(reinterpret_cast<unsigned long long*>(counter), amount);
-#else
-    __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);
-#endif
-  }
 };
 
 }  // namespace kvcache::internal

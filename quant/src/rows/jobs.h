@@ -64,11 +64,4 @@ struct DecodeJob {
   ChannelMap channels;
 };
 
-// The GPU entry points, instantiated once for each locator. They return a cudaError_t. Two jobs
-// share a launch if they can share a kernel.
-template <class Locator>
-int LaunchEncode(const EncodeJob<Locator>* jobs, int count, Stream stream);
-template <class Locator>
-int LaunchDecode(const DecodeJob<Locator>& job, Stream stream);
-
 }  // namespace kvcache::internal

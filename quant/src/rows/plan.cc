@@ -96,7 +96,37 @@ absl::StatusOr<ChannelTable> ChannelTableOf(std::string_view name, const TensorV
   return ChannelTable{static_cast<const char*>(tensor.data), rows == 1 ? 0 : 4 * dim};
 }
 
+template <class Options>
+void AddCodingOperands(const Options& options, Operands& operands) {
+  if (const auto* scale = std::get_if<TensorView>(&options.scale)) operands.Input("scale", *scale);
+  operands.Input("rotation", options.rotation.matrix)
+      .Input("channel_offset", options.channels.offset)
+      .Input("channel_scale", options.channels.scale);
+}
+
 }  // namespace
+
+void AddOperands(const Planes& planes, Access access, Operands& operands) {
+  for (int i = 0; i < kPlaneKinds; ++i) {
+    const std::string_view name = Name(static_cast<PlaneKind>(i));
+    if (const std::optional<TensorView>& plane = planes.items[i]) {
+      access == Access::kWrite ? operands.Output(name, *plane) : operands.Input(name, *plane);
+    }
+  }
+}
+
+void AddOperands(const EncodeOptions& options, Operands& operands) {
+  AddCodingOperands(options, operands);
+  if (options.clip_mask.has_value()) operands.Output("clip_mask", *options.clip_mask);
+  if (options.norm.has_value()) operands.Input("norm_weight", options.norm->weight);
+  if (const std::optional<Rope>& rope = options.rope) {
+    operands.Input("cos", rope->cos).Input("sin", rope->sin).Input("positions", rope->positions);
+  }
+}
+
+void AddOperands(const DecodeOptions& options, Operands& operands) {
+  AddCodingOperands(options, operands);
+}
 
 struct FaultAccess {
   static FaultCounts* CountsOf(const FaultRecord& record) {

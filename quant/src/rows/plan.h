@@ -2,7 +2,9 @@
 
 // Checks the caller's options, and turns them into the parts of a job that no locator changes.
 
+#include "cuda/launch.h"
 #include "kvcache/quant/status_macros.h"
+#include "operands.h"
 #include "rows/check.h"
 #include "rows/jobs.h"
 
@@ -14,6 +16,20 @@ struct RowFormat {
   int64_t dim;
   int block_size = 0;
 };
+
+// For an operation's last kernel, after which comes one of the caller's choosing.
+inline cuda::Queue QueueOf(const Launch& launch) {
+  return {launch.stream, launch.release_early ? cuda::Release::kEarly : cuda::Release::kAtEnd};
+}
+// For any kernel before that. Our own kernels wait by themselves.
+inline cuda::Queue BeforeOwnKernel(const Launch& launch) {
+  return {launch.stream, cuda::Release::kEarly};
+}
+
+// Each adds the tensors of an argument that has been checked.
+void AddOperands(const Planes& planes, Access access, Operands& operands);
+void AddOperands(const EncodeOptions& options, Operands& operands);
+void AddOperands(const DecodeOptions& options, Operands& operands);
 
 absl::StatusOr<FaultSink> FaultSinkOf(const Launch& launch, Device device);
 

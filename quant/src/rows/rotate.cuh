@@ -3,8 +3,8 @@
 // Rotates runs that lie across neighbouring lanes, kCount values in each. Whole warps call these.
 
 #include "cuda/launch.cuh"
-#include "cuda/mma.cuh"
 #include "rows/jobs.h"
+#include "rows/mma.cuh"
 
 namespace kvcache::internal {
 

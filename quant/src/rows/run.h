@@ -4,7 +4,9 @@
 
 #include "cuda/runtime.h"
 #include "errors.h"
+#include "rows/choice.h"
 #include "rows/cpu.h"
+#include "rows/plan.h"
 
 namespace kvcache::internal {
 
@@ -40,19 +42,43 @@ absl::Status RefuseBadPositions(Device device, const EncodeJob<Locator>& job) {
 }
 
 template <class Locator>
-absl::Status RunEncode(Device device, Stream stream, const EncodeJob<Locator>* jobs, int count) {
+int EnqueueEncode(std::span<const EncodeJob<Locator>> jobs, cuda::Queue queue) {
+  const EncodeChoice choice = ChooseEncode(jobs, cuda::ResidentThreads());
+  return VisitFormat(jobs[0].coding.format,
+                     [&]<class Spec>(Spec) { return LaunchEncode<Spec>(jobs, choice, queue); });
+}
+
+// For one job, or for keys and values.
+template <class Locator>
+absl::Status RunEncode(Device device, const Launch& launch,
+                       std::span<const EncodeJob<Locator>> jobs) {
   if (jobs[0].grid.rows == 0) return absl::OkStatus();
-  if (device.is_cuda()) return cuda::Run(device, [&] { return LaunchEncode(jobs, count, stream); });
-  for (int i = 0; i < count; ++i) EncodeOnCpu(jobs[i]);
-  return absl::OkStatus();
+  if (!device.is_cuda()) {
+    EncodeOnCpu(jobs);
+    return absl::OkStatus();
+  }
+  return cuda::Run(device, [&] {
+    if (ShareLaunch(jobs.front().coding, jobs.back().coding)) {
+      return EnqueueEncode(jobs, QueueOf(launch));
+    }
+    const int error = EnqueueEncode(jobs.first(1), BeforeOwnKernel(launch));
+    return error != 0 ? error : EnqueueEncode(jobs.last(1), QueueOf(launch));
+  });
 }
 
 template <class Locator>
-absl::Status RunDecode(Device device, Stream stream, const DecodeJob<Locator>& job) {
+absl::Status RunDecode(Device device, const Launch& launch, const DecodeJob<Locator>& job) {
   if (job.grid.rows == 0) return absl::OkStatus();
-  if (device.is_cuda()) return cuda::Run(device, [&] { return LaunchDecode(job, stream); });
-  DecodeOnCpu(job);
-  return absl::OkStatus();
+  if (!device.is_cuda()) {
+    DecodeOnCpu(job);
+    return absl::OkStatus();
+  }
+  return cuda::Run(device, [&] {
+    const DecodeChoice choice = ChooseDecode(job, cuda::ResidentThreads());
+    return VisitFormat(job.coding.format, [&]<class Spec>(Spec) {
+      return LaunchDecode<Spec>(job, choice, QueueOf(launch));
+    });
+  });
 }
 
 }  // namespace kvcache::internal

@@ -43,7 +43,7 @@ struct Shaping {
   }
 
   // The tables must cover `position`.
-  KVCACHE_HD void Turn(float* chunk, uint32_t column, int64_t position) const {
+  KVCACHE_HD void ApplyRope(float* chunk, uint32_t column, int64_t position) const {
     constexpr int kPairs = codec::kChunkValues / 2;
     if (!has_rope() || column < rope_start) return;
     float c[kPairs];

@@ -23,6 +23,7 @@ struct Counters {
   int64_t offloaded_pages = 0;
   int64_t onloaded_pages = 0;
   int64_t dropped_events = 0;
+  int64_t invalidations = 0;
 };
 
 // A counter if its name ends in "_total", and else a gauge. The strings are never freed.

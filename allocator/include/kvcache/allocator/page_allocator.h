@@ -105,8 +105,14 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   // released. Length says how much that is.
   absl::StatusOr<SequenceId> Pin(const Prompt& prompt);
 
-  // Forgets every entry that nothing uses, in both tiers.
+  // Forgets every entry that nothing uses, in both tiers. Those in use stay and can be hit, so for
+  // new weights call Invalidate.
   void DropCached();
+
+  // For new weights: no row reserved before this call is ever hit or exported after it. It forgets
+  // every entry in both tiers. Sequences, pins and open steps keep their pages and can go on, but
+  // one that has rows by now publishes nothing more, and neither do its forks. It cannot fail.
+  void Invalidate();
 
   absl::StatusOr<std::vector<PrefixEvent>> TakeEvents();
 
@@ -114,6 +120,7 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   int64_t block_tokens() const;
   // One for each whole block.
   absl::StatusOr<std::vector<PrefixKey>> KeysOf(const Prompt& prompt) const;
+  // Those of a sequence's committed blocks, or none if Invalidate has outdated it.
   absl::StatusOr<std::span<const PrefixKey>> PublishedKeys(SequenceId sequence) const;
   std::optional<Tier> Find(const Entry& entry) const;
 

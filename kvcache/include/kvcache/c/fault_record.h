@@ -17,6 +17,7 @@ typedef struct {
   int64_t non_finite_values;
   int64_t bad_scales;
   int64_t duplicate_slots;
+  int64_t clipped_values; /* No fault: kvcache_fault_record_check leaves it out. */
 } kvcache_fault_counts;
 
 kvcache_status kvcache_fault_record_create(int32_t device, kvcache_fault_record** faults);

@@ -14,6 +14,7 @@ typedef struct {
   void* stream; /* A cudaStream_t. */
   kvcache_fault_record* faults;
   int64_t check_duplicates;
+  int64_t release_early;
 } kvcache_launch;
 
 typedef struct {

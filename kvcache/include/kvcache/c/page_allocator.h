@@ -80,6 +80,8 @@ kvcache_status kvcache_lookup(const kvcache_page_allocator* allocator, const kvc
 kvcache_status kvcache_pin(kvcache_page_allocator* allocator, const kvcache_prompt* prompt,
                            uint64_t* sequence);
 kvcache_status kvcache_drop_cached(kvcache_page_allocator* allocator);
+/* For new weights: nothing computed so far is ever hit or saved again. Sequences can go on. */
+kvcache_status kvcache_invalidate(kvcache_page_allocator* allocator);
 kvcache_status kvcache_find(const kvcache_page_allocator* allocator, const kvcache_entry* entry,
                             int32_t* tier);
 /* 0 for a null allocator. */

@@ -30,6 +30,9 @@ struct Row {
   static constexpr bool kHasRowScale = Spec::kTraits.outer_scale == OuterScale::kPerRow;
   static constexpr bool kHasStaticScale = Spec::kTraits.outer_scale == OuterScale::kStatic;
   static constexpr bool kHasBlocks = Spec::kTraits.block_size != 0;
+  // Its range is fixed: by the caller's scale, or by E4M3 block scales with none above them.
+  static constexpr bool kClips =
+      kHasStaticScale || (!kHasRowScale && Spec::kTraits.block_scale_dtype == DType::kE4m3);
   static constexpr bool kRefined = Spec::kTraits.refined;
   static constexpr bool kMicroscaled = Spec::kTraits.microscaled;
   static constexpr bool kSearchable = Spec::kTraits.searchable;

@@ -18,6 +18,10 @@ struct Launch {
   FaultRecord* faults = nullptr;  // On the tensors' device. Without one, faults go unrecorded.
   // Makes a store look for duplicate slots first. On a GPU it needs `faults`.
   bool check_duplicates = false;
+  // From sm_90, lets the stream's next kernel start before this one has written, if that kernel is
+  // launched with programmatic dependent launch. It saves about a microsecond. Ask for it only if
+  // that kernel is one of kvcache's, or calls cudaGridDependencySynchronize before it reads.
+  bool release_early = false;
 };
 
 // The caller's scale for fp8_static and nvfp4_static, in [1e-30, 1e30]: a number, or a float32

@@ -1,0 +1,55 @@
+#pragma once
+
+// The size of each C struct in the release that brought it, which every later one accepts. A new
+// struct gets a line. No line ever changes.
+
+#include "kvcache/c_api.h"
+
+namespace kvcache::c_api {
+
+template <class Struct>
+inline constexpr size_t kFirstSize = 0;
+
+#define KVCACHE_FIRST_SIZE(Struct, bytes) \
+  template <>                             \
+  inline constexpr size_t kFirstSize<Struct> = bytes
+
+KVCACHE_FIRST_SIZE(kvcache_allocator_options, 32);
+KVCACHE_FIRST_SIZE(kvcache_batch, 104);
+KVCACHE_FIRST_SIZE(kvcache_budget, 48);
+KVCACHE_FIRST_SIZE(kvcache_cache_config, 88);
+KVCACHE_FIRST_SIZE(kvcache_cache_group, 64);
+KVCACHE_FIRST_SIZE(kvcache_capacity, 56);
+KVCACHE_FIRST_SIZE(kvcache_compress_batch, 32);
+KVCACHE_FIRST_SIZE(kvcache_compressor, 24);
+KVCACHE_FIRST_SIZE(kvcache_decode_options, 56);
+KVCACHE_FIRST_SIZE(kvcache_encode_options, 120);
+KVCACHE_FIRST_SIZE(kvcache_error_metrics, 48);
+KVCACHE_FIRST_SIZE(kvcache_fault_counts, 48);
+KVCACHE_FIRST_SIZE(kvcache_fetch_progress, 24);
+KVCACHE_FIRST_SIZE(kvcache_launch, 32);
+KVCACHE_FIRST_SIZE(kvcache_layout_spec, 48);
+KVCACHE_FIRST_SIZE(kvcache_match, 32);
+KVCACHE_FIRST_SIZE(kvcache_model_options, 48);
+KVCACHE_FIRST_SIZE(kvcache_paged_rows, 32);
+KVCACHE_FIRST_SIZE(kvcache_planes, 48);
+KVCACHE_FIRST_SIZE(kvcache_pool_spec, 48);
+KVCACHE_FIRST_SIZE(kvcache_prefix_event, 96);
+KVCACHE_FIRST_SIZE(kvcache_prompt, 80);
+KVCACHE_FIRST_SIZE(kvcache_quantized, 32);
+KVCACHE_FIRST_SIZE(kvcache_queue_options, 24);
+KVCACHE_FIRST_SIZE(kvcache_record_header, 88);
+KVCACHE_FIRST_SIZE(kvcache_record_origin, 24);
+KVCACHE_FIRST_SIZE(kvcache_selection, 56);
+KVCACHE_FIRST_SIZE(kvcache_step_plan, 96);
+KVCACHE_FIRST_SIZE(kvcache_store_batch, 72);
+KVCACHE_FIRST_SIZE(kvcache_store_callbacks, 40);
+KVCACHE_FIRST_SIZE(kvcache_store_part, 40);
+KVCACHE_FIRST_SIZE(kvcache_store_tier_options, 48);
+KVCACHE_FIRST_SIZE(kvcache_tensor_view, 160);
+KVCACHE_FIRST_SIZE(kvcache_transfers, 80);
+KVCACHE_FIRST_SIZE(kvcache_window, 32);
+
+#undef KVCACHE_FIRST_SIZE
+
+}  // namespace kvcache::c_api

@@ -1,0 +1,182 @@
+#include "tiers/fetch_task.h"
+
+#include <algorithm>
+
+#include "errors.h"
+
+namespace kvcache::internal {
+namespace {
+
+using enum EntryKind;
+
+// The indices from `first` to before `end` that are not held.
+std::vector<int64_t> Lacking(const std::vector<bool>& held, int64_t first, int64_t end) {
+  std::vector<int64_t> indices;
+  for (int64_t i = first; i < std::min(end, std::ssize(held)); ++i) {
+    if (!held[i]) indices.push_back(i);
+  }
+  return indices;
+}
+
+}  // namespace
+
+Holdings Holdings::Of(const PageAllocator& allocator, const RecordFormat& format,
+                      std::span<const PrefixKey> keys) {
+  const auto held = [&](EntryKind kind) {
+    std::vector<bool> found(format.Has(kind) ? keys.size() : 0);
+    for (size_t i = 0; i < found.size(); ++i)
+      found[i] = allocator.Find({kind, keys[i]}).has_value();
+    return found;
+  };
+  return {std::ssize(keys), held(kBlock), held(kCheckpoint)};
+}
+
+Reach Holdings::reach() const {
+  return ReachOf(count, [&](EntryKind kind, int64_t block) {
+    const std::vector<bool>& held = kind == kBlock ? blocks : checkpoints;
+    return !held.empty() && !held[block];
+  });
+}
+
+FetchTask::FetchTask(std::shared_ptr<StoreLink> link, std::shared_ptr<RecordPool> pool, Plan plan)
+    : link_(std::move(link)),
+      pool_(std::move(pool)),
+      plan_(std::move(plan)),
+      at_hand_(plan_.cached),
+      awaited_(plan_.cached.count - plan_.cached.reach().hit) {}
+
+StoreFetch::Progress FetchTask::Progress() {
+  const bool done = Poll() != State::kPending;
+  const std::scoped_lock lock(mutex_);
+  if (!IsCurrent()) return {.done = true};
+  return {done, at_hand_.reach().hit * plan_.block_tokens, more_};
+}
+
+int64_t FetchTask::Awaited() {
+  const std::scoped_lock lock(mutex_);
+  return awaited_;
+}
+
+std::optional<Arrivals> FetchTask::End() {
+  Drop();
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(arrivals_, std::nullopt);
+}
+
+void FetchTask::Run() {
+  const int64_t hit = plan_.cached.reach().hit;
+  Holdings offered = plan_.cached;
+  for (const int64_t i : Stored(kBlock, Lacking(offered.blocks, hit, offered.count))) {
+    offered.blocks[i] = true;
+  }
+  const std::vector<int64_t> checkpoints =
+      Stored(kCheckpoint, Lacking(offered.checkpoints, hit, offered.reach().unbroken));
+  for (const int64_t i : checkpoints) offered.checkpoints[i] = true;
+
+  // Blocks are of no use without a checkpoint, so its staging is taken first.
+  std::shared_ptr<RecordRows> checkpoint_rows;
+  if (!checkpoints.empty()) {
+    const int64_t bytes = plan_.space->format.RecordBytes(kCheckpoint);
+    const int64_t affordable = std::max<int64_t>(1, pool_->bytes() / 4 / bytes);
+    checkpoint_rows =
+        pool_->Take(bytes, std::min({plan_.checkpoints, std::ssize(checkpoints), affordable}));
+    if (checkpoint_rows == nullptr) return RanOutOfStaging(offered.reach().hit - hit);
+  }
+  GetBlocks(Lacking(plan_.cached.blocks, hit, offered.reach().hit));
+  if (checkpoint_rows != nullptr) GetCheckpoints(checkpoints, checkpoint_rows);
+}
+
+void FetchTask::GetBlocks(std::span<const int64_t> indices) {
+  if (indices.empty()) return;
+  const int64_t bytes = plan_.space->format.RecordBytes(kBlock);
+  const std::shared_ptr<RecordRows> rows = pool_->Take(bytes, std::ssize(indices));
+  const int64_t count = rows != nullptr ? rows->count() : 0;
+  for (int64_t row = 0; row < count; row += RecordsInCall(bytes)) {
+    const int64_t asked = std::min(RecordsInCall(bytes), count - row);
+    if (Get(kBlock, indices.subspan(row, asked), rows, row) < asked) return;
+  }
+  if (count < std::ssize(indices)) RanOutOfStaging(std::ssize(indices) - count);
+}
+
+void FetchTask::GetCheckpoints(std::span<const int64_t> indices,
+                               const std::shared_ptr<RecordRows>& rows) {
+  const auto [unbroken, hit] = at_hand_.reach();
+  int64_t row = 0;
+  for (int64_t i = std::ssize(indices) - 1; i >= 0 && row < rows->count() && indices[i] >= hit;
+       --i) {
+    if (indices[i] < unbroken) row += Get(kCheckpoint, indices.subspan(i, 1), rows, row);
+  }
+}
+
+void FetchTask::RanOutOfStaging(int64_t records) {
+  link_->Note(Trouble::kDropped, records, "a fetch ran out of fetch_bytes");
+  const std::scoped_lock lock(mutex_);
+  more_ = true;
+}
+
+std::vector<StoreItem> FetchTask::Call(StoreOp op, EntryKind kind, std::span<const int64_t> indices,
+                                       const RecordRows* rows, int64_t first_row) {
+  if (indices.empty() || Poll() != State::kPending || !IsCurrent()) return {};
+  std::vector<StoreItem> items(indices.size());
+  for (int64_t i = 0; i < std::ssize(items); ++i) {
+    items[i].key = plan_.space->format.KeyOf({kind, plan_.keys[indices[i]]});
+    if (rows != nullptr) items[i].bytes = (*rows)[first_row + i];
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    awaited_ = std::ssize(items);
+  }
+  CallStore(*link_->store(), op, items);
+  if (Poll() != State::kPending) return {};
+  link_->NoteFailures(items);
+  return items;
+}
+
+std::vector<int64_t> FetchTask::Stored(EntryKind kind, std::span<const int64_t> indices) {
+  const std::vector<StoreItem> items = Call(StoreOp::kExists, kind, indices);
+  std::vector<int64_t> stored;
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (items[i].status == KeyStatus::kOk) stored.push_back(indices[i]);
+  }
+  return stored;
+}
+
+bool FetchTask::Accept(const Entry& entry, const StoreItem& item) {
+  if (item.status != KeyStatus::kOk) return false;
+  // Staging still holds earlier records, so a short value could pass for a whole one.
+  const absl::Status status =
+      item.size == std::ssize(item.bytes)
+          ? plan_.space->format.Check(entry, item.bytes)
+          : Invalid("record: got ", item.size, " bytes, needs ", item.bytes.size());
+  if (!status.ok()) link_->Note(Trouble::kRejected, 1, std::string(status.message()));
+  return status.ok();
+}
+
+int64_t FetchTask::Get(EntryKind kind, std::span<const int64_t> indices,
+                       const std::shared_ptr<RecordRows>& rows, int64_t first_row) {
+  const std::vector<StoreItem> items = Call(StoreOp::kGet, kind, indices, rows.get(), first_row);
+  size_t good = 0;
+  while (good < items.size() && Accept({kind, plan_.keys[indices[good]]}, items[good])) {
+    link_->NoteFetched(items[good++]);
+  }
+  if (good < items.size() &&
+      (items[good].status == KeyStatus::kOk || items[good].status == KeyStatus::kFailed)) {
+    // The blocks after a bad one go unread. They are about to be computed again, so all are put.
+    const int64_t end = kind == kBlock ? std::ssize(plan_.keys) : indices[good] + 1;
+    for (int64_t i = indices[good]; i < end; ++i) {
+      link_->Distrust(plan_.space->format.KeyOf({kind, plan_.keys[i]}));
+    }
+  }
+
+  const std::scoped_lock lock(mutex_);
+  if (!arrivals_.has_value() || good == 0) return 0;
+  Arrived& arrived = kind == kBlock ? arrivals_->blocks : arrivals_->checkpoints;
+  arrived.rows = rows;
+  for (const int64_t index : indices.first(good)) {
+    arrived.indices.push_back(index);
+    (kind == kBlock ? at_hand_.blocks : at_hand_.checkpoints)[index] = true;
+  }
+  return static_cast<int64_t>(good);
+}
+
+}  // namespace kvcache::internal

@@ -1,0 +1,303 @@
+#include "kvcache/store_tier.h"
+
+#include <algorithm>
+#include <random>
+
+#include "errors.h"
+#include "logger.h"
+#include "tiers/fetch_task.h"
+#include "tiers/saver.h"
+
+namespace kvcache {
+namespace {
+
+using enum EntryKind;
+using internal::Arrived;
+using internal::FetchTask;
+using internal::Holdings;
+using internal::InFlight;
+using internal::Invalid;
+using internal::RecordPool;
+using internal::RecordSpace;
+using internal::Task;
+using internal::Trouble;
+using internal::WorkQueue;
+
+absl::StatusOr<int64_t> StagingBytes(const char* name, int64_t bytes, int64_t usual,
+                                     const internal::RecordFormat& format) {
+  const int64_t least = format.RecordBytes(kBlock) + format.RecordBytes(kCheckpoint);
+  if (bytes != 0 && bytes < least) {
+    return Invalid(name, ": got ", bytes, ", needs at least ", least,
+                   " for one record of each kind");
+  }
+  return bytes != 0 ? bytes : std::max(usual, 2 * least);
+}
+
+absl::StatusOr<std::shared_ptr<const RecordSpace>> SpaceOf(const Cache& cache,
+                                                           const RecordOrigin& origin) {
+  KVCACHE_ASSIGN_OR_RETURN(internal::RecordFormat format, internal::FormatOf(cache, origin));
+  return std::make_shared<const RecordSpace>(
+      RecordSpace{std::move(format), internal::WeightsVersion(cache)});
+}
+
+}  // namespace
+
+StoreFetch& StoreFetch::operator=(StoreFetch&& other) noexcept {
+  const StoreFetch replaced(std::exchange(task_, std::move(other.task_)));
+  return *this;
+}
+
+StoreFetch::~StoreFetch() { Cancel(); }
+
+void StoreFetch::Cancel() const {
+  if (task_ != nullptr) task_->End();
+}
+
+StoreFetch::Progress StoreFetch::progress() const {
+  return task_ != nullptr ? task_->Progress() : Progress{.done = true};
+}
+
+StoreFetch::Progress StoreFetch::Wait() const {
+  if (task_ != nullptr) task_->Wait();
+  return progress();
+}
+
+struct StoreTier::State {
+  ~State() {
+    for (const std::shared_ptr<FetchTask>& fetch : fetches) fetch->Drop();
+  }
+
+  // After Invalidate the origin names the old weights. Reading its records would serve stale rows,
+  // and writing to it would give new rows to processes that still have the old weights. So the tier
+  // moves to a name that no other has.
+  absl::Status FollowInvalidation() {
+    if (space->weights.IsCurrent()) return absl::OkStatus();
+    RecordOrigin unshared = origin;
+    std::random_device random;
+    for (int word = 0; word < 4; ++word) absl::StrAppend(&unshared.model, "/", random());
+    KVCACHE_ASSIGN_OR_RETURN(space, SpaceOf(cache, unshared));
+    saver.Restart(space);
+    for (const std::shared_ptr<FetchTask>& fetch : fetches) fetch->Drop();
+    logger.Log(LogLevel::kWarning,
+               "the cache was invalidated, so this store tier no longer shares records; make a new "
+               "one whose origin names the new weights");
+    return absl::OkStatus();
+  }
+
+  // Frees the staging of finished imports, counts fetches that timed out, and logs.
+  absl::Status Tidy() {
+    std::erase_if(fetches, [&](const std::shared_ptr<FetchTask>& fetch) {
+      const Task::State state = fetch->Poll();
+      if (state == Task::State::kTimedOut) {
+        link->Note(Trouble::kTimedOut, fetch->Awaited(), "a fetch passed its time-out");
+      }
+      return state != Task::State::kPending;
+    });
+    for (const std::string& message : link->TakeMessages()) logger.Log(LogLevel::kWarning, message);
+    for (; !imports.empty(); imports.pop_front()) {
+      KVCACHE_ASSIGN_OR_RETURN(const bool done, imports.front().IsDone());
+      if (!done) break;
+    }
+    return absl::OkStatus();
+  }
+
+  // Makes the cached blocks of a prefix the last to be evicted, or its fetched end would push out
+  // its start. Importing an entry that is there does that, and reads no row.
+  absl::Status Refresh(std::span<const PrefixKey> keys, const internal::RecordRows& any,
+                       Stream stream) {
+    std::vector<Entry> cached;
+    for (const PrefixKey& key : keys) {
+      if (cache.allocator().Find({kBlock, key}) == Tier::kDevice) cached.push_back({kBlock, key});
+    }
+    for (std::span<const Entry> rest = cached; !rest.empty();) {
+      const int64_t count = std::min(std::ssize(rest), any.count());
+      KVCACHE_RETURN_IF_ERROR(cache.Import(rest.last(count), any.Payloads(0, count), stream));
+      rest = rest.first(rest.size() - count);
+    }
+    return absl::OkStatus();
+  }
+
+  // Imports `count` rows from `first`, or as many of them as there are pages for.
+  absl::Status ImportRows(EntryKind kind, std::span<const PrefixKey> keys, const Arrived& arrived,
+                          int64_t first, int64_t count, Stream stream) {
+    std::vector<Entry> entries;
+    for (const int64_t index : std::span(arrived.indices).subspan(first, count)) {
+      entries.push_back({kind, keys[index]});
+    }
+    absl::Status status;
+    for (; !entries.empty(); entries.resize(entries.size() * 3 / 4)) {
+      status = cache.Import(entries, arrived.rows->Payloads(first, std::ssize(entries)), stream);
+      if (!absl::IsResourceExhausted(status)) break;
+    }
+    link->Note(Trouble::kDropped, count - std::ssize(entries), "the cache is out of pages");
+    if (entries.empty()) return absl::OkStatus();
+    KVCACHE_RETURN_IF_ERROR(status);
+    KVCACHE_ASSIGN_OR_RETURN(InFlight copy, InFlight::After(cache.device(), stream, arrived.rows));
+    imports.push_back(std::move(copy));
+    return absl::OkStatus();
+  }
+
+  Holdings Cached(std::span<const PrefixKey> keys) const {
+    return Holdings::Of(cache.allocator(), space->format, keys);
+  }
+
+  Cache& cache;
+  RecordOrigin origin;
+  std::shared_ptr<const RecordSpace> space;
+  std::shared_ptr<internal::StoreLink> link;
+  internal::Logger logger;
+  int64_t checkpoints_in_fetch;
+  std::shared_ptr<RecordPool> fetch_pool;
+  // The threads end before the pools that they use, so pinned memory is freed by the caller's.
+  std::shared_ptr<WorkQueue> fetch_work;
+  internal::Saver saver;
+  std::vector<std::shared_ptr<FetchTask>> fetches{};
+  std::deque<InFlight> imports{};
+};
+
+StoreTier::StoreTier(std::unique_ptr<State> state) : state_(std::move(state)) {}
+StoreTier::StoreTier(StoreTier&&) noexcept = default;
+StoreTier& StoreTier::operator=(StoreTier&&) noexcept = default;
+StoreTier::~StoreTier() = default;
+
+absl::StatusOr<StoreTier> StoreTier::Create(Cache& cache, std::shared_ptr<RecordStore> store,
+                                            const RecordOrigin& origin,
+                                            const StoreTierOptions& options) try {
+  if (store == nullptr) return Invalid("store: got a null pointer");
+  KVCACHE_ASSIGN_OR_RETURN(const auto space, SpaceOf(cache, origin));
+  KVCACHE_ASSIGN_OR_RETURN(
+      const int64_t fetch_bytes,
+      StagingBytes("fetch_bytes", options.fetch_bytes, 256 << 20, space->format));
+  KVCACHE_ASSIGN_OR_RETURN(const int64_t save_bytes,
+                           StagingBytes("save_bytes", options.save_bytes, 64 << 20, space->format));
+  KVCACHE_ASSIGN_OR_RETURN(auto fetch_work, WorkQueue::Create(options.queue));
+  // The saver bounds its own tasks.
+  KVCACHE_ASSIGN_OR_RETURN(
+      auto save_work, WorkQueue::Create({options.queue.threads, INT32_MAX, options.queue.timeout}));
+  KVCACHE_ASSIGN_OR_RETURN(auto fetch_pool, RecordPool::Create(fetch_bytes, cache.device()));
+  KVCACHE_ASSIGN_OR_RETURN(auto save_pool, RecordPool::Create(save_bytes, cache.device()));
+
+  const auto link = std::make_shared<internal::StoreLink>(std::move(store));
+  // A rank may have to stop at an earlier checkpoint, where another rank's hit ends.
+  const int64_t checkpoints = origin.ranks > 1 ? 4 : 1;
+  return StoreTier(std::unique_ptr<State>(
+      new State{cache, origin, space, link, internal::Logger(options.log), checkpoints,
+                std::move(fetch_pool), std::move(fetch_work),
+                internal::Saver(cache, link, space, std::move(save_pool), std::move(save_work),
+                                options.queue.max_waiting)}));
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
+}
+
+absl::Status StoreTier::Save(SequenceId sequence) try {
+  KVCACHE_RETURN_IF_ERROR(state_->FollowInvalidation());
+  return state_->saver.Save(sequence);
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
+}
+
+absl::StatusOr<int64_t> StoreTier::Poll(Stream stream) try {
+  KVCACHE_RETURN_IF_ERROR(state_->FollowInvalidation());
+  KVCACHE_RETURN_IF_ERROR(state_->saver.Poll(stream));
+  KVCACHE_RETURN_IF_ERROR(state_->Tidy());
+  return state_->saver.unsaved();
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
+}
+
+absl::Status StoreTier::Flush(Stream stream) {
+  while (true) {
+    KVCACHE_ASSIGN_OR_RETURN(const int64_t unsaved, Poll(stream));
+    if (unsaved == 0) return absl::OkStatus();
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+}
+
+absl::StatusOr<StoreFetch> StoreTier::Fetch(const Prompt& prompt) try {
+  State& state = *state_;
+  const int64_t block_tokens = state.cache.allocator().block_tokens();
+  KVCACHE_ASSIGN_OR_RETURN(std::vector<PrefixKey> keys, state.cache.allocator().KeysOf(prompt));
+  keys.resize(internal::MostHitTokens(prompt) / block_tokens);
+  KVCACHE_RETURN_IF_ERROR(state.FollowInvalidation());
+  KVCACHE_RETURN_IF_ERROR(state.Tidy());
+
+  Holdings cached = state.Cached(keys);
+  const bool complete = cached.reach().hit == cached.count;
+  const auto task =
+      std::make_shared<FetchTask>(state.link, state.fetch_pool,
+                                  FetchTask::Plan{state.space, std::move(keys), std::move(cached),
+                                                  block_tokens, state.checkpoints_in_fetch});
+  if (complete) {
+    task->Drop();
+    return StoreFetch(task);
+  }
+  state.fetch_work->Submit(task);
+  if (task->Poll() == Task::State::kDropped) {
+    state.link->Note(Trouble::kDropped, task->Awaited(), "more than max_waiting fetches");
+  }
+  state.fetches.push_back(task);
+  return StoreFetch(task);
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
+}
+
+absl::StatusOr<int64_t> StoreTier::Import(StoreFetch& fetch, std::optional<int64_t> max_tokens,
+                                          Stream stream) try {
+  State& state = *state_;
+  if (max_tokens.value_or(0) < 0) {
+    return Invalid("max_tokens: got ", max_tokens.value_or(0), ", needs 0 or more");
+  }
+  if (fetch.task_ == nullptr || fetch.task_->link() != state.link.get()) {
+    return Invalid("fetch: needs one of this tier");
+  }
+  KVCACHE_RETURN_IF_ERROR(state.FollowInvalidation());
+  if (fetch.task_->Poll() == Task::State::kPending) {
+    state.link->Note(Trouble::kTimedOut, fetch.task_->Awaited(), "an import came first");
+  }
+  std::optional<internal::Arrivals> arrivals = fetch.task_->End();
+  if (!arrivals.has_value()) return Invalid("fetch: got one that has been imported or cancelled");
+  if (!fetch.task_->IsCurrent()) arrivals.emplace();
+  const int64_t block_tokens = state.cache.allocator().block_tokens();
+  std::span<const PrefixKey> keys = fetch.task_->keys();
+  keys = keys.first(std::min(std::ssize(keys), max_tokens.value_or(INT64_MAX) / block_tokens));
+
+  // The cache may have changed since the fetch began, and blocks past a gap are of no use.
+  Holdings held = state.Cached(keys);
+  const int64_t before = held.reach().hit;
+  const Arrived& blocks = arrivals->blocks;
+  for (const int64_t index : blocks.indices) {
+    if (index < held.count) held.blocks[index] = true;
+  }
+  const int64_t unbroken = held.reach().unbroken;
+  if (const int64_t count =
+          std::ranges::lower_bound(blocks.indices, unbroken) - blocks.indices.begin()) {
+    KVCACHE_RETURN_IF_ERROR(state.Refresh(keys.first(unbroken), *blocks.rows, stream));
+    KVCACHE_RETURN_IF_ERROR(state.ImportRows(kBlock, keys, blocks, 0, count, stream));
+  }
+
+  const Arrived& checkpoints = arrivals->checkpoints;
+  const int64_t reach = state.Cached(keys).reach().unbroken;
+  const auto last = std::ranges::find_if(checkpoints.indices, [&](int64_t i) { return i < reach; });
+  if (last != checkpoints.indices.end()) {
+    KVCACHE_RETURN_IF_ERROR(state.ImportRows(kCheckpoint, keys, checkpoints,
+                                             last - checkpoints.indices.begin(), 1, stream));
+  }
+
+  const int64_t after = state.Cached(keys).reach().hit;
+  state.link->NoteHit(std::max<int64_t>(after - before, 0) * block_tokens);
+  KVCACHE_RETURN_IF_ERROR(state.Tidy());
+  return after * block_tokens;
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
+}
+
+std::vector<Metric> StoreTier::Metrics() const {
+  std::vector<Metric> metrics = state_->link->Metrics();
+  metrics.push_back(
+      {"store_unsaved_records", "Records on their way to the store.", state_->saver.unsaved()});
+  metrics.push_back({"store_staging_bytes", "Pinned staging in use.",
+                     state_->fetch_pool->lent_bytes() + state_->saver.pool().lent_bytes()});
+  return metrics;
+}
+
+}  // namespace kvcache

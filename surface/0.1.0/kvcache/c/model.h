@@ -1,0 +1,58 @@
+#ifndef KVCACHE_C_MODEL_H_
+#define KVCACHE_C_MODEL_H_
+
+/* From a model's architecture to its cache groups, and from a budget to their sizes. */
+
+#include "kvcache/c/cache.h"
+
+/* NOLINTBEGIN(modernize-*, performance-enum-size) */
+KVCACHE_C_BEGIN
+
+typedef struct kvcache_model kvcache_model;
+
+typedef struct {
+  size_t size;
+  const char* format;
+  const char* value_format;
+  const char* window_format;
+  const char* indexer_format;
+  int32_t state_dtype;     /* 0 for KVCACHE_FP32. */
+  int32_t tensor_parallel; /* 0 for 1. */
+} kvcache_model_options;
+
+typedef struct {
+  size_t size;
+  int64_t memory;
+  int64_t host_memory;
+  int64_t sequences; /* 0 for the default, as are the next two. */
+  int64_t batch_tokens;
+  int64_t checkpoint_tokens;
+} kvcache_budget;
+
+/* `groups` is for a kvcache_cache_config. It is valid until the model's next fit or its end. */
+typedef struct {
+  size_t size;
+  const kvcache_cache_group* const* groups;
+  size_t group_count;
+  int64_t tokens;
+  int64_t host_tokens;
+  double bytes_per_token;
+  int64_t fixed_bytes;
+} kvcache_capacity;
+
+kvcache_status kvcache_model_preset(const char* name, const kvcache_model_options* options,
+                                    kvcache_model** model);
+/* `json` is the bytes of a config.json. A `json_size` of 0 is for a terminated string. */
+kvcache_status kvcache_model_from_config(const char* json, size_t json_size,
+                                         const kvcache_model_options* options,
+                                         kvcache_model** model);
+void kvcache_model_destroy(kvcache_model* model);
+kvcache_status kvcache_model_site_of(const kvcache_model* model, int32_t layer, const char* name,
+                                     int32_t* group, int32_t* layer_in_group);
+kvcache_status kvcache_model_fit(kvcache_model* model, const kvcache_budget* budget,
+                                 kvcache_capacity* capacity);
+
+KVCACHE_C_END
+/* NOLINTEND(modernize-*, performance-enum-size) */
+
+#endif /* KVCACHE_C_MODEL_H_ */

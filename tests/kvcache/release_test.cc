@@ -1,0 +1,134 @@
+// A kernel that is right after an ordinary kernel must be right after ours, even one that launches
+// early and never waits.
+
+#include <bit>
+
+#include "support/kernels.h"
+#include "support/streams.h"
+#include "support/support.h"
+
+namespace kvcache::test {
+namespace {
+
+constexpr int kRaceRounds = 100;
+
+// Counts what a reader that never waits finds unwritten.
+class EarlyReader {
+ public:
+  explicit EarlyReader(Device device) : stale_(Must(Tensor::Zeros(DType::kInt32, {1}, device))) {}
+
+  // The host gets ahead first, so that both kernels are queued when the writer starts.
+  void Race(const std::function<void()>& write, const TensorView& target, int64_t row_bytes,
+            uint32_t expected) const {
+    side.Stall(4);
+    write();
+    const int64_t rows = target.elements() * SizeOf(target.dtype) / row_bytes;
+    CountStale(target.data, static_cast<int>(rows), row_bytes / 4, expected, stale_.data<int>(),
+               side.stream);
+  }
+
+  int Stale() const {
+    Must(Synchronize(stale_.view().device, side.stream));
+    return Download<int>(stale_)[0];
+  }
+
+  SideStream side;
+
+ private:
+  Tensor stale_;
+};
+
+// Rows of ones, and each operation as one that fills `out` with a word that is not 0xFFFFFFFF.
+int StaleAfter(const std::string& operation, Device device, Launch launch) {
+  constexpr int64_t kRows = 4096;
+  const PageLayout layout = Must(PageLayout::Create({Format::kFp32, 128}));
+  const Tensor ones = UploadFloats(Floats(kRows * 128, 1), DType::kFp32, {kRows, 128}, device);
+  const Tensor out = Poisoned(DType::kFp32, {kRows, 128}, device);
+  const Tensor poison = Poisoned(DType::kFp32, {kRows, 128}, device);
+  const Tensor other = Poisoned(DType::kUint8, {kRows / 64, 64L * 256}, device);
+  const auto as_pages = [&](const Tensor& rows) {
+    return TensorView(rows.view().data, DType::kUint8, {kRows / 64, layout.page_bytes()}, device);
+  };
+  Random random(1);
+  const Tensor slots = UploadIndices(Permutation(kRows, random), device);
+  const Tensor ids = UploadIndices(Permutation(kRows / 64, random), device);
+  const QuantizedTensor packed = PoisonedPlanes({Format::kNvfp4Static}, {kRows, 128}, device);
+  Must(Quantize(ones, packed, {}, {1.0 / 6}));
+  Quantized few = packed;
+  for (auto& plane : few.planes.items) {
+    if (plane.has_value()) plane = plane->Slice(0, 0, 128);
+  }
+  FaultRecord faults = Must(FaultRecord::Create(device));
+  Must(Synchronize(device));
+
+  const EarlyReader reader(device);
+  launch.stream = reader.side.stream;
+  launch.faults = &faults;
+  launch.check_duplicates = operation == "checked store";
+  const PageLayout halves = Must(PageLayout::Create({Format::kBf16, 128}));
+  const auto run = [&] {
+    if (operation.ends_with("store")) return Store(layout, as_pages(out), slots, ones, launch);
+    if (operation == "store_kv")
+      return StoreKv({halves, other, ones}, {layout, as_pages(out), ones}, slots, launch);
+    if (operation == "gather") return Gather(layout, as_pages(ones), slots, {{out}}, launch);
+    if (operation == "dequantize") return Dequantize(layout, as_pages(ones), slots, out, launch);
+    if (operation == "copy")
+      return CopyPages(layout, as_pages(out), ids, as_pages(ones), ids, launch);
+    if (operation == "compress") return Compress(ones, ones, {1}, out, launch);
+    if (operation == "matmul") return Matmul(packed, few, out, launch, 0x1p-7 / 36);
+    return Quantize(ones, {Format::kFp32, {{out}}}, launch);
+  };
+  Must(run());
+  Must(Synchronize(device, launch.stream));
+  const uint32_t expected = Download<uint32_t>(out)[0];
+  REQUIRE(std::abs(std::bit_cast<float>(expected) - 1) < 1e-6);
+  for (int round = 0; round < kRaceRounds; ++round) {
+    Must(Copy(out, poison, launch.stream));
+    reader.Race([&] { Must(run()); }, out, 512, expected);
+  }
+  return reader.Stale();
+}
+
+TEST_CASE("A reader that never waits sees all that an operation wrote", "[release][gpu]") {
+  const std::string operation = GENERATE("store", "checked store", "store_kv", "gather",
+                                         "dequantize", "copy", "compress", "matmul", "quantize");
+  CAPTURE(operation);
+  const Device device = Gpu();
+  CHECK(StaleAfter(operation, device, {}) == 0);
+}
+
+TEST_CASE("A reader that never waits sees a step's tensors and its cleared pages",
+          "[release][gpu]") {
+  const Device device = Gpu();
+  Cache cache = Must(Cache::Create(
+      {.groups = {{.keys = {Format::kFp32, 128}, .num_pages = 64}}, .device = device}));
+  const Tensor poison = Poisoned(DType::kUint8, {cache.memory().elements()}, device);
+  const EarlyReader reader(device);
+  for (int round = 0; round < kRaceRounds; ++round) {
+    const SequenceId sequence = Must(cache.AddSequence());
+    StepId step{};
+    Must(Copy(cache.memory(), poison, reader.side.stream));
+    const int64_t tokens = 4096 - round % 2;
+    const auto reserve = [&] {
+      step = Must(cache.Reserve({{sequence, tokens}}, reader.side.stream)).step;
+    };
+    if (round % 3 == 0) {
+      reader.Race(reserve, Must(cache.PaddedBatch(1, 1)).lengths, 4, tokens);
+    } else {
+      reader.Race(reserve, cache.memory(), 512, 0);
+    }
+    Must(cache.Commit(step));
+    Must(cache.Release(sequence));
+  }
+  CHECK(reader.Stale() == 0);
+}
+
+// This shows that the tests above can fail. It needs sm_90 code, and kernels that no tool
+// serialises.
+TEST_CASE("With release_early that reader runs ahead", "[.][race]") {
+  const Device device = Gpu();
+  CHECK(StaleAfter("store", device, {.release_early = true}) > 0);
+}
+
+}  // namespace
+}  // namespace kvcache::test
