@@ -35,10 +35,10 @@ class Quantized:
         if _arrays.expect("format", self.format, (str,), "a str") not in FORMAT_ROWS:
             raise ValueError(f"format: got {self.format!r}, needs one of {', '.join(FORMAT_ROWS)}")
         bits, tail = FORMAT_ROWS[self.format]
-        codes = _arrays.planes_of("planes", self.planes).get("codes")
-        if not shape_of("codes", codes):
+        shape = shape_of("codes", _arrays.planes_of("planes", self.planes).get("codes"))
+        if not shape:
             raise ValueError("codes: got a scalar, needs at least one axis")
-        *leading, width = shape_of("codes", codes)
+        *leading, width = shape
         return (*leading, (2 * width if bits == 4 else width) + tail)
 
     def dequantize(

@@ -67,13 +67,8 @@ class Model:
     @classmethod
     def preset(cls, name: str, **options: Unpack[ModelOptions]) -> Model:
         """One of llama-3-8b, deepseek-v3.2, deepseek-v4-flash and deepseek-v4-pro."""
-        return cls(
-            _make(
-                True,
-                _checks.encoded("name", _arrays.expect("name", name, (str,), "a str")),
-                options,
-            )
-        )
+        _arrays.expect("name", name, (str,), "a str")
+        return cls(_make(True, _checks.encoded("name", name), options))
 
     @classmethod
     def from_config(cls, config: Any, **options: Unpack[ModelOptions]) -> Model:

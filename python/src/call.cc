@@ -3,10 +3,6 @@
 namespace kvcache::python {
 namespace {
 
-std::string_view TextOf(std::string_view name, nb::handle value) {
-  return Cast<std::string_view>(name, value);
-}
-
 // NumPy's scalars are numbers too.
 bool IsArray(nb::handle value) { return nb::hasattr(value, "__dlpack__"); }
 
@@ -24,7 +20,7 @@ PlaneKind PlaneKindOf(std::string_view name) {
 Planes Call::PlanesOf(const nb::dict& planes, bool writes) {
   Planes result;
   for (const auto& [key, array] : planes) {
-    const PlaneKind kind = PlaneKindOf(TextOf("plane", key));
+    const PlaneKind kind = PlaneKindOf(Cast<std::string_view>("plane", key));
     result[kind] = writes ? Out(Name(kind), array) : In(Name(kind), array);
   }
   return result;
@@ -65,9 +61,9 @@ Rotation Call::RotationOf(nb::handle rotation) {
 bool Call::SetEncodeOption(std::string_view name, nb::handle value, EncodeOptions& options) {
   const bool given = !value.is_none();
   if (name == "ties") {
-    if (given) options.ties = Check(ParseTies(TextOf(name, value)));
+    if (given) options.ties = Check(ParseTies(Cast<std::string_view>(name, value)));
   } else if (name == "search") {
-    if (given) options.search = Check(ParseScaleSearch(TextOf(name, value)));
+    if (given) options.search = Check(ParseScaleSearch(Cast<std::string_view>(name, value)));
   } else if (name == "clip_mask") {
     if (given) options.clip_mask = Out(name, value);
   } else if (name == "norm_weight") {
@@ -92,7 +88,7 @@ EncodeOptions Call::OptionsOf(const nb::dict& options, Takes takes) {
   norm_epsilon_ = RmsNorm{}.epsilon;
   positions_.reset();
   for (const auto& [key, value] : options) {
-    const std::string_view name = TextOf("option", key);
+    const std::string_view name = Cast<std::string_view>("option", key);
     if (name == "faults") {
       if (!value.is_none()) {
         launch_.faults = &Native<FaultRecord>("faults", value, "a kvcache.FaultRecord");

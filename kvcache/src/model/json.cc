@@ -236,13 +236,12 @@ std::string Show(const Json& value) {
 }
 
 Json AsInteger(const Json& value) {
-  const Json parsed = NumberOf(TextOf(value));
-  const Json& number = value.IsString() ? parsed : value;
-  if (number.IsInt64()) return Json(number.GetInt64());
-  if (number.IsUint64()) return Json(number.GetUint64());
-  if (!number.IsDouble()) return {};
+  if (value.IsString()) return AsInteger(NumberOf(TextOf(value)));
+  if (value.IsInt64()) return Json(value.GetInt64());
+  if (value.IsUint64()) return Json(value.GetUint64());
+  if (!value.IsDouble()) return {};
   // From 2^53 up, the writer may have rounded it.
-  const double real = number.GetDouble();
+  const double real = value.GetDouble();
   return real == std::floor(real) && std::abs(real) < 0x1p53 ? Json(static_cast<int64_t>(real))
                                                              : Json();
 }
