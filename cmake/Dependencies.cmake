@@ -25,7 +25,7 @@ function(kvcache_require_header name header repository revision folder)
   find_path(${found} ${header} ${ARGN})
   if(NOT ${found})
     message(STATUS "kvcache: fetching ${name} ${revision}")
-    FetchContent_Declare(${name} GIT_REPOSITORY https://github.com/${repository}.git
+    FetchContent_Declare(${name} GIT_REPOSITORY https://${repository}.git
                          GIT_TAG ${revision} GIT_SUBMODULES "" SOURCE_SUBDIR not-built)
     FetchContent_MakeAvailable(${name})
     set(${found} ${${name}_SOURCE_DIR}/${folder})
@@ -54,9 +54,11 @@ if(spdlog_definitions MATCHES SPDLOG_FMT_EXTERNAL)
   target_compile_definitions(kvcache_spdlog INTERFACE SPDLOG_FMT_EXTERNAL FMT_HEADER_ONLY)
 endif()
 
-kvcache_require_header(rapidjson rapidjson/document.h Tencent/rapidjson
+kvcache_require_header(rapidjson rapidjson/document.h github.com/Tencent/rapidjson
                        24b5e7a8b27f42fa16b96fc70aade9106cf7102f include)
-kvcache_require_header(xxhash xxhash.h Cyan4973/xxHash v0.8.2 .)
+kvcache_require_header(eigen Eigen/Core gitlab.com/libeigen/eigen 3.4.0 . PATH_SUFFIXES eigen3)
+target_compile_definitions(kvcache_eigen INTERFACE EIGEN_MPL2_ONLY)
+kvcache_require_header(xxhash xxhash.h github.com/Cyan4973/xxHash v0.8.2 .)
 
 # Only SHA-256 is taken from OpenSSL. From the static library it is hidden, and so never meets the
 # host's own OpenSSL.

@@ -29,6 +29,20 @@ if(KVCACHE_HAS_CUDA)  # For NVTX, which is only headers.
   target_include_directories(kvcache_paged SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 
+kvcache_add_module(kvcache_attention
+  SOURCES
+    src/attention/attention.cc
+    src/attention/cpu.cc
+    src/attention/gpu.cc
+    src/attention/workers.cc
+  CUDA_SOURCES
+    src/attention/finish.cu
+    src/attention/general.cu
+    src/attention/merge.cu
+    src/attention/prepare.cu)
+kvcache_add_attention_kernels(kvcache_attention)
+target_link_libraries(kvcache_attention PRIVATE kvcache_paged kvcache_rows kvcache_eigen)
+
 # What the readers of people's files share. The library and the command each link their own copy.
 kvcache_add_module(kvcache_json SOURCES src/model/file_kind.cc src/model/json.cc)
 target_include_directories(kvcache_json PUBLIC src)
@@ -56,7 +70,7 @@ kvcache_configure(kvcache)
 target_link_libraries(kvcache
   PUBLIC absl::status absl::statusor
   PRIVATE kvcache_errors kvcache_base kvcache_quant kvcache_allocator kvcache_json kvcache_paged
-          kvcache_c_api)
+          kvcache_attention kvcache_c_api)
 target_compile_features(kvcache INTERFACE cxx_std_20)
 foreach(module base quant allocator kvcache)
   target_include_directories(kvcache INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${module}/include>)

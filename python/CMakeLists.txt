@@ -7,7 +7,8 @@ find_package(nanobind CONFIG REQUIRED)
 # Distributions package a dlpack.h with no exchange API. DLPack's makers ship theirs in apache-tvm-ffi.
 execute_process(COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(*u.find_spec('tvm_ffi').submodule_search_locations)"
                 OUTPUT_VARIABLE tvm_ffi OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-kvcache_require_header(dlpack dlpack/dlpack.h dmlc/dlpack v1.3 include PATHS ${tvm_ffi}/include NO_DEFAULT_PATH)
+kvcache_require_header(dlpack dlpack/dlpack.h github.com/dmlc/dlpack v1.3 include
+                       PATHS ${tvm_ffi}/include NO_DEFAULT_PATH)
 
 nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kvcache
   src/allocator_arguments.cc

@@ -30,6 +30,7 @@ kvcache_add_tests(allocator_tests
 target_link_libraries(allocator_tests PRIVATE kvcache_allocator kvcache_errors)
 
 add_library(test_support STATIC
+  support/attention_model.cc
   support/compressor_model.cc
   support/model_pages.cc
   support/reference.cc
@@ -52,6 +53,7 @@ kvcache_configure_test(tier_cases)
 target_link_libraries(tier_cases PUBLIC test_support)
 
 kvcache_add_tests(kvcache_tests
+  attention/property_test.cc
   kvcache/byte_size_test.cc
   kvcache/c_allocator_test.cc
   kvcache/c_api_test.cc

@@ -21,6 +21,7 @@ add_executable(kvcache_command
   commands/replay.cc
   commands/stored_cache.cc
   main.cc
+  reference_attention.cc
   report.cc
   workload.cc)
 kvcache_configure(kvcache_command)
@@ -34,6 +35,7 @@ set_source_files_properties(commands/demo.cc PROPERTIES
 
 if(KVCACHE_HAS_CUDA)
   target_sources(kvcache_command PRIVATE
+    bench/attention_cases.cc
     bench/cache_cases.cc
     bench/compress_cases.cc
     bench/harness.cc

@@ -42,7 +42,7 @@ class Operands {
     const TensorView* tensor;
     Role role;
   };
-  static constexpr size_t kMostOperands = 32;
+  static constexpr size_t kMostOperands = 64;
 
   Operands& Add(const Operand& operand) {
     operands_.at(count_++) = operand;

@@ -2,7 +2,9 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "kvcache/kvcache.h"
@@ -21,6 +23,10 @@ class Harness {
 
   // Whether the launches that follow release the next kernel early.
   void set_chained(bool chained) { chained_ = chained; }
+
+  // For a case whose output is close to the right one, and not equal: its relative error.
+  void set_error(double error) { error_ = error; }
+  std::optional<double> TakeError() { return std::exchange(error_, std::nullopt); }
 
   // Captures enqueue(0) to enqueue(launches - 1) in one graph, times its replays with events, and
   // returns the median over `launches`.
@@ -48,6 +54,7 @@ class Harness {
   double copy_bytes_per_second_ = 0;
   uint64_t next_seed_ = 1;
   bool chained_ = false;
+  std::optional<double> error_;
 };
 
 enum class Unit : uint8_t { kCopy, kMicroseconds, kCublas, kMemcpy, kTenth, kBytes };
@@ -73,6 +80,7 @@ inline void ChainLast(std::vector<Case>& cases) {
 }
 
 void AddAllocatorCases(std::vector<Case>& cases);
+void AddAttentionCases(std::vector<Case>& cases);
 void AddCacheCases(std::vector<Case>& cases);
 void AddRowCases(std::vector<Case>& cases);
 void AddCompressCases(std::vector<Case>& cases);

@@ -16,6 +16,7 @@ absl::StatusOr<std::vector<Case>> CasesFor(const std::string& filter,
 #if KVCACHE_HAS_CUDA
   if (device.is_cuda()) {
     AddRowCases(cases);
+    AddAttentionCases(cases);
     AddMatmulCases(cases);
     AddCompressCases(cases);
     AddCacheCases(cases);
@@ -61,12 +62,18 @@ absl::StatusOr<Report> Bench(const std::string& filter, Device device) {
     }
     table.push_back({one.name, absl::StrFormat("%.3f", *value), UnitName(one.unit)});
     results.push_back({{"name", one.name}, {"value", *value}, {"unit", UnitName(one.unit)}});
-    if (one.target == 0) continue;
-    const bool at_most = one.unit == Unit::kMicroseconds || one.unit >= Unit::kTenth;
-    const bool met = at_most ? *value <= one.target : *value >= one.target;
-    table.back().push_back(absl::StrFormat("%s %.2f", at_most ? "<=" : ">=", one.target));
-    table.back().emplace_back(met ? "met" : "missed");
-    results.back().update({{"target", one.target}, {"met", met}});
+    if (one.target != 0) {
+      const bool at_most = one.unit == Unit::kMicroseconds || one.unit >= Unit::kTenth;
+      const bool met = at_most ? *value <= one.target : *value >= one.target;
+      table.back().push_back(absl::StrFormat("%s %.2f", at_most ? "<=" : ">=", one.target));
+      table.back().emplace_back(met ? "met" : "missed");
+      results.back().update({{"target", one.target}, {"met", met}});
+    }
+    if (const std::optional<double> error = harness.TakeError()) {
+      table.back().resize(5);
+      table.back().push_back(absl::StrFormat("error %.2f%%", 100 * *error));
+      results.back()["error"] = *error;
+    }
   }
   if (!device.is_cuda()) {
     return Report{"With no GPU, only the allocator is timed.\n" + Table(table),

@@ -20,6 +20,12 @@ struct Queue {
   Release release = Release::kAtEnd;
 };
 
+// What a kernel's shape may depend on.
+struct Card {
+  uint32_t multiprocessors = 1;
+  uint32_t shared_bytes = 48 << 10;  // The most that one block may ask for.
+};
+
 struct Blocks {
   uint32_t x = 1;
   uint32_t y = 1;

@@ -97,6 +97,17 @@ uint32_t ResidentThreads() {
   return multiprocessors * threads;
 }
 
+Card CurrentCard() {
+  int device = 0;
+  int multiprocessors = 1;
+  int shared_bytes = 48 << 10;
+  if (cudaGetDevice(&device) == cudaSuccess) {
+    cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
+    cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  }
+  return {static_cast<uint32_t>(multiprocessors), static_cast<uint32_t>(shared_bytes)};
+}
+
 absl::StatusOr<void*> Allocate(size_t bytes, bool pinned) {
   void* memory = nullptr;
   KVCACHE_RETURN_IF_ERROR(ToStatus(BesideCapture(

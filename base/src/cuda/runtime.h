@@ -34,6 +34,7 @@ absl::Status Leave(const Entered& entered);
 // These act on the current device.
 // How many threads it holds at once. That steers speed alone, so errors are left to the launch.
 uint32_t ResidentThreads();
+Card CurrentCard();
 absl::StatusOr<void*> Allocate(size_t bytes, bool pinned);
 absl::Status Free(void* memory, bool pinned);
 absl::Status Copy(void* to, const void* from, size_t bytes, Stream stream);

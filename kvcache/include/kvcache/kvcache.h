@@ -2,6 +2,7 @@
 
 // The whole C++ API.
 
+#include "kvcache/attention.h"
 #include "kvcache/byte_size.h"
 #include "kvcache/cache.h"
 #include "kvcache/compress.h"

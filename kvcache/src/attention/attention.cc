@@ -1,0 +1,285 @@
+// Checks the arguments of attention, and hands a job to a back end.
+
+#include "kvcache/attention.h"
+
+#include <cmath>
+
+#include "attention/choice.h"
+#include "attention/cpu.h"
+#include "attention/gpu.h"
+#include "attention/merge.h"
+#include "cuda/runtime.h"
+#include "errors.h"
+#include "paged/select.h"
+#include "rows/plan.h"
+
+namespace kvcache {
+namespace internal::attention {
+namespace {
+
+static_assert(kMostSources == kMaxAttentionSources && kMostMergedParts == kMaxAttentionParts);
+
+// The token and head axes of a tensor that CheckQueryAxes has accepted.
+RowShape QueryShapeOf(const TensorView& tensor, Device device) {
+  return {tensor.sizes().first(1), tensor.sizes().subspan(1, 1), device};
+}
+
+absl::Status CheckQueryAxes(std::string_view name, const TensorView& tensor) {
+  KVCACHE_RETURN_IF_ERROR(CheckShape(name, tensor));
+  if (tensor.rank == 3 && tensor.shape[1] >= 1 && tensor.shape[1] <= kMaxQueryHeads) {
+    return GridOf(QueryShapeOf(tensor, tensor.device)).status();
+  }
+  return Invalid(name, ": got ", tensor, ", needs shape [tokens, query_heads, dim], with 1 to ",
+                 kMaxQueryHeads, " heads");
+}
+
+absl::StatusOr<StoredRows> StoredRowsOf(std::string_view name, const AttentionPages& part,
+                                        Device device, const Launch& launch) {
+  const auto checked = [&]() -> absl::StatusOr<StoredRows> {
+    if (part.layout == nullptr) return Invalid("layout: got none, needs one");
+    const LayoutSpec& spec = part.layout->spec();
+    KVCACHE_RETURN_IF_ERROR(CheckRange("dim", spec.dim, 1, kMaxAttentionDim));
+    KVCACHE_RETURN_IF_ERROR(CheckTensor("pages", part.pages, device));
+    const RowShape shape = RowShapeOf({}, *part.layout, device);
+    StoredRows rows;
+    KVCACHE_ASSIGN_OR_RETURN(rows.pages, part.layout->ViewOf(part.pages));
+    KVCACHE_ASSIGN_OR_RETURN(rows.coding, CodingOf({spec.format, spec.dim}, shape, launch,
+                                                   part.options.scale, part.options.rotation));
+    KVCACHE_ASSIGN_OR_RETURN(rows.channels, ChannelMapOf(part.options.channels, shape, spec.dim));
+    for (int i = 0; i < kPlaneKinds; ++i) {
+      rows.row_bytes.items[i] = static_cast<uint32_t>(part.layout->plane_rows().items[i].bytes());
+    }
+    return rows;
+  }();
+  if (checked.ok()) return checked;
+  return Prefixed(checked.status(), name, ": ");
+}
+
+absl::Status PlanSource(const AttentionSource& source, Device device, const Launch& launch,
+                        SourceJob& job) {
+  KVCACHE_ASSIGN_OR_RETURN(job.keys, StoredRowsOf("keys", source.keys, device, launch));
+  KVCACHE_ASSIGN_OR_RETURN(job.values, StoredRowsOf("values", source.values, device, launch));
+  const LayoutSpec& keys = source.keys.layout->spec();
+  const LayoutSpec& values = source.values.layout->spec();
+  if (values.heads != keys.heads || values.rows_per_page != keys.rows_per_page ||
+      job.values.pages.slots != job.keys.pages.slots) {
+    return Invalid("values: got ", source.values.pages.shape[0], " pages of ", values.rows_per_page,
+                   " rows and ", values.heads, " heads, needs the keys' ",
+                   source.keys.pages.shape[0], " of ", keys.rows_per_page, " and ", keys.heads);
+  }
+  job.heads = static_cast<uint32_t>(keys.heads);
+  KVCACHE_ASSIGN_OR_RETURN(job.table,
+                           PageTableOf("page_table", source.page_table, job.keys.pages, device));
+  KVCACHE_ASSIGN_OR_RETURN(job.lengths,
+                           PerSequence("lengths", source.lengths, job.table.sequences, device));
+  job.causal = source.causal;
+  if (!source.window.has_value()) return absl::OkStatus();
+  if (!source.causal) return Invalid("window: got one, but the source is not causal");
+  if (*source.window < 1) return Invalid("window: got ", *source.window, ", needs 1 or more");
+  job.window = static_cast<uint32_t>(std::min(*source.window, kMaxRows));
+  return absl::OkStatus();
+}
+
+// Every source serves the same queries, and adds to the same output.
+absl::Status CheckFits(const SourceJob& source, const SourceJob& first, const TensorView& query) {
+  if (query.shape[2] != source.keys.coding.dim || query.shape[1] % source.heads != 0) {
+    return Invalid("query: got ", query, ", needs a multiple of the keys' ", source.heads,
+                   " heads, and their width of ", source.keys.coding.dim);
+  }
+  if (source.values.coding.dim != first.values.coding.dim) {
+    return Invalid("values: got a width of ", source.values.coding.dim,
+                   ", needs the first source's ", first.values.coding.dim);
+  }
+  if (source.table.sequences != first.table.sequences) {
+    return Invalid("page_table: got ", source.table.sequences,
+                   " sequences, needs the first source's ", first.table.sequences);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PlanQueries(const TensorView& query, const AttentionOptions& options,
+                         uint32_t sequences, const Launch& launch, Device device, QueryJob& job) {
+  KVCACHE_ASSIGN_OR_RETURN(job.rows, ValueRowsOf("query", query, QueryShapeOf(query, device),
+                                                 query.shape[2], Access::kRead));
+  KVCACHE_ASSIGN_OR_RETURN(job.faults, FaultSinkOf(launch, device));
+  job.tokens = static_cast<uint32_t>(query.shape[0]);
+  job.heads = static_cast<uint32_t>(query.shape[1]);
+  job.sequences = sequences;
+  job.tokens_each = job.tokens / std::max(sequences, 1U);
+  job.max_splits = options.max_splits;
+  if (options.offsets.has_value()) {
+    KVCACHE_ASSIGN_OR_RETURN(job.offsets,
+                             PerSequence("offsets", *options.offsets, sequences + 1, device));
+  } else if (job.tokens_each * sequences != job.tokens) {
+    return Invalid("offsets: got none, but ", sequences, " sequences cannot share ", job.tokens,
+                   " queries equally");
+  }
+  if (const std::optional<TensorView>& mask = options.tree_mask) {
+    if (mask->dtype != DType::kInt64 || mask->rank != 1 || mask->shape[0] != job.tokens) {
+      return Invalid("tree_mask: got ", *mask, ", needs int64[", job.tokens, "]");
+    }
+    KVCACHE_ASSIGN_OR_RETURN(job.tree_mask, IndicesOf("tree_mask", *mask, device));
+  }
+
+  const double scale =
+      options.softmax_scale.value_or(1 / std::sqrt(static_cast<double>(query.shape[2])));
+  if (std::isnan(scale) || std::abs(scale) > 1e30) {
+    return Invalid("softmax_scale: got ", scale, ", needs a number from -1e30 to 1e30");
+  }
+  job.softmax_scale = static_cast<float>(scale);
+  if (const std::optional<double>& cap = options.softcap) {
+    if (std::isnan(*cap) || *cap < 1e-30 || *cap > 1e30) {
+      return Invalid("softcap: got ", *cap, ", needs a number from 1e-30 to 1e30");
+    }
+    job.softcap = static_cast<float>(*cap);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<SinkLogits> SinkLogitsOf(const std::optional<TensorView>& logits, int64_t heads,
+                                        Device device) {
+  if (!logits.has_value()) return SinkLogits{};
+  KVCACHE_RETURN_IF_ERROR(CheckFloat("sink_logits", *logits));
+  KVCACHE_RETURN_IF_ERROR(CheckContiguous("sink_logits", *logits, device));
+  if (logits->rank != 1 || logits->shape[0] != heads) {
+    return Invalid("sink_logits: got ", *logits, ", needs shape [", heads, "]");
+  }
+  return SinkLogits{static_cast<const char*>(logits->data), logits->dtype};
+}
+
+absl::StatusOr<StridedRows> LseRowsOf(const TensorView& lse, const RowShape& shape, Access access) {
+  return PlaneOf("lse", lse, shape, {DType::kFp32, 1}, false, access);
+}
+
+absl::StatusOr<AttentionOutput> OutputOf(const TensorView& out,
+                                         const std::optional<TensorView>& lse,
+                                         const RowShape& shape, int64_t dim) {
+  AttentionOutput output{.dim = static_cast<uint32_t>(dim)};
+  KVCACHE_ASSIGN_OR_RETURN(output.rows, ValueRowsOf("out", out, shape, dim, Access::kWrite));
+  if (lse.has_value()) {
+    KVCACHE_ASSIGN_OR_RETURN(output.lse, LseRowsOf(*lse, shape, Access::kWrite));
+  }
+  return output;
+}
+
+absl::Status CheckWorkspace(const std::optional<TensorView>& workspace, Device device,
+                            int64_t needed) {
+  if (!workspace.has_value()) {
+    if (needed == 0) return absl::OkStatus();
+    return Invalid("workspace: got none, needs uint8[", needed, "] on ", device);
+  }
+  KVCACHE_RETURN_IF_ERROR(CheckContiguous("workspace", *workspace, device));
+  if (workspace->dtype != DType::kUint8 || workspace->elements() < needed) {
+    return Invalid("workspace: got ", *workspace, ", needs at least ", needed, " of uint8");
+  }
+  if (needed != 0 && reinterpret_cast<uintptr_t>(workspace->data) % 16 != 0) {
+    return Invalid("workspace: got a misaligned pointer, needs a multiple of 16");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckNoOverlap(std::span<const AttentionSource> sources, const TensorView& query,
+                            const TensorView& out, const AttentionOptions& options) {
+  Operands operands;
+  operands.Output("out", out).Input("query", query).Input("offsets", options.offsets);
+  operands.Input("sink_logits", options.sink_logits).Input("tree_mask", options.tree_mask);
+  if (options.lse.has_value()) operands.Output("lse", *options.lse);
+  if (options.workspace.has_value()) operands.Output("workspace", *options.workspace);
+  for (const AttentionSource& source : sources) {
+    operands.Input("keys", source.keys.pages).Input("values", source.values.pages);
+    operands.Input("page_table", source.page_table).Input("lengths", source.lengths);
+    AddOperands(source.keys.options, operands);
+    AddOperands(source.values.options, operands);
+  }
+  return operands.CheckDisjoint();
+}
+
+}  // namespace
+}  // namespace internal::attention
+
+namespace attention = internal::attention;
+
+absl::StatusOr<int64_t> AttentionWorkspaceBytes(Device device, int sources) {
+  KVCACHE_RETURN_IF_ERROR(internal::CheckRange("sources", sources, 1, kMaxAttentionSources));
+  return device.is_cuda() ? sources * attention::kWorkspaceBytesPerSource : 0;
+}
+
+absl::Status Attend(std::span<const AttentionSource> sources, const TensorView& query,
+                    const TensorView& out, const Launch& launch,
+                    const AttentionOptions& options) try {
+  KVCACHE_RETURN_IF_ERROR(
+      internal::CheckRange("sources", std::ssize(sources), 1, kMaxAttentionSources));
+  KVCACHE_RETURN_IF_ERROR(internal::CheckRange("max_splits", options.max_splits, 0, INT32_MAX));
+  KVCACHE_RETURN_IF_ERROR(attention::CheckQueryAxes("query", query));
+  const Device device = sources.front().keys.pages.device;
+  attention::AttentionJob job;
+  for (const AttentionSource& source : sources) {
+    attention::SourceJob& planned = job.sources[job.source_count++];
+    absl::Status status = attention::PlanSource(source, device, launch, planned);
+    if (status.ok()) status = attention::CheckFits(planned, job.sources[0], query);
+    if (status.ok()) continue;
+    return sources.size() == 1
+               ? status
+               : internal::Prefixed(status, "sources[", job.source_count - 1, "]: ");
+  }
+  KVCACHE_RETURN_IF_ERROR(attention::PlanQueries(query, options, job.sources[0].table.sequences,
+                                                launch, device, job.queries));
+  KVCACHE_ASSIGN_OR_RETURN(job.sinks,
+                           attention::SinkLogitsOf(options.sink_logits, query.shape[1], device));
+  KVCACHE_ASSIGN_OR_RETURN(
+      job.out, attention::OutputOf(out, options.lse, attention::QueryShapeOf(query, device),
+                                  job.sources[0].values.coding.dim));
+  KVCACHE_ASSIGN_OR_RETURN(const int64_t workspace_bytes,
+                           AttentionWorkspaceBytes(device, static_cast<int>(sources.size())));
+  KVCACHE_RETURN_IF_ERROR(attention::CheckWorkspace(options.workspace, device, workspace_bytes));
+  KVCACHE_RETURN_IF_ERROR(attention::CheckNoOverlap(sources, query, out, options));
+  if (job.queries.tokens == 0) return absl::OkStatus();
+  if (!device.is_cuda()) return attention::AttendOnCpu(job);
+  return attention::AttendOnGpu(job, device, launch,
+                               static_cast<char*>(options.workspace.value_or(TensorView()).data));
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
+}
+
+absl::Status MergeAttention(std::span<const PartialAttention> parts, const TensorView& out,
+                            const Launch& launch, const std::optional<TensorView>& lse) try {
+  KVCACHE_RETURN_IF_ERROR(internal::CheckRange("parts", std::ssize(parts), 1, kMaxAttentionParts));
+  const TensorView& first = parts.front().out;
+  KVCACHE_RETURN_IF_ERROR(attention::CheckQueryAxes("parts[0]: out", first));
+  const int64_t dim = first.shape[2];
+  if (dim < 1 || dim > kMaxAttentionDim || dim % codec::kChunkValues != 0) {
+    return internal::Invalid("parts[0]: out: got ", first,
+                             ", needs a width that is a multiple of 16, up to ", kMaxAttentionDim);
+  }
+  const internal::RowShape shape = attention::QueryShapeOf(first, first.device);
+  attention::MergeJob job;
+  internal::Operands operands;
+  for (const PartialAttention& part : parts) {
+    const auto rows = internal::ValueRowsOf("out", part.out, shape, dim, internal::Access::kRead);
+    const auto logs = attention::LseRowsOf(part.lse, shape, internal::Access::kRead);
+    if (!rows.ok() || !logs.ok()) {
+      return internal::Prefixed(rows.ok() ? logs.status() : rows.status(), "parts[", job.part_count,
+                                "]: ");
+    }
+    job.parts[job.part_count++] = {*rows, *logs};
+    operands.Input("parts", part.out).Input("parts", part.lse);
+  }
+  KVCACHE_ASSIGN_OR_RETURN(job.grid, internal::GridOf(shape));
+  KVCACHE_ASSIGN_OR_RETURN(job.out, attention::OutputOf(out, lse, shape, dim));
+  if (lse.has_value()) operands.Output("lse", *lse);
+  KVCACHE_RETURN_IF_ERROR(operands.Output("out", out).CheckDisjoint());
+  if (job.grid.rows == 0) return absl::OkStatus();
+  if (shape.device.is_cuda()) {
+    return cuda::Run(shape.device, [&] { return LaunchMerge(job, internal::QueueOf(launch)); });
+  }
+  for (uint32_t row = 0; row < job.grid.rows; ++row) {
+    for (uint32_t column = 0; column < dim; column += codec::kPieceValues) {
+      job.MergePiece(row, column);
+    }
+  }
+  return absl::OkStatus();
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
+}
+
+}  // namespace kvcache

@@ -1,0 +1,195 @@
+#pragma once
+
+// Which attend kernel a source gets, and in what shape. Plain host code, so that it is tested with
+// no GPU.
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <optional>
+
+#include "attention/kernels.h"
+#include "rounding.h"
+
+namespace kvcache::internal::attention {
+
+// Of a source's workspace, so much is for the partials of blocks, and the rest for those of tokens.
+inline constexpr int64_t kWorkspaceBytesPerSource = int64_t{32} << 20;
+inline constexpr int64_t kBlockPartialBytes = int64_t{12} << 20;
+
+struct AttendChoice {
+  Tiling tiling;
+  std::optional<Stage> stage;  // For the tuned kernel.
+  uint32_t round_tokens = 0;   // The most that fit in the workspace.
+};
+
+// The first format of the line of KVCACHE_TUNED_ATTENTION that lists this one.
+inline std::optional<Format> TunedAs(Format format) {
+#define KVCACHE_LINE(codec_type, ...)                                           \
+  if (const auto line = {__VA_ARGS__}; std::ranges::count(line, format) != 0) { \
+    return *line.begin();                                                       \
+  }
+  KVCACHE_TUNED_ATTENTION(KVCACHE_LINE)
+#undef KVCACHE_LINE
+  return std::nullopt;
+}
+
+inline bool HasTunedKernel(const SourceJob& source) {
+  const Coding& keys = source.keys.coding;
+  const Coding& values = source.values.coding;
+  return TunedAs(keys.format).has_value() && TunedAs(keys.format) == TunedAs(values.format) &&
+         keys.dim == values.dim && (keys.dim == 64 || keys.dim == 128 || keys.dim == 256) &&
+         source.table.rows_per_page.divisor() % kTileRows == 0;
+}
+
+// Fills a warp's `columns` with queries. A longer chunk takes several spans.
+inline void TileQueries(const QueryJob& queries, const SourceJob& source, uint32_t columns,
+                        Tiling& tiling) {
+  tiling.group = queries.heads / source.heads;
+  tiling.head_blocks = source.heads / tiling.block_heads;
+  // Where every sequence seems to have the same few drafts, a tile takes all of them and fewer
+  // heads. The other heads are then slices, which read the same pages at the same time.
+  const uint32_t each = queries.tokens_each;
+  const bool drafts = each * queries.sequences == queries.tokens && each <= kTileColumns;
+  const uint32_t most_heads = std::max(drafts ? columns / each : columns, 1U);
+  const uint32_t head_tiles = cuda::CeilDiv(tiling.group, most_heads);
+  tiling.tile_heads = cuda::CeilDiv(tiling.group, head_tiles);
+  tiling.tile_tokens = columns / tiling.tile_heads;
+  tiling.slices = head_tiles * tiling.head_blocks;
+}
+
+// One plane's place in a stage, or none if bulk copies cannot move it.
+inline std::optional<StagedPlane> StagePlane(const PlanePlace& place, uint32_t row_bytes,
+                                             uint32_t heads, const Tiling& tiling) {
+  const uint32_t chunk_rows = tiling.row_alignment;
+  StagedPlane plane{.row_stride = row_bytes, .row_runs = 1, .head_runs = tiling.block_heads};
+  if (place.row_stride == row_bytes) {  // A head's rows are contiguous.
+    plane.head_stride = tiling.step_rows * row_bytes;
+    plane.run_bytes = chunk_rows * row_bytes;
+    return plane;
+  }
+  plane.all_heads = tiling.block_heads * row_bytes % 16 != 0;
+  plane.head_stride = row_bytes;
+  plane.row_stride = (plane.all_heads ? heads : tiling.block_heads) * row_bytes;
+  const bool heads_adjoin = place.head_stride == row_bytes;
+  const bool rows_adjoin = heads_adjoin && place.row_stride == plane.row_stride;
+  plane.head_runs = heads_adjoin ? 1 : tiling.block_heads;
+  plane.row_runs = rows_adjoin ? 1 : chunk_rows;
+  plane.run_bytes = chunk_rows * plane.row_stride / (plane.row_runs * plane.head_runs);
+  if (plane.run_bytes % 16 != 0) return std::nullopt;
+  return plane;
+}
+
+// None if the card's shared memory does not hold two.
+inline std::optional<Stage> StageFor(const SourceJob& source, const Tiling& tiling,
+                                     uint32_t shared_bytes) {
+  Stage stage{.chunks = tiling.step_rows / tiling.row_alignment,
+              .chunk_shift = codec::Log2(tiling.row_alignment)};
+  for (int part = 0; part < 2; ++part) {
+    const StoredRows& rows = part == 0 ? source.keys : source.values;
+    for (int i = 0; i < kPlaneKinds; ++i) {
+      if (rows.row_bytes.items[i] == 0) continue;
+      const std::optional<StagedPlane> plane =
+          StagePlane(rows.pages.planes.items[i], rows.row_bytes.items[i], source.heads, tiling);
+      if (!plane.has_value()) return std::nullopt;
+      const uint32_t runs = plane->row_runs * plane->head_runs;
+      stage.planes[part].items[i] = *plane;
+      stage.planes[part].items[i].offset = stage.bytes;
+      stage.runs += stage.chunks * runs;
+      stage.copied_bytes_per_chunk += runs * plane->run_bytes;
+      stage.bytes += cuda::RoundUp(stage.chunks * runs * plane->run_bytes, 128);
+    }
+  }
+  stage.count = std::min((shared_bytes - kPipelineBytes) / stage.bytes, kMostStages);
+  if (stage.count < 2 || stage.runs > kMostRuns || stage.chunks > kMostChunks) return std::nullopt;
+  return stage;
+}
+
+// The most warps that the heads and the shared memory allow, each with as many tiles a step as make
+// a stage of about kStageBytes.
+inline std::optional<AttendChoice> ChooseTuned(const QueryJob& queries, const SourceJob& source,
+                                               const cuda::Card& card) {
+  static const uint32_t kStageBytes = getenv("SB") ? atoi(getenv("SB")) : 40 << 10;
+  constexpr uint32_t kMostChunkRows = 64;
+  if (!HasTunedKernel(source)) return std::nullopt;
+  uint32_t head_bytes = 0;
+  for (const uint32_t bytes : source.keys.row_bytes.items) head_bytes += 2 * bytes;
+
+  for (uint32_t warps = kTunedWarps; warps >= 1; warps /= 2) {
+    Tiling tiling{.blocks = card.multiprocessors};
+    tiling.block_heads = source.heads <= warps ? source.heads : std::gcd(source.heads, warps);
+    tiling.head_warps = warps / tiling.block_heads;
+    const bool one_tile = int64_t{queries.tokens} * queries.heads <=
+                          int64_t{kTileColumns} * queries.sequences * source.heads;
+    TileQueries(queries, source,
+                kTileColumns * (one_tile ? 1 : MostColumnTiles(source.keys.coding.dim)), tiling);
+    const uint32_t fitting = kStageBytes / (tiling.warps() * kTileRows * head_bytes);
+    for (uint32_t tiles = std::bit_floor(std::max(fitting, 1U)); tiles >= 1; tiles /= 2) {
+      tiling.step_rows = tiles * tiling.head_warps * kTileRows;
+      tiling.row_alignment = std::gcd(source.table.rows_per_page.divisor(),
+                                      std::min(tiling.step_rows, kMostChunkRows));
+      if (const std::optional<Stage> stage = StageFor(source, tiling, card.shared_bytes)) {
+        return AttendChoice{tiling, stage};
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+inline AttendChoice ChooseGeneral(const QueryJob& queries, const SourceJob& source,
+                                  const cuda::Card& card) {
+  Tiling tiling{.blocks = card.multiprocessors * kGeneralBlocksPerMultiprocessor,
+                .step_rows = kGeneralRows};
+  TileQueries(queries, source, kGeneralColumns, tiling);
+  return {tiling};
+}
+
+// Calls place(pointer, count) for each array of a round, in the order that they lie in the
+// workspace. Each starts at a multiple of 16 bytes.
+template <class Place>
+void VisitArrays(const SourceJob& source, Round& round, const Place& place) {
+  const int64_t queries = int64_t{round.tokens} * round.query_heads;
+  const int64_t partials = round.BlockPartial(round.tiling.blocks, 0, 0);
+  place(round.partials, partials * source.values.coding.dim);
+  place(round.queries, queries * source.keys.coding.dim);
+  place(round.line, 1);
+  place(round.block_starts, round.tiling.blocks);
+  place(round.spans, round.tokens);
+  place(round.visible, round.tokens);
+  place(round.score_maps, queries);
+  place(round.denominators, partials);
+}
+
+inline int64_t WorkspaceBytesOf(const SourceJob& source, Round round) {
+  int64_t bytes = 0;
+  VisitArrays(source, round,
+              [&]<class T>(T*, int64_t count) { bytes += RoundUp(count * int64_t{sizeof(T)}, 16); });
+  return bytes;
+}
+
+inline AttendChoice ChooseAttend(const QueryJob& queries, const SourceJob& source,
+                                 const cuda::Card& card) {
+  const std::optional<AttendChoice> tuned = ChooseTuned(queries, source, card);
+  AttendChoice choice = tuned.has_value() ? *tuned : ChooseGeneral(queries, source, card);
+  Tiling& tiling = choice.tiling;
+  const int64_t block_bytes =
+      tiling.warps() * tiling.columns() * (source.values.coding.dim * 4 + sizeof(Denominator));
+  tiling.blocks = std::min<int64_t>(tiling.blocks, kBlockPartialBytes / block_bytes);
+  if (queries.max_splits != 0) tiling.blocks = std::min(tiling.blocks, queries.max_splits);
+
+  // No token adds more than the first, which also pays for each array's alignment.
+  const int64_t fixed = WorkspaceBytesOf(source, {tiling, 0, 0, queries.heads});
+  const int64_t each = WorkspaceBytesOf(source, {tiling, 0, 1, queries.heads}) - fixed;
+  choice.round_tokens =
+      std::min<int64_t>((kWorkspaceBytesPerSource - fixed) / (each + 16), kMostRoundTokens);
+  return choice;
+}
+
+// Enough that each merges a few of a query's partials, if the sequences are equally long.
+inline uint32_t ChooseQueryWarps(const Round& round) {
+  const Tiling& tiling = round.tiling;
+  const uint32_t partials = tiling.blocks * tiling.head_warps / (tiling.slices * round.tokens);
+  return std::min(std::bit_ceil(partials / 4), kFinishWarps);
+}
+
+}  // namespace kvcache::internal::attention

@@ -1,0 +1,66 @@
+#pragma once
+
+// The launches of attention's kernels. Each returns a cudaError_t.
+
+#include "attention/schedule.h"
+#include "attention/stage.h"
+#include "cuda/launch.h"
+
+namespace kvcache::internal::attention {
+
+// The codecs whose Fragments have tuned kernels, and the formats that store their bits.
+// kvcache_add_attention_kernels reads this list.
+// clang-format off
+#define KVCACHE_TUNED_ATTENTION(X)                           \
+  X(Nvfp4,        Format::kNvfp4, Format::kNvfp4Static)      \
+  X(Nvfp4Refined, Format::kNvfp4Refined)                     \
+  X(Mxfp4,        Format::kMxfp4)                            \
+  X(Fp8,          Format::kFp8, Format::kFp8Pow2, Format::kFp8Static) \
+  X(Bf16,         Format::kBf16)                             \
+  X(Fp16,         Format::kFp16)
+// clang-format on
+
+inline constexpr uint32_t kTunedWarps = 8;    // That compute. One more copies.
+inline constexpr uint32_t kTileRows = 16;     // The m of the tensor cores' m16n8k16,
+inline constexpr uint32_t kTileColumns = 8;   // and its n.
+inline constexpr uint32_t kGeneralRows = 32;  // A lane for each.
+inline constexpr uint32_t kGeneralColumns = 4;
+inline constexpr uint32_t kGeneralBlocksPerMultiprocessor = 16;
+inline constexpr uint32_t kFinishWarps = 8;
+
+// How many tiles of columns fit in a warp's registers.
+KVCACHE_HD constexpr uint32_t MostColumnTiles(uint32_t dim) { return dim <= 128 ? 2 : 1; }
+
+struct SourceRound {
+  QueryJob queries;
+  SourceJob source;
+  Round round;
+};
+
+struct TunedRound {
+  SourceRound work;
+  Stage stage;
+};
+
+struct FinishRound {
+  struct Source {
+    Round round;
+    Rotator rotator;
+    ChannelMap channels;
+  };
+
+  Source sources[kMostSources];
+  uint32_t source_count = 0;
+  uint32_t query_warps = 1;  // Warps that share a query's partials: a power of two.
+  SinkLogits sinks;
+  AttentionOutput out;
+  FaultSink faults;
+};
+
+int LaunchPrepare(const SourceRound& work, cuda::Queue queue);
+int LaunchGeneralAttend(const SourceRound& work, cuda::Queue queue);
+template <class Codec>
+int LaunchTunedAttend(const TunedRound& tuned, cuda::Queue queue);
+int LaunchFinish(const FinishRound& finish, cuda::Queue queue);
+
+}  // namespace kvcache::internal::attention

@@ -1,0 +1,109 @@
+#pragma once
+
+// How a GPU cuts up one source's attention, and what its three kernels hand one another.
+//
+//   prepare  scales the queries, and lays the batch's work along one line, from its lengths.
+//   attend   each block takes an equal stretch of that line, and writes partial results.
+//   finish   merges each query's partial results, from all sources, and undoes the values' coding.
+//
+// A span is the consecutive queries of one sequence that share a pass over its rows, and a step is
+// `step_rows` of those rows. A slice is the query heads that a block serves at once. The line has
+// every span's steps for the first slice, then for the second, and so on:
+//
+//   spans   |- 0 -|------- 1 -------|- 2 -|- 0 -|------- 1 -------|- 2 -|
+//   blocks  |--- 0 ---|--- 1 ---|--- 2 ---|--- 3 ---|--- 4 ---|--- 5 ---|
+//
+// So a block starts in the middle of at most one span, which bounds the workspace.
+
+#include "attention/job.h"
+
+namespace kvcache::internal::attention {
+
+// More tokens than this take several rounds of the three kernels.
+inline constexpr uint32_t kMostRoundTokens = 512;
+// Scores saturate here, so that a difference of two is finite. kNoScore is below them all.
+inline constexpr float kLargestScore = 0x1p126F;
+inline constexpr float kNoScore = -0x1p127F;
+inline constexpr float kLog2E = 1.44269504F;
+
+// A warp attends one KV head for a tile of queries: tile_tokens x tile_heads columns.
+struct Tiling {
+  uint32_t blocks = 0;
+  uint32_t block_heads = 1;  // KV heads that a block serves.
+  uint32_t head_warps = 1;   // Warps that share the rows of each of them.
+  uint32_t head_blocks = 1;  // KV heads over block_heads.
+  uint32_t group = 1;        // Query heads to a KV head.
+  uint32_t tile_tokens = 1;
+  uint32_t tile_heads = 1;
+  uint32_t slices = 1;
+  uint32_t step_rows = 1;
+  uint32_t row_alignment = 1;  // A span's first step starts at a multiple of this power of two.
+
+  KVCACHE_HD uint32_t warps() const { return block_heads * head_warps; }
+  KVCACHE_HD uint32_t columns() const { return tile_tokens * tile_heads; }
+};
+
+struct alignas(16) Span {
+  int64_t start;  // Of its first step, within a slice.
+  uint32_t steps;
+  uint32_t sequence;
+  uint32_t first_token;  // Within the round.
+  uint32_t tokens;
+  int32_t first_row;  // Some of its queries see each of these rows,
+  int32_t end_row;
+  int32_t first_common_row;  // and all of them see these.
+  int32_t end_common_row;
+};
+
+struct alignas(16) Line {
+  int64_t block_length;
+  int64_t slice_length;
+  uint32_t first_token;  // The round's other tokens are padding.
+  uint32_t end_token;
+};
+
+struct alignas(8) BlockStart {
+  uint32_t slice;
+  uint32_t token;
+};
+
+// score = dot(prepared query, stored key) * factor + bias, in units of ln 2.
+struct alignas(8) ScoreMap {
+  float factor;
+  float bias;
+};
+
+// A softmax's denominator is sum * 2^reference.
+struct alignas(8) Denominator {
+  float reference;
+  float sum;
+};
+
+// One source's part of the workspace, for one round.
+struct Round {
+  Tiling tiling;
+  uint32_t first_token = 0;
+  uint32_t tokens = 0;
+  uint32_t query_heads = 0;
+
+  Line* line = nullptr;
+  BlockStart* block_starts = nullptr;  // [blocks]
+  Span* spans = nullptr;               // [tokens]: the span that each token is in.
+  VisibleRows* visible = nullptr;      // [tokens]
+  ScoreMap* score_maps = nullptr;      // [tokens, query_heads]
+  float* queries = nullptr;            // [tokens, query_heads, the keys' width]
+  Denominator* denominators = nullptr;  // [partials]
+  float* partials = nullptr;            // [partials, the values' width], each normalised.
+
+  // The block that starts a span writes to its queries' own partials,
+  KVCACHE_HD uint32_t OwnPartial(uint32_t query, uint32_t head_warp) const {
+    return query * tiling.head_warps + head_warp;
+  }
+  // and any block that continues one to the block's, which come after those.
+  KVCACHE_HD uint32_t BlockPartial(uint32_t block, uint32_t warp, uint32_t column) const {
+    return OwnPartial(tokens * query_heads, 0) + (block * tiling.warps() + warp) * tiling.columns() +
+           column;
+  }
+};
+
+}  // namespace kvcache::internal::attention

@@ -1,0 +1,17 @@
+#pragma once
+
+// The CPU back end's threads. They start at the first call that needs more than the caller's.
+
+#include <cstddef>
+#include <functional>
+
+namespace kvcache::internal::attention {
+
+// One for each core, the caller's thread included.
+size_t WorkerCount();
+
+// Calls work(worker, task) for each task, on the caller's thread and at most workers - 1 others.
+// `work` must not throw. If this throws std::bad_alloc, no task has run.
+void RunOnWorkers(size_t workers, size_t tasks, const std::function<void(size_t, size_t)>& work);
+
+}  // namespace kvcache::internal::attention

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "kvcache/kvcache.h"
+
+namespace kvcache::tools {
+
+// The relative L2 error of one sequence's `out`, against causal attention in float64 over what
+// Dequantize reads from the source. `query` and `out` are that sequence's own, and contiguous.
+absl::StatusOr<double> AttentionError(const AttentionSource& source, int64_t sequence,
+                                      int64_t length, const TensorView& query,
+                                      const TensorView& out);
+
+}  // namespace kvcache::tools
