@@ -42,7 +42,8 @@ absl::StatusOr<double> AttentionError(const AttentionSource& source, int64_t seq
   KVCACHE_ASSIGN_OR_RETURN(const QuantizedTensor queries, HostFloatsOf(query));
   KVCACHE_ASSIGN_OR_RETURN(const QuantizedTensor results, HostFloatsOf(out));
   const int64_t heads = source.keys.layout->spec().heads;
-  const auto [tokens, query_heads, dim] = std::tuple(query.shape[0], query.shape[1], query.shape[2]);
+  const auto [tokens, query_heads, dim] =
+      std::tuple(query.shape[0], query.shape[1], query.shape[2]);
   const int64_t value_dim = out.shape[2];
 
   double squared_error = 0;

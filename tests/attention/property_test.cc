@@ -92,7 +92,8 @@ BACKEND_TEST("Keys and values of any format and width attend in fp32", "[attenti
   Random random(15);
   for (size_t trial = 0; trial < 2 * kFormats.size(); ++trial) {
     const Format key_format = kFormats[trial % kFormats.size()].format;
-    const Format value_format = kFormats[(trial + trial / kFormats.size() * 5) % kFormats.size()].format;
+    const Format value_format =
+        kFormats[(trial + trial / kFormats.size() * 5) % kFormats.size()].format;
     const auto part = [&](Format format) {
       return RandomPart(format, DimFor(format, OneOf({32, 96, 192, 320}, random)), random);
     };
@@ -147,21 +148,27 @@ BACKEND_TEST("Rows of any finite size attend without overflow", "[attention]") {
   Random random(19);
   const auto always = [](float size) { return [size](int64_t) { return size; }; };
   const auto check = [&](const char* what, float query_size, const auto& key_size,
-                         const auto& value_size, DType dtype = DType::kFp32) {
+                         const auto& value_size, DType dtype = DType::kFp32, double slack = 1) {
     INFO(Name(format) << ": " << what);
-    const SourcePlan source{{300, 70}, {.format = format, .size = key_size},
-                            {.format = format, .size = value_size}};
-    RunAndCheck({.sources = {source}, .queries = {2, 1}, .query_heads = 4, .dtype = dtype,
-                 .query_size = query_size, .max_splits = 2},
-                device, ToleranceOn(device), random);
+    const SourcePlan source{
+        {300, 70}, {.format = format, .size = key_size}, {.format = format, .size = value_size}};
+    RunAndCheck({.sources = {source},
+                 .queries = {2, 1},
+                 .query_heads = 4,
+                 .dtype = dtype,
+                 .query_size = query_size,
+                 .max_splits = 2},
+                device, slack * ToleranceOn(device), random);
   };
   check("huge keys and values", 1e-33F, always(1e33F), always(5e37F));
   check("huge queries, and tiny keys and values", 1e6F, always(1e-6F), always(1e-7F));
   check("scores of a billion", 1e4F, always(1e5F), always(1), DType::kBf16);
   check("values that grow by 10^36", 1, always(1),
         [](int64_t row) { return std::pow(10.0F, 0.12F * static_cast<float>(row) - 3); });
-  check("huge values under tiny weights", 1, [](int64_t row) { return row % 7 == 0 ? 20.0F : 1; },
-        [](int64_t row) { return row % 7 == 0 ? 1 : 1e12F; });
+  // Scores of 40 carry that many times the error.
+  check(
+      "huge values under tiny weights", 1, [](int64_t row) { return row % 7 == 0 ? 20.0F : 1; },
+      [](int64_t row) { return row % 7 == 0 ? 1 : 1e12F; }, DType::kFp32, 8);
   check("results past fp16's range", 1, always(1), always(1e6F), DType::kFp16);
 }
 

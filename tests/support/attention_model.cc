@@ -53,8 +53,9 @@ TensorView AttentionModel::Keep(Tensor tensor) { return tensors_.emplace_back(st
 AttentionPages AttentionModel::StorePart(const SourcePlan& source, const PartPlan& part,
                                          const Shape& slots, const Shape& positions,
                                          int64_t num_pages, Floats& read, Random& random) {
-  const PageLayout& layout = *layouts_.emplace_back(std::make_unique<PageLayout>(Must(
-      PageLayout::Create({part.format, part.dim, source.heads, source.rows_per_page, source.order}))));
+  const PageLayout& layout =
+      *layouts_.emplace_back(std::make_unique<PageLayout>(Must(PageLayout::Create(
+          {part.format, part.dim, source.heads, source.rows_per_page, source.order}))));
   DecodeOptions coding{ScaleFor(part.format, part.static_scale), {part.rotation}};
   const auto around = [&](double middle, const Shape& shape) {
     Floats table = Normal(shape[0] * shape[1], random, 0.3F);
@@ -107,7 +108,8 @@ void AttentionModel::AddSource(const SourcePlan& source, Random& random) {
   for (int64_t sequence = 0, taken = 0; sequence < sequences; ++sequence) {
     const int64_t length = source.lengths[sequence];
     // No query's window reaches the rows before this one, so they stay NaN too.
-    const int64_t first_seen = length - plan_.queries[sequence] + 1 - source.window.value_or(length);
+    const int64_t first_seen =
+        length - plan_.queries[sequence] + 1 - source.window.value_or(length);
     stored.first_rows.push_back(std::ssize(slots));
     for (int64_t row = 0; row < length; ++row) {
       int64_t& page = stored.table[sequence * stored.columns + row / page_rows];

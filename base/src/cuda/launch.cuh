@@ -11,15 +11,36 @@ namespace kvcache::cuda {
 
 inline constexpr unsigned kFullWarp = 0xFFFFFFFF;
 
+__device__ __forceinline__ void ReleaseNextKernel([[maybe_unused]] Release release) {
+#if __CUDA_ARCH__ >= 900
+  if (release == Release::kEarly) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Every kernel takes a Release as its last parameter, and calls this with it before any store, and
 // any load but a guess. From sm_90 our kernels are launched with PDL, so one may start while the
 // kernel before it still runs, and waits here for its results. Releasing the next kernel only
 // afterwards keeps that one from overlapping anything but this one.
-__device__ __forceinline__ void AwaitPreviousKernel([[maybe_unused]] Release release) {
+__device__ __forceinline__ void AwaitPreviousKernel(Release release) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (release == Release::kEarly) asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  ReleaseNextKernel(release);
+}
+
+// Fetches a large __grid_constant__ argument into the constant cache, each warp a part of it. Left
+// to their first uses, the misses would come one after another.
+template <class Arguments>
+__device__ __forceinline__ void WarmArguments(const Arguments& arguments) {
+  constexpr uint32_t kLineWords = 16;
+  const auto* words = reinterpret_cast<const uint32_t*>(&arguments);
+  uint32_t mixed = 0;
+#pragma unroll
+  for (uint32_t line = 0; line < sizeof(Arguments) / (4 * kLineWords); line += 8) {
+    mixed ^=
+        words[min((line + threadIdx.x / 32) * kLineWords, uint32_t{sizeof(Arguments) / 4 - 1})];
+  }
+  __any_sync(kFullWarp, mixed != 0);
 }
 
 // Whether this device's build of the kernel has the wait above, and clusters. A new card that runs
@@ -39,6 +60,14 @@ bool IsHopperCode() {
     ptx_versions[device].store(version, std::memory_order_relaxed);
   }
   return version >= 90;
+}
+
+// A multiprocessor must drain to move the line between its shared memory and L1. So a kernel that
+// is to overlap one with much shared memory asks for the same. It steers speed alone.
+template <auto kKernel>
+void PreferSharedMemory(bool prefer) {
+  cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                       prefer ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault);
 }
 
 // Returns a cudaError_t.

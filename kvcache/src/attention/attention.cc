@@ -223,12 +223,12 @@ absl::Status Attend(std::span<const AttentionSource> sources, const TensorView& 
                : internal::Prefixed(status, "sources[", job.source_count - 1, "]: ");
   }
   KVCACHE_RETURN_IF_ERROR(attention::PlanQueries(query, options, job.sources[0].table.sequences,
-                                                launch, device, job.queries));
+                                                 launch, device, job.queries));
   KVCACHE_ASSIGN_OR_RETURN(job.sinks,
                            attention::SinkLogitsOf(options.sink_logits, query.shape[1], device));
   KVCACHE_ASSIGN_OR_RETURN(
       job.out, attention::OutputOf(out, options.lse, attention::QueryShapeOf(query, device),
-                                  job.sources[0].values.coding.dim));
+                                   job.sources[0].values.coding.dim));
   KVCACHE_ASSIGN_OR_RETURN(const int64_t workspace_bytes,
                            AttentionWorkspaceBytes(device, static_cast<int>(sources.size())));
   KVCACHE_RETURN_IF_ERROR(attention::CheckWorkspace(options.workspace, device, workspace_bytes));
@@ -236,7 +236,7 @@ absl::Status Attend(std::span<const AttentionSource> sources, const TensorView& 
   if (job.queries.tokens == 0) return absl::OkStatus();
   if (!device.is_cuda()) return attention::AttendOnCpu(job);
   return attention::AttendOnGpu(job, device, launch,
-                               static_cast<char*>(options.workspace.value_or(TensorView()).data));
+                                static_cast<char*>(options.workspace.value_or(TensorView()).data));
 } catch (const std::bad_alloc&) {
   return internal::NoHostMemory();
 }

@@ -7,6 +7,7 @@
 #include <bit>
 #include <numeric>
 #include <optional>
+#include <utility>
 
 #include "attention/kernels.h"
 #include "rounding.h"
@@ -56,6 +57,13 @@ inline void TileQueries(const QueryJob& queries, const SourceJob& source, uint32
   tiling.tile_heads = cuda::CeilDiv(tiling.group, head_tiles);
   tiling.tile_tokens = columns / tiling.tile_heads;
   tiling.slices = head_tiles * tiling.head_blocks;
+  tiling.by_block_heads = codec::Divider(tiling.block_heads);
+  tiling.by_head_blocks = codec::Divider(tiling.head_blocks);
+  tiling.by_group = codec::Divider(tiling.group);
+  tiling.by_tile_heads = codec::Divider(tiling.tile_heads);
+  tiling.by_query_heads = codec::Divider(queries.heads);
+  tiling.by_tokens_each = codec::Divider(std::max(each, 1U));
+  tiling.by_tile_tokens = codec::Divider(tiling.tile_tokens);
 }
 
 // One plane's place in a stage, or none if bulk copies cannot move it.
@@ -64,13 +72,24 @@ inline std::optional<StagedPlane> StagePlane(const PlanePlace& place, uint32_t r
   const uint32_t chunk_rows = tiling.row_alignment;
   StagedPlane plane{.row_stride = row_bytes, .row_runs = 1, .head_runs = tiling.block_heads};
   if (place.row_stride == row_bytes) {  // A head's rows are contiguous.
+    plane.tile_stride = kTileRows * row_bytes;
     plane.head_stride = tiling.step_rows * row_bytes;
     plane.run_bytes = chunk_rows * row_bytes;
+    // So are the heads of a whole page. That is one run, if the tiles still lie evenly.
+    if (place.head_stride == plane.run_bytes &&
+        (chunk_rows == kTileRows || chunk_rows == tiling.step_rows)) {
+      plane.head_stride = plane.run_bytes;
+      plane.run_bytes *= std::exchange(plane.head_runs, 1);
+      if (chunk_rows == kTileRows) plane.tile_stride = plane.run_bytes;
+    }
     return plane;
   }
-  plane.all_heads = tiling.block_heads * row_bytes % 16 != 0;
+  plane.all_heads =
+      tiling.block_heads * row_bytes % 16 != 0 ||
+      (place.head_stride == row_bytes && row_bytes <= 16 && heads <= 4 * tiling.block_heads);
   plane.head_stride = row_bytes;
   plane.row_stride = (plane.all_heads ? heads : tiling.block_heads) * row_bytes;
+  plane.tile_stride = kTileRows * plane.row_stride;
   const bool heads_adjoin = place.head_stride == row_bytes;
   const bool rows_adjoin = heads_adjoin && place.row_stride == plane.row_stride;
   plane.head_runs = heads_adjoin ? 1 : tiling.block_heads;
@@ -100,8 +119,20 @@ inline std::optional<Stage> StageFor(const SourceJob& source, const Tiling& tili
       stage.bytes += cuda::RoundUp(stage.chunks * runs * plane->run_bytes, 128);
     }
   }
-  stage.count = std::min((shared_bytes - kPipelineBytes) / stage.bytes, kMostStages);
-  if (stage.count < 2 || stage.runs > kMostRuns || stage.chunks > kMostChunks) return std::nullopt;
+  if (stage.runs > kMostRuns || stage.chunks > kMostChunks) return std::nullopt;
+  stage.offset = cuda::RoundUp(PipelineBytes(stage.runs), 128);
+  // The kernels before and after need this much, to overlap the tuned one.
+  constexpr uint32_t kNeighbourBytes = 16 << 10;
+  stage.count =
+      std::min((shared_bytes - kNeighbourBytes - stage.offset) / stage.bytes, kMostStages);
+  if (stage.count < 2) return std::nullopt;
+  // Enough to fill the bus. More would only queue, ahead of the first stage and of every small
+  // load.
+  constexpr uint32_t kBytesInFlight = 56 << 10;
+  stage.in_flight = std::clamp(cuda::CeilDiv(kBytesInFlight, stage.bytes), 2U, stage.count);
+  // A warp takes about 35 ns to start a bulk copy.
+  stage.copying_warps = std::min(cuda::CeilDiv(stage.runs, 12), kCopyingWarps);
+  stage.paced = stage.copying_warps == 1 && stage.in_flight < stage.count;
   return stage;
 }
 
@@ -109,7 +140,8 @@ inline std::optional<Stage> StageFor(const SourceJob& source, const Tiling& tili
 // a stage of about kStageBytes.
 inline std::optional<AttendChoice> ChooseTuned(const QueryJob& queries, const SourceJob& source,
                                                const cuda::Card& card) {
-  static const uint32_t kStageBytes = getenv("SB") ? atoi(getenv("SB")) : 40 << 10;
+  constexpr uint32_t kSpanTiles = 4;
+  constexpr uint32_t kStageBytes = 40 << 10;
   constexpr uint32_t kMostChunkRows = 64;
   if (!HasTunedKernel(source)) return std::nullopt;
   uint32_t head_bytes = 0;
@@ -123,12 +155,18 @@ inline std::optional<AttendChoice> ChooseTuned(const QueryJob& queries, const So
                           int64_t{kTileColumns} * queries.sequences * source.heads;
     TileQueries(queries, source,
                 kTileColumns * (one_tile ? 1 : MostColumnTiles(source.keys.coding.dim)), tiling);
-    const uint32_t fitting = kStageBytes / (tiling.warps() * kTileRows * head_bytes);
-    for (uint32_t tiles = std::bit_floor(std::max(fitting, 1U)); tiles >= 1; tiles /= 2) {
+    const uint32_t usual = std::max(kStageBytes / (tiling.warps() * kTileRows * head_bytes), 2U);
+    // Where the page table is too narrow for a long launch, half the stage starts and ends sooner.
+    const double most_rows = 1.0 * queries.sequences * tiling.slices * source.table.tokens;
+    const bool brief =
+        most_rows <= kShortSteps * usual * tiling.head_warps * kTileRows * tiling.blocks;
+    for (uint32_t tiles = std::bit_floor(brief ? usual / 2 : usual); tiles >= 1; tiles /= 2) {
       tiling.step_rows = tiles * tiling.head_warps * kTileRows;
+      tiling.span_steps = cuda::CeilDiv(kSpanTiles, tiles);
       tiling.row_alignment = std::gcd(source.table.rows_per_page.divisor(),
                                       std::min(tiling.step_rows, kMostChunkRows));
-      if (const std::optional<Stage> stage = StageFor(source, tiling, card.shared_bytes)) {
+      if (std::optional<Stage> stage = StageFor(source, tiling, card.shared_bytes)) {
+        stage->paced = stage->paced && !brief;
         return AttendChoice{tiling, stage};
       }
     }
@@ -151,7 +189,7 @@ void VisitArrays(const SourceJob& source, Round& round, const Place& place) {
   const int64_t queries = int64_t{round.tokens} * round.query_heads;
   const int64_t partials = round.BlockPartial(round.tiling.blocks, 0, 0);
   place(round.partials, partials * source.values.coding.dim);
-  place(round.queries, queries * source.keys.coding.dim);
+  place(round.queries, queries * source.keys.coding.dim * (round.tiling.fp16_queries ? 2 : 4));
   place(round.line, 1);
   place(round.block_starts, round.tiling.blocks);
   place(round.spans, round.tokens);
@@ -162,8 +200,9 @@ void VisitArrays(const SourceJob& source, Round& round, const Place& place) {
 
 inline int64_t WorkspaceBytesOf(const SourceJob& source, Round round) {
   int64_t bytes = 0;
-  VisitArrays(source, round,
-              [&]<class T>(T*, int64_t count) { bytes += RoundUp(count * int64_t{sizeof(T)}, 16); });
+  VisitArrays(source, round, [&]<class T>(T*, int64_t count) {
+    bytes += RoundUp(count * int64_t{sizeof(T)}, 16);
+  });
   return bytes;
 }
 
@@ -176,6 +215,12 @@ inline AttendChoice ChooseAttend(const QueryJob& queries, const SourceJob& sourc
       tiling.warps() * tiling.columns() * (source.values.coding.dim * 4 + sizeof(Denominator));
   tiling.blocks = std::min<int64_t>(tiling.blocks, kBlockPartialBytes / block_bytes);
   if (queries.max_splits != 0) tiling.blocks = std::min(tiling.blocks, queries.max_splits);
+  // Slices that have blocks of their own pass over the same pages together, and share them in L2.
+  if (32 * (tiling.blocks % tiling.slices) <= tiling.blocks) {
+    tiling.slice_blocks = tiling.blocks / tiling.slices;
+  }
+  tiling.tuned = tuned.has_value();
+  tiling.fp16_queries = tiling.tuned && source.keys.coding.format != Format::kBf16;
 
   // No token adds more than the first, which also pays for each array's alignment.
   const int64_t fixed = WorkspaceBytesOf(source, {tiling, 0, 0, queries.heads});
@@ -185,11 +230,11 @@ inline AttendChoice ChooseAttend(const QueryJob& queries, const SourceJob& sourc
   return choice;
 }
 
-// Enough that each merges a few of a query's partials, if the sequences are equally long.
-inline uint32_t ChooseQueryWarps(const Round& round) {
+// Enough teams that each merges a few of a query's partials, if the sequences are equally long.
+inline uint32_t ChooseTeamShift(const Round& round, uint32_t dim) {
   const Tiling& tiling = round.tiling;
   const uint32_t partials = tiling.blocks * tiling.head_warps / (tiling.slices * round.tokens);
-  return std::min(std::bit_ceil(partials / 4), kFinishWarps);
+  return codec::Log2(std::min(std::bit_ceil(partials / 3), kFinishThreads >> LaneShiftFor(dim)));
 }
 
 }  // namespace kvcache::internal::attention

@@ -221,19 +221,22 @@ absl::Status AttendOnCpu(const AttentionJob& job) {
     const auto end = static_cast<uint32_t>(queries.Offset(sequence + 1));
     if (first == end) continue;
     for (const SourceJob& source : sources) {
-      KVCACHE_ASSIGN_OR_RETURN(const int64_t rows, CheckRows(queries, source, sequence, first, end));
-      scored_values += static_cast<double>(rows) * (end - first) * queries.heads *
-                       source.keys.coding.dim;
+      KVCACHE_ASSIGN_OR_RETURN(const int64_t rows,
+                               CheckRows(queries, source, sequence, first, end));
+      scored_values +=
+          static_cast<double>(rows) * (end - first) * queries.heads * source.keys.coding.dim;
     }
     for (uint32_t token = first; token < end; token += kTaskQueries / heads) {
       for (uint32_t head = 0; head < queries.heads; head += heads) {
-        tasks.push_back({sequence, token, std::min(kTaskQueries / heads, end - token), head, heads});
+        tasks.push_back(
+            {sequence, token, std::min(kTaskQueries / heads, end - token), head, heads});
       }
     }
   }
 
   size_t threads = std::min(tasks.size(), WorkerCount());
-  threads = static_cast<size_t>(std::min(static_cast<double>(threads), scored_values / kThreadValues));
+  threads =
+      static_cast<size_t>(std::min(static_cast<double>(threads), scored_values / kThreadValues));
   if (queries.max_splits != 0) threads = std::min<size_t>(threads, queries.max_splits);
   std::vector<TaskRunner> runners(std::max<size_t>(threads, 1), TaskRunner(job));
   RunOnWorkers(runners.size(), tasks.size(),

@@ -85,7 +85,8 @@ __device__ void AttendSegment(const SourceRound& work, const Segment& segment, S
 #pragma unroll
   for (int c = 0; c < kColumns; ++c) {
     columns[c] = Column::Of(round, segment, 0, c);
-    prepared[c] = round.queries + columns[c].query * source.keys.coding.dim;
+    prepared[c] =
+        reinterpret_cast<const float*>(round.queries) + columns[c].query * source.keys.coding.dim;
     denominators[c] = {kNoScore, 0};
   }
 
@@ -106,10 +107,10 @@ __device__ void AttendSegment(const SourceRound& work, const Segment& segment, S
       float score = ScoreOf(dots[c], round.score_maps[columns[c].query]);
       if (queries.softcap != 0) score = SoftCapped(score, queries.softcap * kLog2E);
       if (!found.is_row || !round.visible[columns[c].token].Sees(position)) score = -INFINITY;
-      const float reference = fmaxf(denominators[c].reference, WarpMax(score));
+      const float reference = fmaxf(denominators[c].reference, TeamMax(score));
       const float earlier = denominators[c].sum * exp2f(denominators[c].reference - reference);
       const float odds = exp2f(score - reference);
-      denominators[c] = {reference, earlier + WarpSum(odds)};
+      denominators[c] = {reference, earlier + TeamSum(odds)};
       const float inverse = denominators[c].sum == 0 ? 0 : 1 / denominators[c].sum;
       kept[c] = earlier * inverse;
       weights[c] = odds * inverse * kPartialScale;
@@ -123,7 +124,7 @@ __device__ void AttendSegment(const SourceRound& work, const Segment& segment, S
     }
     __syncwarp();
 
-    for (uint32_t column = lane * kPiece; column < dim; column += kSweep) {
+    for (uint32_t column = lane * kPiece; column < dim; column += 32 * kPiece) {
       float sums[kColumns][kPiece];
 #pragma unroll
       for (int i = 0; i < kColumns * kPiece; ++i) {
@@ -149,10 +150,9 @@ __global__ void __launch_bounds__(32, kGeneralBlocksPerMultiprocessor)
     GeneralAttendKernel(const __grid_constant__ SourceRound work, cuda::Release release) {
   extern __shared__ StepRows step_rows[];
   cuda::AwaitPreviousKernel(release);
-  Segment segment;
-  for (SegmentWalk walk(work.round); walk.Next(work.round, segment);) {
+  ForEachSegment(work.round, [&](const Segment& segment) {
     AttendSegment(work, segment, step_rows[0], reinterpret_cast<float*>(step_rows + 1));
-  }
+  });
 }
 
 }  // namespace

@@ -49,7 +49,7 @@ int LaunchRounds(const AttentionJob& job, const Launch& launch, char* workspace)
       if (error == 0) error = LaunchAttend(work, choices[s].stage, BeforeOwnKernel(launch));
       if (error != 0) return error;
       finish.sources[s] = {work.round, source.values.coding.rotator, source.values.channels};
-      finish.query_warps = std::max(finish.query_warps, ChooseQueryWarps(work.round));
+      finish.team_shift = std::max(finish.team_shift, ChooseTeamShift(work.round, job.out.dim));
     }
     const bool last = first + tokens == queries.tokens;
     const int error = LaunchFinish(finish, last ? QueueOf(launch) : BeforeOwnKernel(launch));

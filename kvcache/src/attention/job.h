@@ -53,9 +53,9 @@ struct QueryJob {
   uint32_t tokens = 0;
   uint32_t heads = 0;
   uint32_t sequences = 0;
-  Indices offsets;    // No data if the sequences share the tokens equally.
+  Indices offsets;           // No data if the sequences share the tokens equally.
   uint32_t tokens_each = 0;  // That share.
-  Indices tree_mask;  // No data for none.
+  Indices tree_mask;         // No data for none.
   float softmax_scale = 1;
   float softcap = 0;  // 0 for none.
   uint32_t max_splits = 0;
@@ -84,8 +84,9 @@ struct AttentionOutput {
   // Takes sums times kPartialScale. A finite one saturates at the range of the rows' dtype.
   template <int kCount>
   KVCACHE_HD void Store(RowId id, uint32_t column, const float* sums) const {
-    const float largest =
-        rows.dtype == DType::kFp16 ? 65504 : rows.dtype == DType::kBf16 ? 0x1.FEp127F : FLT_MAX;
+    const float largest = rows.dtype == DType::kFp16   ? 65504
+                          : rows.dtype == DType::kBf16 ? 0x1.FEp127F
+                                                       : FLT_MAX;
     float values[kCount];
     KVCACHE_UNROLL
     for (int i = 0; i < kCount; ++i) {

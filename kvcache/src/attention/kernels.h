@@ -20,16 +20,23 @@ namespace kvcache::internal::attention {
   X(Fp16,         Format::kFp16)
 // clang-format on
 
-inline constexpr uint32_t kTunedWarps = 8;    // That compute. One more copies.
+inline constexpr uint32_t kTunedWarps = 8;  // That compute.
+// For a segment of so few steps, latency counts for more than throughput.
+inline constexpr uint32_t kShortSteps = 8;
 inline constexpr uint32_t kTileRows = 16;     // The m of the tensor cores' m16n8k16,
 inline constexpr uint32_t kTileColumns = 8;   // and its n.
 inline constexpr uint32_t kGeneralRows = 32;  // A lane for each.
 inline constexpr uint32_t kGeneralColumns = 4;
 inline constexpr uint32_t kGeneralBlocksPerMultiprocessor = 16;
-inline constexpr uint32_t kFinishWarps = 8;
+inline constexpr uint32_t kFinishThreads = 256;
 
 // How many tiles of columns fit in a warp's registers.
 KVCACHE_HD constexpr uint32_t MostColumnTiles(uint32_t dim) { return dim <= 128 ? 2 : 1; }
+
+// Log2 of a team's lanes. A team takes one query's row in sweeps, 8 values for each lane.
+KVCACHE_HD constexpr uint32_t LaneShiftFor(uint32_t dim) {
+  return dim <= 64 ? 3 : dim <= 128 ? 4 : 5;
+}
 
 struct SourceRound {
   QueryJob queries;
@@ -51,7 +58,7 @@ struct FinishRound {
 
   Source sources[kMostSources];
   uint32_t source_count = 0;
-  uint32_t query_warps = 1;  // Warps that share a query's partials: a power of two.
+  uint32_t team_shift = 0;  // Log2 of how many teams share a query's partials.
   SinkLogits sinks;
   AttentionOutput out;
   FaultSink faults;

@@ -10,25 +10,36 @@ namespace kvcache::internal::attention {
 namespace {
 
 constexpr uint32_t kThreads = kMostRoundTokens;
-// Starting a span and writing its partials takes about as long as this many steps.
-constexpr int64_t kSpanSteps = 1;
+
+// A sequence's queries, and how many rows it has in the source.
+struct Sequence {
+  uint32_t index;
+  int64_t first;
+  int64_t end;
+  int64_t length;
+
+  __device__ __forceinline__ static Sequence At(const SourceRound& work, uint32_t index) {
+    return {index, work.queries.Offset(index), work.queries.Offset(index + 1),
+            work.source.lengths.At(0, index)};
+  }
+};
 
 // By the whole block. With a bad offset no query has a sequence.
-__device__ bool OffsetsAreUsable(const QueryJob& queries, bool report) {
+__device__ __forceinline__ bool OffsetsAreUsable(const QueryJob& queries, bool report) {
   bool bad = false;
-  for (uint32_t i = threadIdx.x; queries.offsets.data != nullptr && i <= queries.sequences;
-       i += kThreads) {
-    const int64_t offset = queries.Offset(i);
-    if (offset >= (i == 0 ? 0 : queries.Offset(i - 1)) && offset <= queries.tokens) continue;
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < queries.sequences; i += kThreads) {
+    const int64_t first = queries.Offset(i);
+    const int64_t end = queries.Offset(i + 1);
+    if ((first >= 0) & (first <= end) & (end <= queries.tokens)) continue;
     bad = true;
-    if (report) queries.faults.BadIndex(offset);
+    if (report) queries.faults.BadIndex(first < 0 ? first : end);
   }
   return __syncthreads_or(bad) == 0;
 }
 
 // The token is some sequence's.
-__device__ uint32_t SequenceOf(const QueryJob& queries, uint32_t token) {
-  if (queries.offsets.data == nullptr) return token / queries.tokens_each;
+__device__ __forceinline__ uint32_t SearchOffsets(const QueryJob& queries, uint32_t token) {
   uint32_t low = 0;
   for (uint32_t high = queries.sequences; high - low > 1;) {
     const uint32_t middle = (low + high) / 2;
@@ -38,21 +49,23 @@ __device__ uint32_t SequenceOf(const QueryJob& queries, uint32_t token) {
 }
 
 // All but its start. It also writes the rows that the token sees.
-__device__ Span SpanOf(const SourceRound& work, uint32_t token) {
+__device__ __forceinline__ Span SpanOf(const SourceRound& work, const Sequence& sequence,
+                                       uint32_t token) {
   const auto& [queries, source, round] = work;
   const Tiling& tiling = round.tiling;
-  const uint32_t sequence = SequenceOf(queries, token);
-  const auto first = static_cast<uint32_t>(queries.Offset(sequence));
-  const auto end = static_cast<uint32_t>(queries.Offset(sequence + 1));
-  const int64_t length = source.lengths.At(0, sequence);
-  if (token == first && length > source.table.tokens) queries.faults.BadIndex(length);
-
-  const uint32_t from = token - (token - max(first, round.first_token)) % tiling.tile_tokens;
+  const auto first = static_cast<uint32_t>(sequence.first);
+  const auto end = static_cast<uint32_t>(sequence.end);
+  if (token == first && sequence.length > source.table.tokens) {
+    queries.faults.BadIndex(sequence.length);
+  }
+  const uint32_t from =
+      token - tiling.by_tile_tokens.Divide(token - max(first, round.first_token)).remainder;
   const uint32_t to = min(min(from + tiling.tile_tokens, end), round.first_token + round.tokens);
   const auto reach = static_cast<int32_t>(source.table.tokens);
-  Span span{0, 0, sequence, from - round.first_token, to - from, INT32_MAX, 0, 0, reach};
+  Span span{0, 0, sequence.index, from - round.first_token, to - from, INT32_MAX, 0, 0, reach};
+#pragma unroll 1
   for (uint32_t i = from; i < to; ++i) {
-    const VisibleRows visible = queries.RowsSeen(source, length, first, end, i);
+    const VisibleRows visible = queries.RowsSeen(source, sequence.length, first, end, i);
     if (i == token) round.visible[token - round.first_token] = visible;
     span.first_row = min(span.first_row, visible.first);
     span.end_row = max(span.end_row, min(visible.end, reach));
@@ -61,59 +74,84 @@ __device__ Span SpanOf(const SourceRound& work, uint32_t token) {
         min(span.end_common_row, visible.hidden != 0 ? max(visible.tree_start, 0) : visible.end);
   }
   if (span.first_row < span.end_row) {
-    span.steps = cuda::CeilDiv(span.end_row - (span.first_row & ~(tiling.row_alignment - 1)),
-                               tiling.step_rows);
+    const uint32_t rows = span.end_row - (span.first_row & ~(tiling.row_alignment - 1));
+    span.steps = (rows + tiling.step_rows - 1) >> (__ffs(tiling.step_rows) - 1);
   }
   return span;
 }
 
-__device__ void LayOutLine(const SourceRound& work) {
+// For places on the line. Most fit in 32 bits, and the compiler has a short way for those.
+__device__ __forceinline__ int64_t Quotient(int64_t place, int64_t divisor) {
+  return static_cast<int64_t>(static_cast<uint64_t>(place) / static_cast<uint64_t>(divisor));
+}
+
+// A thread for each token, and then for each block. Every load that waits for another delays the
+// whole launch, so a token's sequence is first guessed: it is right if all have equal shares.
+__device__ __forceinline__ void LayOutLine(const SourceRound& work) {
   using Scan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan;
+  __shared__ Span spans[kThreads];
   __shared__ int64_t span_ends[kThreads];
-  const QueryJob& queries = work.queries;
-  const Round& round = work.round;
+  const auto& [queries, source, round] = work;
   const Tiling& tiling = round.tiling;
-  const uint32_t token = threadIdx.x;
-  if (token < queries.sequences) PrefetchToL2(work.source.lengths.AddressOf(0, token));
+  const uint32_t token = round.first_token + threadIdx.x;
+  const uint32_t guess = min(tiling.by_tokens_each.Divide(token).quotient, queries.sequences - 1);
+  cuda::AwaitPreviousKernel(cuda::Release::kAtEnd);
 
+  Sequence sequence{};
+  if (threadIdx.x < round.tokens && queries.sequences != 0) {
+    sequence = Sequence::At(work, guess);
+    if (source.table.tokens != 0) PrefetchToL2(source.table.entries.AddressOf(guess, 0));
+  }
+  const int64_t first_owned = queries.Offset(0) - round.first_token;
+  const int64_t end_owned = queries.Offset(queries.sequences) - round.first_token;
   Line line{};
   if (OffsetsAreUsable(queries, round.first_token == 0)) {
-    const auto in_round = [&](int64_t offset) {
-      return static_cast<uint32_t>(
-          min(max(offset - round.first_token, int64_t{0}), int64_t{round.tokens}));
-    };
-    line.first_token = in_round(queries.Offset(0));
-    line.end_token = in_round(queries.Offset(queries.sequences));
+    line.first_token = min(max(first_owned, int64_t{0}), int64_t{round.tokens});
+    line.end_token = min(max(end_owned, int64_t{0}), int64_t{round.tokens});
   }
-  const bool owned = token >= line.first_token && token < line.end_token;
-  Span span = owned ? SpanOf(work, round.first_token + token) : Span{};
-  int64_t end = 0;
-  int64_t length = 0;
-  Scan(scan).InclusiveSum(owned && token == span.first_token ? kSpanSteps + span.steps : 0, end,
-                          length);
-  span.start = end - span.steps;
-  span_ends[token] = end;
-  if (token < round.tokens) round.spans[token] = span;
-
-  // Slices that have blocks of their own pass over the same pages together, and share them in L2.
-  const bool own_blocks = 32 * (tiling.blocks % tiling.slices) <= tiling.blocks &&
-                          tiling.blocks >= tiling.slices;
-  const uint32_t sharing = own_blocks ? tiling.blocks / tiling.slices : tiling.blocks;
-  line.block_length = (length * (own_blocks ? 1 : tiling.slices) + sharing - 1) / sharing;
-  line.slice_length = own_blocks ? line.block_length * sharing : length;
-  if (token == 0) *round.line = line;
-  __syncthreads();
-
-  for (uint32_t block = threadIdx.x; block < tiling.blocks; block += kThreads) {
-    const int64_t from = block * line.block_length;
-    const auto slice = static_cast<uint32_t>(length == 0 ? 0 : from / line.slice_length);
-    uint32_t low = 0;
-    for (uint32_t high = kThreads; low < high;) {
-      const uint32_t middle = (low + high) / 2;
-      span_ends[middle] <= from - slice * line.slice_length ? low = middle + 1 : high = middle;
+  Span span{};
+  int64_t cost = 0;
+  if (threadIdx.x >= line.first_token && threadIdx.x < line.end_token) {
+    if (token < sequence.first || token >= sequence.end) {
+      sequence = Sequence::At(work, SearchOffsets(queries, token));
     }
-    round.block_starts[block] = {slice, low};
+    span = SpanOf(work, sequence, token);
+    if (threadIdx.x == span.first_token) cost = tiling.span_steps + span.steps;
+  }
+  int64_t length = 0;
+  Scan(scan).InclusiveSum(cost, span.start, length);
+  span_ends[threadIdx.x] = span.start;
+  span.start -= span.steps;
+  spans[threadIdx.x] = span;
+  if (threadIdx.x < round.tokens) round.spans[threadIdx.x] = span;
+
+  const bool own_blocks = tiling.slice_blocks != 0;
+  const uint32_t sharing = own_blocks ? tiling.slice_blocks : tiling.blocks;
+  line.block_length = Quotient(length * (own_blocks ? 1 : tiling.slices) + sharing - 1, sharing);
+  line.slice_length = own_blocks ? line.block_length * sharing : length;
+  __syncthreads();
+  if (threadIdx.x == kThreads - 1) {
+    line.blocks_per_step = __drcp_rn(static_cast<double>(line.block_length));
+    *round.line = line;
+  }
+#pragma unroll 1
+  for (uint32_t block = threadIdx.x; block < tiling.blocks; block += kThreads) {
+    int64_t from = block * line.block_length;
+    const int64_t slice =
+        from < line.slice_length ? 0 : Quotient(from, max(line.slice_length, int64_t{1}));
+    from -= slice * line.slice_length;
+    // How many spans end by `from`. A search by fours has half the dependent loads.
+    uint32_t low = 0;
+#pragma unroll
+    for (uint32_t stride = kThreads / 4; stride >= 1; stride /= 4) {
+      low += stride *
+             ((span_ends[low + stride - 1] <= from) + (span_ends[low + 2 * stride - 1] <= from) +
+              (span_ends[low + 3 * stride - 1] <= from));
+    }
+    const bool idle = slice >= tiling.slices || from >= length;
+    round.block_starts[block] = {spans[low], from, idle ? 0 : from + line.block_length,
+                                 static_cast<uint32_t>(slice), line.end_token};
   }
 }
 
@@ -124,20 +162,25 @@ __device__ int ExponentAbove(float magnitude) {
 
 // A key is (stored @ rotation.T) * scale + offset, so its product with q is
 // stored . ((q * scale) @ rotation) + q . offset. Powers of two go into the ScoreMap.
-__device__ void PrepareQuery(const SourceRound& work, uint32_t query) {
+__device__ void PrepareQuery(const SourceRound& work) {
   const auto& [queries, source, round] = work;
   const StoredRows& keys = source.keys;
   const uint32_t dim = keys.coding.dim;
-  const uint32_t query_head = query % round.query_heads;
-  const uint32_t head = query_head / round.tiling.group;
-  const char* row = queries.rows.rows.At({0, round.first_token + query / round.query_heads, query_head});
-  const uint32_t first_column = threadIdx.x % 32 * kPiece;
+  const uint32_t lanes = 1U << LaneShiftFor(dim);
+  const uint32_t first_column = (threadIdx.x & (lanes - 1)) * kPiece;
+  const uint32_t query = ((blockIdx.x - 1) * kThreads + threadIdx.x) >> LaneShiftFor(dim);
+  // A team with no query has no columns, and still takes part in its warp's shuffles.
+  const uint32_t end_column = query < round.tokens * round.query_heads ? dim : 0;
+  const auto [token, query_head] = round.tiling.by_query_heads.Divide(query);
+  const uint32_t head = round.tiling.by_group.Divide(query_head).quotient;
+  const char* row = queries.rows.rows.At({0, round.first_token + token, query_head});
+  cuda::AwaitPreviousKernel(cuda::Release::kAtEnd);
 
+  float x[kPiece] = {};
   float greatest = 0;
   float greatest_scale = 0;
   double bias = 0;
-  for (uint32_t column = first_column; column < dim; column += kSweep) {
-    float x[kPiece];
+  for (uint32_t column = first_column; column < end_column; column += lanes * kPiece) {
     LoadValues<kPiece, true, false>(queries.rows, row, column, x);
     greatest = fmaxf(greatest, codec::MaxMagnitude<kPiece>(x));
     if (!keys.channels.given()) continue;
@@ -146,56 +189,73 @@ __device__ void PrepareQuery(const SourceRound& work, uint32_t query) {
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) bias += double{x[i]} * channels.offsets[i];
   }
+  const int query_exponent = ExponentAbove(TeamMax(greatest, lanes));
+  int scale_exponent = 0;
+  if (keys.channels.given()) {
+    scale_exponent = ExponentAbove(TeamMax(greatest_scale, lanes));
+    bias = TeamSum(bias, lanes);
+  }
   // ExponentAbove stops two bits short of the greatest floats, and a rotation may add four.
-  const int query_exponent = ExponentAbove(WarpMax(greatest));
-  const int scale_exponent = keys.channels.given() ? ExponentAbove(WarpMax(greatest_scale)) : 0;
-  const float headroom = kPreparedQueryBound / (keys.coding.rotator.size != 0 ? 64 : 4);
+  const int spare_bits = keys.coding.rotator.size != 0 ? 6 : 2;
+  const float headroom = kPreparedQueryBound * codec::InverseOfE8m0(127 + spare_bits);
 
-  for (uint32_t first = 0; first < dim; first += kSweep) {
-    const uint32_t column = first + first_column;
-    float x[kPiece] = {};
-    if (column < dim) {
-      LoadValues<kPiece, true, false>(queries.rows, row, column, x);
+  for (uint32_t sweep = 0; sweep < dim; sweep += lanes * kPiece) {
+    const uint32_t column = sweep + first_column;
+    const bool live = column < end_column;
+    if (live && dim > lanes * kPiece) LoadValues<kPiece, true, false>(queries.rows, row, column, x);
+#pragma unroll
+    for (float& value : x) value = value * codec::InverseOfE8m0(127 + query_exponent) * headroom;
+    if (live && keys.channels.given()) {
       const ChannelPiece channels(keys.channels, head, column, {});
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) {
-        x[i] = (x[i] * codec::InverseOfE8m0(127 + query_exponent)) *
-               (channels.scales[i] * codec::InverseOfE8m0(127 + scale_exponent)) * headroom;
+        x[i] *= channels.scales[i] * codec::InverseOfE8m0(127 + scale_exponent);
       }
     }
     Rotate<kPiece, false>(x, keys.coding.rotator);
-    if (column < dim) {
-      StoreVector<DType::kFp32, kPiece, false>(
-          reinterpret_cast<char*>(round.queries + query * dim + column), x);
+    if (live && round.tiling.fp16_queries) {
+      const uint32_t quarter = column / kPiece >> (LaneShiftFor(dim) - 2);
+#pragma unroll
+      for (float& value : x) value *= kFp16QueryScale;
+      StoreVector<DType::kFp16, kPiece, false>(
+          round.queries + 2 * (query * dim + 4 * column - quarter * (dim - kPiece)), x);
+    } else if (live) {
+      StoreVector<DType::kFp32, kPiece, false>(round.queries + 4 * (query * dim + column), x);
     }
   }
 
-  if (keys.channels.given()) bias = WarpSum(bias);
-  if (first_column != 0) return;
-  const double to_score = double{queries.softmax_scale} * kLog2E;
-  const double factor = scalbn(to_score, query_exponent + scale_exponent) * (1 / headroom);
-  round.score_maps[query] = {Saturate(static_cast<float>(factor), FLT_MAX),
-                             Saturate(static_cast<float>(bias * to_score), kLargestScore)};
+  if (first_column != 0 || end_column == 0) return;
+  const double to_score = queries.softmax_scale * kLog2E;
+  const double power =
+      __hiloint2double((1023 + query_exponent + scale_exponent + spare_bits) << 20, 0);
+  round.score_maps[query] = {
+      Saturate(static_cast<float>(to_score * power * (1 / kPreparedQueryBound)), FLT_MAX),
+      Saturate(static_cast<float>(to_score * bias), kLargestScore)};
   if (!IsUsableScale(keys.coding.scale.At(head)) ||
       !IsUsableScale(source.values.coding.scale.At(head))) {
     queries.faults.BadScale();
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     PrepareKernel(const __grid_constant__ SourceRound work, cuda::Release release) {
-  cuda::AwaitPreviousKernel(release);
-  if (blockIdx.x == 0) return LayOutLine(work);
-  const uint32_t query = ((blockIdx.x - 1) * kThreads + threadIdx.x) / 32;
-  if (query < work.round.tokens * work.round.query_heads) PrepareQuery(work, query);
+  // The attend kernel reads no global memory until this one has ended, and is slow to start.
+  cuda::ReleaseNextKernel(release);
+  if (blockIdx.x != 0) {
+    PrepareQuery(work);
+    return;
+  }
+  cuda::WarmArguments(work);
+  LayOutLine(work);
 }
 
 }  // namespace
 
 int LaunchPrepare(const SourceRound& work, cuda::Queue queue) {
-  const uint32_t queries = work.round.tokens * work.round.query_heads;
-  return cuda::Launch<PrepareKernel>({{1 + cuda::CeilDiv(queries, kThreads / 32)}, kThreads}, queue,
-                                     work);
+  const uint32_t lanes = work.round.tokens * work.round.query_heads
+                         << LaneShiftFor(work.source.keys.coding.dim);
+  cuda::PreferSharedMemory<PrepareKernel>(work.round.tiling.tuned);
+  return cuda::Launch<PrepareKernel>({{1 + cuda::CeilDiv(lanes, kThreads)}, kThreads}, queue, work);
 }
 
 }  // namespace kvcache::internal::attention

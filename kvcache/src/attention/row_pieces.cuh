@@ -1,6 +1,6 @@
 #pragma once
 
-// A warp that owns one query's row takes it in sweeps: 8 values for each lane.
+// What the kernels that take a row in pieces of 8 values share.
 
 #include "attention/job.h"
 #include "cuda/launch.cuh"
@@ -8,19 +8,23 @@
 namespace kvcache::internal::attention {
 
 inline constexpr int kPiece = codec::kPieceValues;
-inline constexpr uint32_t kSweep = 32 * kPiece;  // A multiple of every rotation's size.
 
+// Over aligned teams of 8, 16 or 32 lanes. The whole warp calls these.
 template <class T>
-__device__ __forceinline__ T WarpSum(T value) {
-  for (int lanes = 1; lanes < 32; lanes *= 2) {
-    value += __shfl_xor_sync(cuda::kFullWarp, value, lanes);
+__device__ __forceinline__ T TeamSum(T value, uint32_t lanes = 32) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < 32; distance *= 2) {
+    if (distance >= 8 && distance >= lanes) break;
+    value += __shfl_xor_sync(cuda::kFullWarp, value, distance);
   }
   return value;
 }
 
-__device__ __forceinline__ float WarpMax(float value) {
-  for (int lanes = 1; lanes < 32; lanes *= 2) {
-    value = fmaxf(value, __shfl_xor_sync(cuda::kFullWarp, value, lanes));
+__device__ __forceinline__ float TeamMax(float value, uint32_t lanes = 32) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < 32; distance *= 2) {
+    if (distance >= 8 && distance >= lanes) break;
+    value = fmaxf(value, __shfl_xor_sync(cuda::kFullWarp, value, distance));
   }
   return value;
 }

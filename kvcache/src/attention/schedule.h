@@ -20,11 +20,20 @@
 namespace kvcache::internal::attention {
 
 // More tokens than this take several rounds of the three kernels.
-inline constexpr uint32_t kMostRoundTokens = 512;
+inline constexpr uint32_t kMostRoundTokens = 256;
 // Scores saturate here, so that a difference of two is finite. kNoScore is below them all.
 inline constexpr float kLargestScore = 0x1p126F;
 inline constexpr float kNoScore = -0x1p127F;
+inline constexpr float kFp16QueryScale = 0x1p15F / kPreparedQueryBound;
 inline constexpr float kLog2E = 1.44269504F;
+
+#if defined(__CUDACC__)
+__device__ __forceinline__ float Exp2(float exponent) {
+  float power = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+#endif
 
 // A warp attends one KV head for a tile of queries: tile_tokens x tile_heads columns.
 struct Tiling {
@@ -36,8 +45,24 @@ struct Tiling {
   uint32_t tile_tokens = 1;
   uint32_t tile_heads = 1;
   uint32_t slices = 1;
-  uint32_t step_rows = 1;
+  uint32_t slice_blocks = 0;   // Blocks that each slice has to itself, or 0 if they share all.
+  uint32_t step_rows = 1;      // A power of two.
+  uint32_t span_steps = 1;     // Starting a span and writing its partials cost about as many steps.
   uint32_t row_alignment = 1;  // A span's first step starts at a multiple of this power of two.
+
+  // Whole lines of the workspace are cheaper to move than scattered pieces. So the tuned kernel's
+  // lanes, which each own a run of a row, take turns in it, 16 bytes at a time.
+  bool tuned = false;
+  bool fp16_queries = false;  // Times kFp16QueryScale, and in turns of 4 lanes. If not, plain fp32.
+
+  // The same numbers, to divide by.
+  codec::Divider by_block_heads{};
+  codec::Divider by_head_blocks{};
+  codec::Divider by_group{};
+  codec::Divider by_tile_heads{};
+  codec::Divider by_query_heads{};
+  codec::Divider by_tile_tokens{};
+  codec::Divider by_tokens_each{};
 
   KVCACHE_HD uint32_t warps() const { return block_heads * head_warps; }
   KVCACHE_HD uint32_t columns() const { return tile_tokens * tile_heads; }
@@ -55,16 +80,27 @@ struct alignas(16) Span {
   int32_t end_common_row;
 };
 
+// Places on the line are under 2^47.
 struct alignas(16) Line {
   int64_t block_length;
   int64_t slice_length;
+  double blocks_per_step;
   uint32_t first_token;  // The round's other tokens are padding.
   uint32_t end_token;
+  uint32_t steps_started;  // By all blocks so far.
+
+  KVCACHE_HD uint32_t BlockAt(int64_t place) const {
+    return static_cast<uint32_t>((static_cast<double>(place) + 0.5) * blocks_per_step);
+  }
 };
 
-struct alignas(8) BlockStart {
+// All that a block needs to start, in one load.
+struct alignas(16) BlockStart {
+  Span span;
+  int64_t from;  // Its stretch, from the start of its first slice.
+  int64_t to;
   uint32_t slice;
-  uint32_t token;
+  uint32_t end_token;
 };
 
 // score = dot(prepared query, stored key) * factor + bias, in units of ln 2.
@@ -87,11 +123,11 @@ struct Round {
   uint32_t query_heads = 0;
 
   Line* line = nullptr;
-  BlockStart* block_starts = nullptr;  // [blocks]
-  Span* spans = nullptr;               // [tokens]: the span that each token is in.
-  VisibleRows* visible = nullptr;      // [tokens]
-  ScoreMap* score_maps = nullptr;      // [tokens, query_heads]
-  float* queries = nullptr;            // [tokens, query_heads, the keys' width]
+  BlockStart* block_starts = nullptr;   // [blocks]
+  Span* spans = nullptr;                // [tokens]: the span that each token is in.
+  VisibleRows* visible = nullptr;       // [tokens]
+  ScoreMap* score_maps = nullptr;       // [tokens, query_heads]
+  char* queries = nullptr;              // [tokens, query_heads, the keys' width]
   Denominator* denominators = nullptr;  // [partials]
   float* partials = nullptr;            // [partials, the values' width], each normalised.
 
@@ -101,8 +137,8 @@ struct Round {
   }
   // and any block that continues one to the block's, which come after those.
   KVCACHE_HD uint32_t BlockPartial(uint32_t block, uint32_t warp, uint32_t column) const {
-    return OwnPartial(tokens * query_heads, 0) + (block * tiling.warps() + warp) * tiling.columns() +
-           column;
+    return OwnPartial(tokens * query_heads, 0) +
+           (block * tiling.warps() + warp) * tiling.columns() + column;
   }
 };
 

@@ -16,54 +16,34 @@ struct Segment {
   bool starts_span;
 };
 
-class SegmentWalk {
- public:
-  __device__ __forceinline__ explicit SegmentWalk(const Round& round) {
-    const Line line = *round.line;
-    const BlockStart start = round.block_starts[blockIdx.x];
-    slice_ = start.slice;
-    token_ = start.token;
-    end_token_ = line.end_token;
-    from_ = blockIdx.x * line.block_length - slice_ * line.slice_length;
-    to_ = from_ + line.block_length;
-  }
-
-  __device__ __forceinline__ bool Next(const Round& round, Segment& segment) {
-    const Tiling& tiling = round.tiling;
-    while (from_ < to_ && slice_ < tiling.slices) {
-      if (token_ >= end_token_) {
-        ++slice_;
-        token_ = round.line->first_token;
-        from_ = 0;
-        to_ -= round.line->slice_length;
-        continue;
-      }
-      const Span span = round.spans[token_];
-      const int64_t first = max(from_, span.start);
-      from_ = span.start + span.steps;
-      token_ = span.first_token + span.tokens;
-      const int64_t steps = min(from_, to_) - first;
-      if (steps <= 0) continue;
+// Calls visit(segment) for each of this block's segments.
+template <class Visitor>
+__device__ __forceinline__ void ForEachSegment(const Round& round, const Visitor& visit) {
+  const Tiling& tiling = round.tiling;
+  BlockStart at = round.block_starts[blockIdx.x];
+  while (at.from < at.to) {
+    const Span& span = at.span;
+    const int64_t first = max(at.from, span.start);
+    at.from = span.start + span.steps;
+    uint32_t next_token = span.first_token + span.tokens;
+    if (const int64_t steps = min(at.from, at.to) - first; steps > 0) {
       const auto skipped = static_cast<uint32_t>(first - span.start);
-      segment = {span,
-                 slice_ % tiling.head_blocks,
-                 slice_ / tiling.head_blocks * tiling.tile_heads,
-                 static_cast<int32_t>((span.first_row & ~(tiling.row_alignment - 1)) +
-                                      skipped * tiling.step_rows),
-                 static_cast<uint32_t>(steps),
-                 skipped == 0};
-      return true;
+      const auto [head_tile, head_block] = tiling.by_head_blocks.Divide(at.slice);
+      visit(Segment{span, head_block, head_tile * tiling.tile_heads,
+                    static_cast<int32_t>((span.first_row & ~(tiling.row_alignment - 1)) +
+                                         skipped * tiling.step_rows),
+                    static_cast<uint32_t>(steps), skipped == 0});
     }
-    return false;
+    if (at.from >= at.to) return;
+    if (next_token >= at.end_token) {
+      if (++at.slice == tiling.slices) return;
+      next_token = round.line->first_token;
+      at.from = 0;
+      at.to -= round.line->slice_length;
+    }
+    at.span = round.spans[next_token];
   }
-
- private:
-  int64_t from_;  // What is left of the block's stretch, from the start of the current slice.
-  int64_t to_;
-  uint32_t slice_;
-  uint32_t token_;
-  uint32_t end_token_;
-};
+}
 
 // One column of a warp's tile. One that is not live stands in for the tile's first.
 struct Column {
@@ -75,16 +55,16 @@ struct Column {
   __device__ __forceinline__ static Column Of(const Round& round, const Segment& segment,
                                               uint32_t warp, uint32_t column) {
     const Tiling& tiling = round.tiling;
-    const uint32_t in_span = column / tiling.tile_heads;
-    const uint32_t in_tile = column % tiling.tile_heads;
+    const auto [in_span, in_tile] = tiling.by_tile_heads.Divide(column);
+    const auto [head_warp, head_in_block] = tiling.by_block_heads.Divide(warp);
     const bool live =
         in_span < segment.span.tokens && segment.first_in_group + in_tile < tiling.group;
     const uint32_t token = segment.span.first_token + (live ? in_span : 0);
-    const uint32_t head = segment.head_block * tiling.block_heads + warp % tiling.block_heads;
+    const uint32_t head = segment.head_block * tiling.block_heads + head_in_block;
     const uint32_t query = token * round.query_heads + head * tiling.group +
                            segment.first_in_group + (live ? in_tile : 0);
     return {token, query,
-            segment.starts_span ? round.OwnPartial(query, warp / tiling.block_heads)
+            segment.starts_span ? round.OwnPartial(query, head_warp)
                                 : round.BlockPartial(blockIdx.x, warp, column),
             live};
   }

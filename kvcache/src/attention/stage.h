@@ -9,19 +9,22 @@
 
 namespace kvcache::internal::attention {
 
+inline constexpr uint32_t kCopyingWarps = 4;
 inline constexpr uint32_t kMostStages = 16;
 inline constexpr uint32_t kMostChunks = 32;  // A lane looks up each one's page.
 inline constexpr uint32_t kMostRuns = 256;
+
 // For the barriers and the list of runs, before the stages.
-inline constexpr uint32_t kPipelineBytes = 8704;
+constexpr uint32_t PipelineBytes(uint32_t runs) { return 24 * kMostStages + 32 * runs; }
 
 // Offsets and strides are in bytes.
 struct StagedPlane {
   uint32_t offset = 0;
   uint32_t row_stride = 0;
+  uint32_t tile_stride = 0;  // From 16 rows to the next.
   uint32_t head_stride = 0;
-  // Bulk copies move multiples of 16 bytes. Where a block's heads have less in a row, the stage
-  // takes those of all heads.
+  // Where a block's heads have too few bytes in a row to copy by themselves, the stage takes those
+  // of all heads.
   bool all_heads = false;
   uint32_t run_bytes = 0;
   uint32_t row_runs = 0;  // A chunk has row_runs x head_runs runs, or none if there is no plane.
@@ -30,8 +33,12 @@ struct StagedPlane {
 
 struct Stage {
   PerPlane<StagedPlane> planes[2];  // Keys, then values.
+  uint32_t offset = 0;              // Of the first stage.
   uint32_t bytes = 0;
   uint32_t count = 0;
+  uint32_t in_flight = 0;  // The most stages that are on their way at once.
+  uint32_t copying_warps = 1;
+  bool paced = false;  // Whether a block that is behind may have one more on its way.
   uint32_t chunks = 0;
   uint32_t chunk_shift = 0;  // Log2 of a chunk's rows.
   uint32_t runs = 0;         // In all its chunks.

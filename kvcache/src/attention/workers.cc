@@ -1,10 +1,10 @@
 #include "attention/workers.h"
 
-#include <unsupported/Eigen/CXX11/ThreadPool>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <unsupported/Eigen/CXX11/ThreadPool>
 
 namespace kvcache::internal::attention {
 namespace {

@@ -3,9 +3,10 @@
 // Decodes stored rows, in registers, to the pairs of 16-bit floats that tensor cores multiply.
 // Fragments<Codec> has:
 //   kType                      fp16 or bf16.
-//   kUnit                      a value is its fragment times this, RowScale and the outer scale.
-//   Run<kValues>, Load         the stored bits of consecutive values of one row.
-//   RowScale                   what Load has divided out of the row's block scales.
+//   kUnit                      a value is its fragment times this, and its outer scale or RowScale.
+//   Run<kValues>               the stored bits of consecutive values of one row. {} is zeros.
+//   Load(start, column)        the run from `column`, given where it starts in each plane.
+//   RowScale(start, column)    with no outer scale: what Load divides out of the block scales.
 //   AlongRow(run, i)           values [8i, 8i + 8) of a run, paired as kPairedByFour says.
 //   AcrossRows(a, b, i)        values [4i, 4i + 4) of two runs, each of `a` paired with `b`'s.
 
@@ -48,11 +49,13 @@ struct Fragments<Plain<kStored>> {
   using Run = PackedBytes<2 * kValues>;
 
   template <int kDim, int kValues>
-  __device__ __forceinline__ static Run<kValues> Load(const RowAddress& row, uint32_t column) {
-    return Run<kValues>::At(row.planes[PlaneKind::kCodes] + 2 * column);
+  __device__ __forceinline__ static Run<kValues> Load(const RowAddress& start,
+                                                      uint32_t /*column*/) {
+    return Run<kValues>::At(start.planes[PlaneKind::kCodes]);
   }
   template <int kDim>
-  __device__ __forceinline__ static float RowScale(const RowAddress& /*row*/) {
+  __device__ __forceinline__ static float RowScale(const RowAddress& /*start*/,
+                                                   uint32_t /*column*/) {
     return 1;
   }
   template <class Run>
@@ -76,12 +79,9 @@ struct Fragments<Fp8> {
   using Run = PackedBytes<kValues>;
 
   template <int kDim, int kValues>
-  __device__ __forceinline__ static Run<kValues> Load(const RowAddress& row, uint32_t column) {
-    return Run<kValues>::At(row.planes[PlaneKind::kCodes] + column);
-  }
-  template <int kDim>
-  __device__ __forceinline__ static float RowScale(const RowAddress& /*row*/) {
-    return 1;
+  __device__ __forceinline__ static Run<kValues> Load(const RowAddress& start,
+                                                      uint32_t /*column*/) {
+    return Run<kValues>::At(start.planes[PlaneKind::kCodes]);
   }
   template <class Run>
   __device__ __forceinline__ static Words<4> AlongRow(const Run& run, int i) {
@@ -95,22 +95,19 @@ struct Fragments<Fp8> {
 
  private:
   __device__ __forceinline__ static Words<4> Widen(uint32_t low, uint32_t high) {
-    return {{E4m3x2ToFp16(low), E4m3x2ToFp16(low >> 16), E4m3x2ToFp16(high),
-             E4m3x2ToFp16(high >> 16)}};
+    return {
+        {E4m3x2ToFp16(low), E4m3x2ToFp16(low >> 16), E4m3x2ToFp16(high), E4m3x2ToFp16(high >> 16)}};
   }
 };
 
 // Pair i is codes i and i + 4, times 2^-14 and the fp16 pair `scales`. No product is rounded.
 __device__ __forceinline__ Words<4> ScaledE2m1Pairs(uint32_t codes, uint32_t scales) {
-  // Each byte takes its top bit from `signs`, and the rest from `magnitudes`, in one instruction.
-  const auto join = [](uint32_t signs, uint32_t magnitudes) {
-    uint32_t bytes = 0;
-    asm("lop3.b32 %0, %1, %2, 0x80808080, 0xE4;" : "=r"(bytes) : "r"(signs), "r"(magnitudes));
-    return bytes;
-  };
+  // Both have a code in each byte, with its sign in bit 7 and its magnitude in bits 1 to 3. The sum
+  // carries each sign up, and the lop3 takes bit 7 from its first operand.
+  const uint32_t even = (codes & 0x0F0F0F0F) * 2 + 0x70707070;
+  uint32_t odd = 0;
+  asm("lop3.b32 %0, %1, %2, 0x80808080, 0xE4;" : "=r"(odd) : "r"(codes), "r"(codes >> 3));
   constexpr uint32_t kE2m1InFp16 = 0x8E008E00;
-  const uint32_t even = join(codes << 4, codes << 1);
-  const uint32_t odd = join(codes, codes >> 3);
   return {{MultiplyFp16x2((even << 8) & kE2m1InFp16, scales),
            MultiplyFp16x2((odd << 8) & kE2m1InFp16, scales),
            MultiplyFp16x2(even & kE2m1InFp16, scales), MultiplyFp16x2(odd & kE2m1InFp16, scales)}};
@@ -164,18 +161,13 @@ struct Fragments<Nvfp4Family<OuterScale::kPerRow, kRefined>> {
   };
 
   template <int kDim, int kValues>
-  __device__ __forceinline__ static Run<kValues> Load(const RowAddress& row, uint32_t column) {
+  __device__ __forceinline__ static Run<kValues> Load(const RowAddress& start,
+                                                      uint32_t /*column*/) {
     Run<kValues> run{};
-    run.codes = run.codes.At(row.planes[PlaneKind::kCodes] + column / 2);
-    run.scales = run.scales.At(row.planes[PlaneKind::kBlockScales] + column / 16);
-    if constexpr (kRefined) {
-      run.quarters = run.quarters.At(row.planes[PlaneKind::kRefinement] + column / 4);
-    }
+    run.codes = run.codes.At(start.planes[PlaneKind::kCodes]);
+    run.scales = run.scales.At(start.planes[PlaneKind::kBlockScales]);
+    if constexpr (kRefined) run.quarters = run.quarters.At(start.planes[PlaneKind::kRefinement]);
     return run;
-  }
-  template <int kDim>
-  __device__ __forceinline__ static float RowScale(const RowAddress& /*row*/) {
-    return 1;
   }
   template <class Run>
   __device__ __forceinline__ static Words<4> AlongRow(const Run& run, int i) {
@@ -186,10 +178,10 @@ struct Fragments<Nvfp4Family<OuterScale::kPerRow, kRefined>> {
   }
   template <class Run>
   __device__ __forceinline__ static Words<4> AcrossRows(const Run& a, const Run& b, int i) {
-    return Decode(PairHalves(a.codes, b.codes, i),
-                  __byte_perm(a.quarters.Word(i / 4), b.quarters.Word(i / 4),
-                              0x4400 + 0x1111 * (i % 4)),
-                  Widen(__byte_perm(a.scales.Word(0), b.scales.Word(0), 0x40 + 0x11 * (i / 4))));
+    return Decode(
+        PairHalves(a.codes, b.codes, i),
+        __byte_perm(a.quarters.Word(i / 4), b.quarters.Word(i / 4), 0x4400 + 0x1111 * (i % 4)),
+        Widen(__byte_perm(a.scales.Word(0), b.scales.Word(0), 0x40 + 0x11 * (i / 4))));
   }
 
  private:
@@ -218,20 +210,20 @@ struct Fragments<Mxfp4> {
   };
 
   template <int kDim, int kValues>
-  __device__ __forceinline__ static Run<kValues> Load(const RowAddress& row, uint32_t column) {
+  __device__ __forceinline__ static Run<kValues> Load(const RowAddress& start, uint32_t column) {
     Run<kValues> run{};
-    run.codes = run.codes.At(row.planes[PlaneKind::kCodes] + column / 2);
-    const int bias = 30 - static_cast<int>(GreatestScale<kDim>(row));
+    run.codes = run.codes.At(start.planes[PlaneKind::kCodes]);
+    const int bias = 30 - static_cast<int>(GreatestScale<kDim>(start, column));
     KVCACHE_UNROLL
     for (int i = 0; i < (kValues + 31) / 32; ++i) {
-      const int scale = codec::Load<uint8_t>(row.planes[PlaneKind::kBlockScales] + column / 32 + i);
+      const int scale = codec::Load<uint8_t>(start.planes[PlaneKind::kBlockScales] + i);
       run.scales[i] = max(scale + bias, 0) << 10;
     }
     return run;
   }
   template <int kDim>
-  __device__ __forceinline__ static float RowScale(const RowAddress& row) {
-    return FromE8m0(GreatestScale<kDim>(row));
+  __device__ __forceinline__ static float RowScale(const RowAddress& start, uint32_t column) {
+    return FloatOf(GreatestScale<kDim>(start, column) << 23);
   }
   template <class Run>
   __device__ __forceinline__ static Words<4> AlongRow(const Run& run, int i) {
@@ -245,8 +237,10 @@ struct Fragments<Mxfp4> {
  private:
   // A comparison of 16-bit halves is decided by their high bytes.
   template <int kDim>
-  __device__ __forceinline__ static uint32_t GreatestScale(const RowAddress& row) {
-    const auto scales = PackedBytes<kDim / 32>::At(row.planes[PlaneKind::kBlockScales]);
+  __device__ __forceinline__ static uint32_t GreatestScale(const RowAddress& start,
+                                                           uint32_t column) {
+    const auto scales =
+        PackedBytes<kDim / 32>::At(start.planes[PlaneKind::kBlockScales] - column / 32);
     uint32_t greatest = __vmaxu2(scales.Word(0), scales.Word(0) << 8);
     if constexpr (kDim > 128) {
       greatest = __vmaxu2(greatest, __vmaxu2(scales.Word(1), scales.Word(1) << 8));
