@@ -24,13 +24,29 @@ struct Request {
   SequenceId sequence{};
 };
 
-// Appends the rows of positions [start, end).
-void AppendRows(const Request& request, int64_t start, int64_t end, int layer,
-                std::vector<float>& rows) {
-  int64_t sum = std::accumulate(request.tokens.begin(), request.tokens.begin() + start, int64_t{0});
-  for (int64_t position = start; position < end; ++position) {
+// The rows of positions [0, end). They serve as keys, values and queries.
+std::vector<float> RowsOf(const Request& request, int64_t end, int layer) {
+  std::vector<float> rows;
+  for (int64_t position = 0, sum = 0; position < end; ++position) {
     sum += request.tokens[position];
     for (int64_t i = 1; i <= kWidth; ++i) rows.push_back(std::sin((sum % 1009 + layer) * i));
+  }
+  return rows;
+}
+
+// Appends plain causal attention for a sequence's rows from `start`.
+void AppendAttention(const std::vector<float>& rows, int64_t start, std::vector<float>& out) {
+  for (int64_t query = start * kWidth; query < std::ssize(rows); query += kDim) {
+    std::vector<float> sums(kDim);
+    float total = 0;
+    for (int64_t key = query % kWidth; key <= query; key += kWidth) {
+      const float* row = &rows[key];
+      const float product = std::inner_product(row, row + kDim, &rows[query], 0.0F);
+      const float weight = std::exp(product / std::sqrt(float{kDim}));
+      total += weight;
+      for (int64_t i = 0; i < kDim; ++i) sums[i] += weight * row[i];
+    }
+    for (const float sum : sums) out.push_back(sum / total);
   }
 }
 
@@ -65,30 +81,30 @@ struct Server {
     }
   }
 
-  // Stores a layer's new rows, and reads every sequence back where attention would.
+  // Stores a layer's new rows, attends, and checks the result.
   absl::Status Forward(const Batch& batch, int layer) {
     std::vector<float> fresh;
     std::vector<float> expected;
     for (const Request& request : running) {
-      const int64_t end = *cache.ReservedLength(request.sequence);
-      AppendRows(request, *cache.Length(request.sequence), end, layer, fresh);
-      AppendRows(request, 0, end, layer, expected);
-      expected.resize(expected.size() + (batch.max_length - end) * kWidth);  // Padding is zeros.
+      const int64_t start = *cache.Length(request.sequence);
+      const std::vector<float> all =
+          RowsOf(request, *cache.ReservedLength(request.sequence), layer);
+      fresh.insert(fresh.end(), all.begin() + start * kWidth, all.end());
+      AppendAttention(all, start, expected);
     }
-    const TensorView on_host(fresh.data(), DType::kFp32,
-                             {std::ssize(fresh) / kWidth, kHeads, kDim});
-    KVCACHE_ASSIGN_OR_RETURN(const Tensor rows, Tensor::CopyOf(on_host, cache.device()));
-    KVCACHE_RETURN_IF_ERROR(cache.Store({layer}, batch.slots(), rows));
-
-    const std::vector<int64_t> shape{std::ssize(running), batch.max_length, kHeads, kDim};
+    const std::vector<int64_t> shape{std::ssize(fresh) / kWidth, kHeads, kDim};
+    KVCACHE_ASSIGN_OR_RETURN(const Tensor rows,
+                             Tensor::CopyOf({fresh.data(), DType::kFp32, shape}, cache.device()));
     KVCACHE_ASSIGN_OR_RETURN(const Tensor out, Tensor::Empty(DType::kFp32, shape, cache.device()));
-    const PaddedSequences everything{batch.page_table(), batch.lengths, batch.max_length};
-    KVCACHE_RETURN_IF_ERROR(cache.Dequantize({layer}, everything, out));
-    KVCACHE_ASSIGN_OR_RETURN(const Tensor read, Tensor::CopyOf(out, Device::Cpu()));
-    const auto near = [](float a, float b) { return std::abs(a - b) < 0.04F; };
-    if (std::equal(expected.begin(), expected.end(), read.data<float>(), near))
+    KVCACHE_RETURN_IF_ERROR(cache.StoreKv({layer}, batch.slots(), rows, rows));
+    KVCACHE_RETURN_IF_ERROR(cache.Attend({layer}, batch, rows, out));
+
+    KVCACHE_ASSIGN_OR_RETURN(const Tensor got, Tensor::CopyOf(out, Device::Cpu()));
+    const auto near = [](float a, float b) { return std::abs(a - b) < 0.06F; };
+    if (std::equal(expected.begin(), expected.end(), got.data<float>(), near)) {
       return absl::OkStatus();
-    return absl::InternalError("a sequence read rows that are not its own");
+    }
+    return absl::InternalError("a sequence attended to rows that are not its own");
   }
 
   absl::Status Sample(Request& request) {
@@ -122,7 +138,7 @@ struct Server {
 
 absl::Status Serve() {
   const LayoutSpec fp8{.format = Format::kFp8, .dim = kDim, .heads = kHeads, .rows_per_page = 16};
-  const CacheGroup group{.keys = fp8, .layers = kLayers, .num_pages = 32};
+  const CacheGroup group{.keys = fp8, .values = fp8, .layers = kLayers, .num_pages = 32};
   KVCACHE_ASSIGN_OR_RETURN(Cache cache,
                            Cache::Create({.groups = {group}, .device = DefaultDevice()}));
   Server server{std::move(cache)};

@@ -23,10 +23,17 @@ class Request:
 
 
 def keys_of(tokens: list[int], layer: int) -> Any:
-    """[tokens, HEADS, DIM]. The values are these, negated."""
+    """[tokens, HEADS, DIM]. The queries are these too, and the values their negatives."""
     phase = np.cumsum(tokens) % 1009 + layer
     rows = np.sin(np.outer(phase, np.arange(1, HEADS * DIM + 1)), dtype=np.float32)
     return rows.reshape(-1, HEADS, DIM)
+
+
+def attention_of(keys: Any, start: int) -> Any:
+    """For a sequence's tokens from `start`."""
+    scores = np.einsum("qhd,khd->hqk", keys[start:], keys) / DIM**0.5
+    weights = np.exp(scores) * np.tri(len(keys))[start:]
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), -keys)
 
 
 class Server:
@@ -67,23 +74,21 @@ class Server:
                 self.preemptions += 1
 
     def forward(self, batch: kvcache.Batch) -> None:
-        """Stores the new rows, and reads every sequence back where attention would."""
+        """Stores each layer's new rows, attends, and checks the result against plain NumPy."""
         starts = [self.cache.length(sequence) for sequence in self.running]
         seen = [r.tokens[: self.cache.reserved_length(s)] for s, r in self.running.items()]
-        everything = kvcache.PaddedSequences(batch.page_table, batch.lengths, batch.max_length)
         for layer in range(LAYERS):
-            keys = [keys_of(tokens, layer) for tokens in seen]
-            new = np.concatenate([rows[start:] for rows, start in zip(keys, starts, strict=True)])
+            keys = [(keys_of(ids, layer), start) for ids, start in zip(seen, starts, strict=True)]
+            new = np.concatenate([rows[start:] for rows, start in keys])
             if self.device != "cpu":
                 import torch
 
                 new = torch.from_numpy(new).to(self.device)
             self.cache.store_kv(layer, batch.slots, new, -new)
-            for part, sign in ("keys", 1), ("values", -1):
-                read = self.cache.dequantize(layer, everything, part=part)
-                read = read if self.device == "cpu" else read.cpu().numpy()
-                for got, rows in zip(read, keys, strict=True):
-                    np.testing.assert_allclose(got[: len(rows)], sign * rows, atol=0.04)
+            out = self.cache.attend(layer, batch, new)
+            expected = np.concatenate([attention_of(rows, start) for rows, start in keys])
+            got = out if self.device == "cpu" else out.cpu().numpy()
+            np.testing.assert_allclose(got, expected, atol=0.06)
 
     def sample(self, sequence: int) -> None:
         request = self.running[sequence]

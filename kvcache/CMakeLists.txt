@@ -3,6 +3,8 @@ kvcache_add_module(kvcache_paged
     src/byte_size.cc
     src/cache/batch_tensors.cc
     src/cache/cache.cc
+    src/cache/codings.cc
+    src/cache/layers.cc
     src/cache/memory_map.cc
     src/cache/mover.cc
     src/cache/staging.cc
@@ -51,6 +53,7 @@ target_link_libraries(kvcache_json PUBLIC kvcache_errors kvcache_rapidjson)
 kvcache_add_module(kvcache_c_api
   SOURCES
     src/c_api/allocators.cc
+    src/c_api/attention.cc
     src/c_api/caches.cc
     src/c_api/convert.cc
     src/c_api/fault_records.cc

@@ -14,6 +14,7 @@ nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB
   src/allocator_arguments.cc
   src/arguments.cc
   src/arrays.cc
+  src/attention.cc
   src/cache.cc
   src/call.cc
   src/fault_record.cc

@@ -53,6 +53,11 @@ kvcache_configure_test(tier_cases)
 target_link_libraries(tier_cases PUBLIC test_support)
 
 kvcache_add_tests(kvcache_tests
+  attention/c_test.cc
+  attention/cache_test.cc
+  attention/choice_test.cc
+  attention/faults_test.cc
+  attention/merge_test.cc
   attention/property_test.cc
   kvcache/byte_size_test.cc
   kvcache/c_allocator_test.cc
@@ -82,7 +87,7 @@ kvcache_add_tests(kvcache_tests
 target_include_directories(kvcache_tests PRIVATE ${PROJECT_SOURCE_DIR}/quant/src)
 target_link_libraries(kvcache_tests PRIVATE tier_cases)
 if(KVCACHE_HAS_CUDA)
-  target_sources(kvcache_tests PRIVATE kvcache/release_test.cc kvcache/stream_test.cc)
+  target_sources(kvcache_tests PRIVATE attention/graph_test.cc kvcache/release_test.cc kvcache/stream_test.cc)
   kvcache_add_kernels(test_support support/kernels.cu)
   target_link_libraries(test_support PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

@@ -15,6 +15,7 @@ add_executable(kvcache_command
   commands/bench.cc
   commands/contents.cc
   commands/demo.cc
+  commands/demo_attention.cc
   commands/eval.cc
   commands/layout.cc
   commands/plan.cc

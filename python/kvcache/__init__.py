@@ -9,8 +9,10 @@ Later releases may add fields to the dataclasses here, so read and give fields b
 import typing as _typing
 
 from kvcache._allocator import PageAllocator, PoolSpec, Window
+from kvcache._attention import AttentionSource, attend, attention_workspace_bytes, merge_attention
 from kvcache._batch import Batch, BatchGroup
-from kvcache._cache import Cache, CacheGroup, Site
+from kvcache._cache import Cache, Site
+from kvcache._coding import LayerCoding
 from kvcache._compress import compress, compress_store, first_state_position, state_layout_of
 from kvcache._core import FaultError, OutOfPagesError, cuda_device_count
 from kvcache._core import version as _version
@@ -24,6 +26,7 @@ from kvcache._dense import (
     untile_scales,
 )
 from kvcache._faults import FaultCounts, FaultRecord
+from kvcache._group import CacheGroup
 from kvcache._layout import FORMATS, PageLayout, Plane
 from kvcache._model import Capacity, Model, ModelGroup, ModelOptions
 from kvcache._options import DecodeOptions, EncodeOptions, LaunchOptions
@@ -66,6 +69,7 @@ __version__ = _version()
 
 __all__ = [
     "FORMATS",
+    "AttentionSource",
     "Batch",
     "BatchGroup",
     "Cache",
@@ -79,6 +83,7 @@ __all__ = [
     "FaultError",
     "FaultRecord",
     "LaunchOptions",
+    "LayerCoding",
     "Match",
     "Model",
     "ModelGroup",
@@ -102,6 +107,8 @@ __all__ = [
     "TransferGroup",
     "Transfers",
     "Window",
+    "attend",
+    "attention_workspace_bytes",
     "clear_pages",
     "compress",
     "compress_store",
@@ -112,6 +119,7 @@ __all__ = [
     "gather",
     "matmul",
     "measure_error",
+    "merge_attention",
     "quantize",
     "state_layout_of",
     "store",

@@ -52,7 +52,7 @@ def dtype_name(dtype: Any) -> str:
     """Takes a name, or any library's dtype or scalar type."""
     if isinstance(dtype, type):
         return dtype.__name__
-    if isinstance(dtype, str) or "dtype" in type(dtype).__name__.lower():
+    if isinstance(dtype, str) or any("dtype" in c.__name__.lower() for c in type(dtype).__mro__):
         return str(dtype).removeprefix("torch.")
     return f"a {type(dtype).__name__}"
 
@@ -83,6 +83,22 @@ def empty(name: str, like: Array, shape: Sequence[int], dtype: str) -> Array:
         return module.empty(shape, kind)
     with like.device:
         return module.empty(shape, kind)
+
+
+def is_on_gpu(array: Array) -> bool:
+    library = library_of(array)
+    return library == "cupy" or (library == "torch" and bool(array.is_cuda))
+
+
+def scratch(name: str, like: Array, size: int) -> Array:
+    """Bytes for one call. The library reuses them in stream order, and PyTorch in a graph too."""
+    if library_of(like) == "cupy":
+        stream = sys.modules["cupy"].cuda.get_current_stream(like.device.id)
+        if stream.ptr and stream.is_capturing():
+            raise ValueError(
+                f"{name}: got none while CuPy captures, needs one that outlives the graph"
+            )
+    return empty(name, like, (size,), "uint8")
 
 
 def float_name(dtype: Any, argument: str = "dtype") -> str:

@@ -3,14 +3,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from kvcache import _arrays, _checks, _core, _paged
-from kvcache._allocator import PoolSpec, Window
+from kvcache import _arrays, _attention, _checks, _core, _launch, _paged
 from kvcache._arrays import Array
 from kvcache._batch import Batch, Extent
 from kvcache._bookkeeping import Bookkeeping, Eviction, Growths, growths_of
+from kvcache._coding import Codings, LayerCoding, options_of_each, with_coding
 from kvcache._faults import FaultRecord
+from kvcache._group import CacheGroup, window_for
 from kvcache._layout import PageLayout
 from kvcache._options import DecodeOptions, EncodeOptions, LaunchOptions
 from kvcache._prefix import KINDS, TIERS, Entry, EntryKind, Tier
@@ -23,41 +24,18 @@ Part = Literal["keys", "values"]
 
 
 @dataclass(frozen=True)
-class CacheGroup:
-    """Layers that share a layout and a page table. Give `values` if a layer has K and V.
-
-    ratio: tokens to a row. window: a Window, or a count of tokens.
-    host_pages: for the host tier, in all groups or none.
-    """
-
-    keys: PageLayout
-    _: KW_ONLY
-    values: PageLayout | None = None
-    layers: int = 1
-    num_pages: int = 0
-    ratio: int = 1
-    window: Window | int | None = None
-    host_pages: int = 0
-
-    @property
-    def pool(self) -> PoolSpec:
-        """For a scheduler that runs a PageAllocator apart from the pages."""
-        return PoolSpec(
-            self.num_pages,
-            rows_per_page=self.keys.rows_per_page,
-            ratio=self.ratio,
-            window=self.window,
-            host_pages=self.host_pages,
-        )
-
-
-@dataclass(frozen=True)
 class Site:
     """A layer of a group, as Model.site_of gives it. A Cache takes one in place of a layer."""
 
     layer: int
     _: KW_ONLY
     group: int = 0
+
+
+class _Layer(NamedTuple):
+    layout: PageLayout
+    pages: Array
+    coding: LayerCoding | None
 
 
 def _place(layer: int | Site, group: int) -> tuple[int, int]:
@@ -78,8 +56,8 @@ def _is_second(name: str, value: str, choices: Sequence[str]) -> bool:
 class Cache(Bookkeeping):
     """Owns many layers of pages, and the page tables of the sequences in them.
 
-    Give a layout with `num_pages` (and `values`, `layers` and `host_pages`), or a list of
-    CacheGroup. `memory` is your own uint8 array of `bytes_needed`, and sets the device. The last
+    Give a layout with `num_pages` (and `values`, `layers`, `host_pages` and the codings), or a list
+    of CacheGroup. `memory` is your own uint8 array of `bytes_needed`, and sets the device. The last
     three options are PageAllocator's.
 
     Its arrays are those of `library`: "torch", "cupy" or "numpy". The default is that of `memory`;
@@ -98,6 +76,8 @@ class Cache(Bookkeeping):
         values: PageLayout | None = None,
         layers: int = 1,
         host_pages: int = 0,
+        key_coding: Codings = None,
+        value_coding: Codings = None,
         device: Any = None,
         library: str | None = None,
         memory: Array | None = None,
@@ -111,7 +91,13 @@ class Cache(Bookkeeping):
         if isinstance(layout, PageLayout):
             layout = [
                 CacheGroup(
-                    layout, values=values, layers=layers, num_pages=num_pages, host_pages=host_pages
+                    layout,
+                    values=values,
+                    layers=layers,
+                    num_pages=num_pages,
+                    host_pages=host_pages,
+                    key_coding=key_coding,
+                    value_coding=value_coding,
                 )
             ]
         elif (
@@ -122,6 +108,11 @@ class Cache(Bookkeeping):
         ):
             raise TypeError(
                 "values, layers, num_pages, host_pages: got one beside a list of groups, "
+                "needs them in each CacheGroup"
+            )
+        elif key_coding is not None or value_coding is not None:
+            raise TypeError(
+                "key_coding, value_coding: got one beside a list of groups, "
                 "needs them in each CacheGroup"
             )
         _arrays.expect("layout", layout, (list, tuple), "a PageLayout or a list of CacheGroup")
@@ -139,7 +130,15 @@ class Cache(Bookkeeping):
             "checkpoint_tokens": checkpoint_tokens,
             "max_events": max_events,
         }
-        self._native = _core.Cache(self.groups, self.device, memory, options)
+        codings = [
+            (
+                options_of_each("key_coding", group.key_coding),
+                options_of_each("value_coding", group.value_coding),
+            )
+            for group in self.groups
+        ]
+        self._native = _core.Cache(self.groups, codings, self.device, memory, options)
+        self._workspace: Array | None = None
         self._latest: Extent | None = None
         self.faults = FaultRecord._of(self._native.faults(), self.device, self.library)
         whole = self._native.batch(max_batch_sequences, max_batch_tokens)
@@ -148,10 +147,7 @@ class Cache(Bookkeeping):
             for arrays in (whole["shared"], *whole["groups"])
         )
         self._layers = {
-            (layer, part, index): (
-                own,
-                self._adopt(self._native.pages(layer, part == "values", index)),
-            )
+            (layer, part, index): self._adopt_layer(own, layer, part == "values", index)
             for index, group in enumerate(self.groups)
             for part, own in (("keys", group.keys), ("values", group.values))
             if own is not None
@@ -187,7 +183,7 @@ class Cache(Bookkeeping):
 
     @property
     def fingerprint(self) -> int:
-        """Of every group's layouts, layers, ratio and window. The same in every release."""
+        """Of every group's layouts, layers, ratio, window and codings. Equal in every release."""
         return self._native.fingerprint()
 
     def payload_bytes(self, kind: EntryKind = "block") -> int:
@@ -213,14 +209,14 @@ class Cache(Bookkeeping):
 
     def pages(self, layer: int | Site, *, part: Part = "keys", group: int = 0) -> Array:
         """A layer's uint8 [num_pages, page_bytes]."""
-        return self._layer(layer, part, group)[1]
+        return self._layer(layer, part, group).pages
 
     def planes(self, layer: int | Site, *, part: Part = "keys", group: int = 0) -> dict[str, Array]:
         """A view of each plane of a layer's pages. Planes of one-byte values are uint8."""
         layer, group = _place(layer, group)
         return {
             plane.name: self._adopt(self._native.plane(layer, part == "values", group, plane.name))
-            for plane in self._layer(layer, part, group)[0].planes
+            for plane in self._layer(layer, part, group).layout.planes
         }
 
     def store(
@@ -233,9 +229,14 @@ class Cache(Bookkeeping):
         group: int = 0,
         **options: Unpack[EncodeOptions],
     ) -> None:
-        """kvcache.store on a layer. Here and below, faults go to `self.faults` by default."""
+        """kvcache.store on a layer.
+
+        Here and below, faults go to `self.faults` by default. A layer that has a coding uses it,
+        and refuses a scale, a rotation or channels.
+        """
         options.setdefault("faults", self.faults)
-        _paged.store(*self._layer(layer, part, group), slots, rows, **options)
+        layout, pages, coding = self._layer(layer, part, group)
+        _paged.store(layout, pages, slots, rows, **with_coding(coding, options))
 
     def store_kv(
         self,
@@ -251,16 +252,18 @@ class Cache(Bookkeeping):
     ) -> None:
         """kvcache.store_kv on a layer."""
         options.setdefault("faults", self.faults)
-        value_layout, value_pages = self._layer(layer, "values", group)
+        value_layout, value_pages, value_coding = self._layer(layer, "values", group)
+        key_layout, key_pages, key_coding = self._layer(layer, "keys", group)
         _paged.store_kv(
-            *self._layer(layer, "keys", group),
+            key_layout,
+            key_pages,
             value_pages,
             slots,
             keys,
             values,
             value_layout=value_layout,
-            key_options=key_options,
-            value_options=value_options,
+            key_options=with_coding(key_coding, key_options),
+            value_options=with_coding(value_coding, value_options),
             **options,
         )
 
@@ -276,7 +279,8 @@ class Cache(Bookkeeping):
     ) -> dict[str, Array]:
         """kvcache.gather on a layer."""
         options.setdefault("faults", self.faults)
-        return _paged.gather(*self._layer(layer, part, group), slots, out=out, **options)
+        layout, pages, _ = self._layer(layer, part, group)
+        return _paged.gather(layout, pages, slots, out=out, **options)
 
     def dequantize(
         self,
@@ -291,10 +295,92 @@ class Cache(Bookkeeping):
     ) -> Array:
         """kvcache.dequantize on a layer."""
         options.setdefault("faults", self.faults)
-        layout, pages = self._layer(layer, part, group)
-        return _paged.dequantize(layout, pages, slots, out=out, dtype=dtype, **options)
+        layout, pages, coding = self._layer(layer, part, group)
+        coded = with_coding(coding, options)
+        return _paged.dequantize(layout, pages, slots, out=out, dtype=dtype, **coded)
 
-    def _layer(self, layer: int | Site, part: str, group: int) -> tuple[PageLayout, Array]:
+    def attend(
+        self,
+        layer: int | Site,
+        batch: Batch,
+        query: Array,
+        softmax_scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+        sink_logits: Array | None = None,
+        out: Array | None = None,
+        lse: Array | None = None,
+        *,
+        group: int = 0,
+        tree_mask: Array | None = None,
+        workspace: Array | None = None,
+        max_splits: int = 0,
+        **options: Unpack[LaunchOptions],
+    ) -> Array:
+        """kvcache.attend for the batch's new tokens, which the layer has already stored.
+
+        query: [tokens, query_heads, dim]. The result has its dtype.
+        window: the query at position p sees the keys in (p - window, p]. It is the group's by
+            default, and at most that.
+        workspace: `attention_workspace()` by default. A traced graph has its own.
+        """
+        options.setdefault("faults", self.faults)
+        keys, values = self._layer(layer, "keys", group), self._layer(layer, "values", group)
+        index, group = _place(layer, group)
+        for name, part in ("key_coding", keys), ("value_coding", values):
+            if part.coding is None and part.layout.format.endswith("_static"):
+                raise ValueError(
+                    f"{name}: got none for layer {index}, "
+                    f"but {part.layout.format} needs one with a scale"
+                )
+        if _arrays.expect("batch", batch, (Batch,), "a Batch")._whole is not self._shared:
+            raise ValueError("batch: got another cache's, needs one of this cache")
+        source = _attention.AttentionSource(
+            keys.layout,
+            keys.pages,
+            values.pages,
+            batch.groups[group].page_table,
+            batch.lengths,
+            value_layout=values.layout,
+            key_coding=keys.coding,
+            value_coding=values.coding,
+            window=window_for(self.groups[group], group, window),
+        )
+        if workspace is None and self.device != "cpu" and not _launch.is_tracing():
+            workspace = self.attention_workspace()
+        return _attention.attend(
+            source,
+            query,
+            offsets=batch.offsets,
+            softmax_scale=softmax_scale,
+            softcap=softcap,
+            sink_logits=sink_logits,
+            tree_mask=tree_mask,
+            out=out,
+            lse=lse,
+            workspace=workspace,
+            max_splits=max_splits,
+            **options,
+        )
+
+    def attention_workspace(self) -> Array:
+        """What `attend` uses by default, so such calls must be ordered, as on one stream.
+
+        It is allocated at its first use, even during a capture, and never moves.
+        """
+        if self._workspace is None:
+            self._workspace = self._adopt(self._native.attention_workspace())
+        return self._workspace
+
+    def _adopt_layer(self, layout: PageLayout, layer: int, values: bool, group: int) -> _Layer:
+        coding = {
+            name: self._adopt(field) if isinstance(field, dict) else field
+            for name, field in self._native.coding(layer, values, group).items()
+        }
+        pages = self._adopt(self._native.pages(layer, values, group))
+        return _Layer(layout, pages, LayerCoding(**coding) if coding else None)
+
+    def _layer(self, layer: int | Site, part: str, group: int) -> _Layer:
         layer, group = _place(layer, group)
         _is_second("part", part, ("keys", "values"))
         if (layer, part, group) not in self._layers:

@@ -6,11 +6,11 @@ from typing import Any
 
 from kvcache import _core
 
-# Set by kvcache.torch_ops. It returns True if it gave the call to one of its operators.
+# Set by kvcache.torch_ops.
 tracer: Any = None
 
 
-def launch(name: str, *arguments: Any) -> None:
+def is_tracing() -> bool:
     # A tracer such as make_fx sees only operators, and would leave out a direct call unnoticed.
     if (
         tracer is None
@@ -18,5 +18,9 @@ def launch(name: str, *arguments: Any) -> None:
         and torch._C._len_torch_dispatch_stack()
     ):
         importlib.import_module("kvcache.torch_ops")
-    if tracer is None or not tracer(name, arguments):
+    return tracer is not None and bool(tracer.is_tracing())
+
+
+def launch(name: str, *arguments: Any) -> None:
+    if not (is_tracing() and tracer.trace(name, arguments)):
         getattr(_core, name)(*arguments)

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from kvcache import _arrays, _checks, _core
 from kvcache._allocator import Window
-from kvcache._cache import CacheGroup, Site
+from kvcache._cache import Site
+from kvcache._group import CacheGroup
 from kvcache._layout import PageLayout
 
 if TYPE_CHECKING:

@@ -96,6 +96,32 @@ class Selection(Operand):
         super().__init__("", dict.fromkeys(arrays, "Tensor?") | sizes)
 
 
+class ListOf(Operand):
+    """A list of tuples of these operands. Each of their fields becomes a list."""
+
+    def __init__(self, *operands: Operand) -> None:
+        fields = {one.prefix + name: type for one in operands for name, type in one.types.items()}
+        super().__init__("", {name: f"{type}[]" for name, type in fields.items()})
+        self.operands = operands
+
+    def flatten(self, value: Any) -> dict[str, Any]:
+        lists: dict[str, list[Any]] = {name: [] for name in self.types}
+        for item in value:
+            for operand, argument in zip(self.operands, item, strict=True):
+                fields = operand.flatten(argument)
+                for name in operand.types:
+                    lists[operand.prefix + name].append(fields.get(name))
+        return lists
+
+    def rebuild(self, fields: dict[str, Any]) -> Any:
+        def one_of(operand: Operand, item: dict[str, Any]) -> Any:
+            own = {name: item[operand.prefix + name] for name in operand.types}
+            return operand.rebuild({name: x for name, x in own.items() if x is not None})
+
+        items = [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
+        return [tuple(one_of(operand, item) for operand in self.operands) for item in items]
+
+
 LAUNCH = {"faults": "int?", "check_duplicates": "bool?", "release_early": "bool?"}
 DECODING = {
     "scale": "float?",

@@ -20,6 +20,7 @@ from kvcache._operands import (
     WRITTEN,
     Alpha,
     Layout,
+    ListOf,
     Operand,
     Options,
     Plain,
@@ -51,6 +52,25 @@ def _paged(prefix: str) -> tuple[Operand, ...]:
     return Layout(prefix), Plain(f"{prefix}pages", WRITTEN), Plain(f"{prefix}page_table")
 
 
+def _stored(name: str) -> tuple[Operand, ...]:
+    return Layout(f"{name}_"), Plain(f"{name}_pages"), Options(f"{name}_", DECODING)
+
+
+_SOURCES = ListOf(
+    *_stored("key"),
+    *_stored("value"),
+    Plain("page_table"),
+    Plain("lengths"),
+    Plain("window", "int?"),
+    Plain("causal", "bool"),
+)
+_ATTENTION = {
+    **dict.fromkeys(("offsets", "sink_logits", "tree_mask"), "Tensor?"),
+    **dict.fromkeys(("softmax_scale", "softcap"), "float?"),
+    **dict.fromkeys(("lse", "workspace"), f"{WRITTEN}?"),
+    "max_splits": "int",
+}
+
 # The arguments of each function of the extension, in its order.
 _OPERATIONS: dict[str, tuple[Operand, ...]] = {
     "store": (Layout(), _PAGES, _SLOTS, Plain("rows"), _ENCODING),
@@ -67,6 +87,13 @@ _OPERATIONS: dict[str, tuple[Operand, ...]] = {
         _LAUNCH,
     ),
     "clear_pages": (Layout(), _PAGES, Plain("page_ids"), _LAUNCH),
+    "attend": (_SOURCES, Plain("query"), _OUT, Operand("", _ATTENTION), _LAUNCH),
+    "merge_attention": (
+        ListOf(Plain("part_out"), Plain("part_lse")),
+        _OUT,
+        Plain("lse", f"{WRITTEN}?"),
+        _LAUNCH,
+    ),
     "quantize": (Plain("rows"), Quantized(WRITTEN), _ENCODING),
     "dequantize_dense": (Quantized("Tensor"), Plain("indices", "Tensor?"), _OUT, _DECODING),
     "tile_scales": (Plain("scales"), _OUT, _LAUNCH),
@@ -118,31 +145,38 @@ def _register(name: str, operands: tuple[Operand, ...]) -> None:
     torch.library.register_fake(f"kvcache::{name}", lambda *_: None, lib=_LIBRARY)
 
 
-def _trace(name: str, arguments: tuple[Any, ...]) -> bool:
-    if not (
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or is_in_torch_dispatch_mode()
-    ):
-        return False
-    flat = {}
-    has_tensor = False
-    for operand, argument in zip(_OPERATIONS[name], arguments, strict=True):
-        for field, value in operand.flatten(argument).items():
-            if field not in operand.types:
-                raise TypeError(f"got an unexpected keyword argument {field!r}")
-            is_tensor = isinstance(value, torch.Tensor)
-            has_tensor = has_tensor or is_tensor
-            # Nothing takes part in autograd.
-            flat[operand.prefix + field] = (
-                value.detach() if is_tensor and value.requires_grad else value
-            )
-    if has_tensor:
-        getattr(torch.ops.kvcache, name)(**flat)
-    return has_tensor
+def _detached(value: Any) -> Any:
+    """Nothing takes part in autograd."""
+    if isinstance(value, list):
+        return [_detached(item) for item in value]
+    return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
+
+
+class _Tracer:
+    @staticmethod
+    def is_tracing() -> bool:
+        return bool(
+            torch.compiler.is_dynamo_compiling()
+            or torch._C._len_torch_dispatch_stack()
+            or is_in_torch_dispatch_mode()
+        )
+
+    @staticmethod
+    def trace(name: str, arguments: tuple[Any, ...]) -> bool:
+        """Returns True if it gave the call to an operator, which needs PyTorch's tensors."""
+        flat = {}
+        for operand, argument in zip(_OPERATIONS[name], arguments, strict=True):
+            for field, value in operand.flatten(argument).items():
+                if field not in operand.types:
+                    raise TypeError(f"got an unexpected keyword argument {field!r}")
+                flat[operand.prefix + field] = _detached(value)
+        has_tensor = any(isinstance(value, torch.Tensor) for value in flat.values())
+        if has_tensor:
+            getattr(torch.ops.kvcache, name)(**flat)
+        return has_tensor
 
 
 for _name, _operands in _OPERATIONS.items():
     _register(_name, _operands)
 torch.compiler.assume_constant_result(_layout.plane_rows)  # type: ignore[no-untyped-call]
-_launch.tracer = _trace
+_launch.tracer = _Tracer

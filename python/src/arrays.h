@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "arguments.h"
-#include "kvcache/quant/tensor.h"
+#include "kvcache/quant/memory.h"
 
 namespace kvcache::python {
 
@@ -32,6 +32,12 @@ class Arrays {
 
   // The current stream of the library that the first GPU array came from.
   Stream CurrentStream() const;
+
+  // Until that stream has run all that it was given. With no GPU array there is nothing to wait
+  // for.
+  absl::Status AwaitCurrentStream() const {
+    return on_gpu() ? Synchronize(Device::Cuda(leader_device_), CurrentStream()) : absl::OkStatus();
+  }
 
   bool on_gpu() const { return leader_.is_valid(); }
 

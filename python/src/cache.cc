@@ -26,8 +26,17 @@ std::vector<CacheGroup> GroupsOf(nb::handle given) {
   return groups;
 }
 
-void CreateCache(OwnedCache* self, Object<"groups"> groups, Text<"device"> device,
-                 Object<"memory"> memory, Object<"options"> options) {
+// Of a list of the fields of kvcache.LayerCoding.
+std::vector<LayerCoding> CodingsOf(Call& call, nb::handle given) {
+  std::vector<LayerCoding> codings;
+  for (const nb::handle one : given)
+    codings.push_back(call.DecodeOptionsOf(nb::cast<nb::dict>(one)));
+  return codings;
+}
+
+// `codings` has a pair of lists for each group: those of its keys and of its values.
+void CreateCache(OwnedCache* self, Object<"groups"> groups, Object<"codings"> codings,
+                 Text<"device"> device, Object<"memory"> memory, Object<"options"> options) {
   Arrays arrays;
   CacheConfig config{.groups = GroupsOf(*groups),
                      .device = Check(ParseDevice(*device)),
@@ -37,6 +46,12 @@ void CreateCache(OwnedCache* self, Object<"groups"> groups, Text<"device"> devic
                      .log = LogToPython,
                      .allocator = OptionsOf(*options)};
   if (!(*memory).is_none()) config.memory = arrays.Out("memory", *memory);
+  Call tables;
+  for (size_t i = 0; i < config.groups.size(); ++i) {
+    config.groups[i].key_coding = CodingsOf(tables, (*codings)[i][0]);
+    config.groups[i].value_coding = CodingsOf(tables, (*codings)[i][1]);
+  }
+  Check(tables.AwaitCurrentStream());
   Cache cache = Check(Cache::Create(config));
   new (self) OwnedCache{std::move(arrays), nb::borrow(*memory), std::move(cache)};
 }
@@ -52,6 +67,23 @@ FieldDict Reserve(OwnedCache& self, Object<"batch"> growths, StreamArg stream,
 
 Cache::Layer LayerOf(const OwnedCache& self, LayerArg layer, ValuesArg values, GroupArg group) {
   return Check(self.cache.LayerAt({*layer, *values ? Part::kValues : Part::kKeys, *group}));
+}
+
+// The fields that the layer's coding has, or none.
+FieldDict ExportCoding(const OwnedCache& self, LayerArg layer, ValuesArg values, GroupArg group) {
+  FieldDict fields;
+  const LayerCoding* coding = LayerOf(self, layer, values, group).coding;
+  if (coding == nullptr) return fields;
+  const auto add = [&](const char* name, const std::optional<TensorView>& tensor) {
+    if (tensor.has_value()) fields[name] = Export(*tensor, nb::find(self));
+  };
+  if (const auto* number = std::get_if<double>(&coding->scale)) fields["scale"] = *number;
+  if (const auto* tensor = std::get_if<TensorView>(&coding->scale)) add("scale", *tensor);
+  if (coding->rotation.size != 0) fields["rotation"] = coding->rotation.size;
+  add("rotation", coding->rotation.matrix);
+  add("channel_offset", coding->channels.offset);
+  add("channel_scale", coding->channels.scale);
+  return fields;
 }
 
 FieldDict ExportBatch(const OwnedCache& self, Size<"sequences"> sequences, Size<"tokens"> tokens) {
@@ -91,6 +123,10 @@ void BindCache(nb::module_& module) {
   Define(type, "__init__", CreateCache);
   Define(type, "reserve", Reserve);
   Define(type, "batch", ExportBatch);
+  Define(type, "coding", ExportCoding);
+  type.def("attention_workspace", [](const OwnedCache& self) {
+    return Export(Check(self.cache.AttentionWorkspace()), nb::find(self));
+  });
   Define(
       type, "await_layer",
       +[](const OwnedCache& self, LayerArg layer, GroupArg group, StreamArg stream) {

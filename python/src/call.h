@@ -52,6 +52,13 @@ inline const PageLayout& LayoutOf(nb::handle layout, const char* name = "layout"
 
 PlaneKind PlaneKindOf(std::string_view name);
 
+// Lets None through, so that the error names the argument. kvcache.torch_ops lists the parameters.
+template <class Result, class... Parameters>
+void DefineOperation(nb::module_& module, const char* name, Result (*function)(Parameters...)) {
+  module.def(name, function, (static_cast<void>(sizeof(Parameters)), nb::arg().none())...);
+}
+
 void BindOperations(nb::module_& module);
+void BindAttention(nb::module_& module);
 
 }  // namespace kvcache::python

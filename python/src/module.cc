@@ -32,6 +32,7 @@ NB_MODULE(_core, module) {  // NOLINT
   BindCache(module);
   BindModel(module);
   BindOperations(module);
+  BindAttention(module);
   BindStores(module);
   BindRecords(module);
   BindStoreTier(module);

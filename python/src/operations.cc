@@ -181,12 +181,6 @@ void CompressToPages(handle layout, handle pages, handle page_table, handle stat
   });
 }
 
-// Lets None through, so that the error names the argument. kvcache.torch_ops lists the parameters.
-template <class Result, class... Parameters>
-void DefineOperation(nb::module_& module, const char* name, Result (*function)(Parameters...)) {
-  module.def(name, function, (static_cast<void>(sizeof(Parameters)), nb::arg().none())...);
-}
-
 }  // namespace
 
 void BindOperations(nb::module_& module) {

@@ -1,7 +1,7 @@
 # The target `architectures` compiles, and never links, just enough for other cards to cover each path
 # that depends on the card. With sm_90a built whole, these are left:
 #
-#   sm_80    no FP8 conversions, PDL, clusters or wgmma
+#   sm_80    no FP8 conversions, PDL, clusters, bulk copies or wgmma
 #   sm_100a  E2M1 conversions
 #
 # sm_89, sm_120a and the PTX of sm_90 only combine those paths in other ways.
@@ -22,7 +22,7 @@ function(kvcache_cover architecture)
   add_dependencies(architectures ${target})
 endfunction()
 
-kvcache_cover(80 row_kernels.cu ${PROJECT_SOURCE_DIR}/quant/src/matmul/matmul.cu
+kvcache_cover(80 attend_kernels.cu row_kernels.cu ${PROJECT_SOURCE_DIR}/quant/src/matmul/matmul.cu
               ${PROJECT_SOURCE_DIR}/kvcache/src/compress/compress.cu)
 if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
   kvcache_cover(100a row_kernels.cu)

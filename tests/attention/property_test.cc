@@ -5,9 +5,6 @@
 namespace kvcache::test {
 namespace {
 
-// Tensor cores take queries and weights of 11 bits.
-double ToleranceOn(Device device) { return device.is_cuda() ? 3e-3 : 2e-5; }
-
 bool Chance(double share, Random& random) { return std::bernoulli_distribution(share)(random); }
 
 PartPlan RandomPart(Format format, int64_t dim, Random& random) {
@@ -133,6 +130,28 @@ BACKEND_TEST("A batch of more tokens than a round attends whole", "[attention]")
   plan.sources = {{.lengths = Shape(530, 3), .keys = part, .heads = 1, .rows_per_page = 16}};
   plan.sources[0].lengths[1] = 650;
   RunAndCheck(plan, device, ToleranceOn(device), random);
+}
+
+// Long enough for pairs of tiles, and for the ring of stages to turn.
+BACKEND_TEST("Long sequences attend, with peaks that keep rising", "[attention]") {
+  using enum Format;
+  Random random(22);
+  for (const Format format : {kNvfp4, kNvfp4Refined, kMxfp4, kFp8, kBf16}) {
+    for (int trial = 0; trial < (device.is_cuda() ? 6 : 1); ++trial) {
+      const PartPlan values{format, 64 << (trial % 3)};
+      PartPlan keys = values;
+      keys.size = [](int64_t row) { return row % 300 == 299 ? static_cast<float>(row) / 150 : 1; };
+      const int64_t queries = 1 + trial / 3 * 2;
+      SourcePlan source{{1500, 900}, keys, values, 4, OneOf({16, 64}, random)};
+      source.holes = OneOf({0.0, 0.05}, random);
+      INFO(Name(format) << " trial " << trial);
+      RunAndCheck({.sources = {source},
+                   .queries = {queries, queries},
+                   .query_heads = 16,
+                   .max_splits = OneOf({1, 2}, random)},
+                  device, 2 * ToleranceOn(device), random);
+    }
+  }
 }
 
 BACKEND_TEST("The most heads and the greatest width fit in the workspace", "[attention]") {

@@ -58,6 +58,13 @@ int StaleAfter(const std::string& operation, Device device, Launch launch) {
   for (auto& plane : few.planes.items) {
     if (plane.has_value()) plane = plane->Slice(0, 0, 128);
   }
+  const Tensor workspace = Poisoned(DType::kUint8, {Must(AttentionWorkspaceBytes(device))}, device);
+  const Tensor lse = Must(Tensor::Zeros(DType::kFp32, {kRows / 64, 64}, device));
+  const Tensor table = UploadIndices(Shape(kRows / 64, 0), device, {kRows / 64, 1});
+  const Tensor lengths = UploadIndices(Shape(kRows / 64, 1), device);
+  const auto by_head = [&](const Tensor& rows) {
+    return TensorView(rows.view().data, DType::kFp32, {kRows / 64, 64, 128}, device);
+  };
   FaultRecord faults = Must(FaultRecord::Create(device));
   Must(Synchronize(device));
 
@@ -76,6 +83,12 @@ int StaleAfter(const std::string& operation, Device device, Launch launch) {
       return CopyPages(layout, as_pages(out), ids, as_pages(ones), ids, launch);
     if (operation == "compress") return Compress(ones, ones, {1}, out, launch);
     if (operation == "matmul") return Matmul(packed, few, out, launch, 0x1p-7 / 36);
+    if (operation == "attend") {
+      const AttentionPages pages{&layout, as_pages(ones)};
+      return Attend({pages, pages, table, lengths}, by_head(ones), by_head(out), launch,
+                    {.workspace = workspace});
+    }
+    if (operation == "merge") return MergeAttention({{{by_head(ones), lse}}}, by_head(out), launch);
     return Quantize(ones, {Format::kFp32, {{out}}}, launch);
   };
   Must(run());
@@ -90,8 +103,9 @@ int StaleAfter(const std::string& operation, Device device, Launch launch) {
 }
 
 TEST_CASE("A reader that never waits sees all that an operation wrote", "[release][gpu]") {
-  const std::string operation = GENERATE("store", "checked store", "store_kv", "gather",
-                                         "dequantize", "copy", "compress", "matmul", "quantize");
+  const std::string operation =
+      GENERATE("store", "checked store", "store_kv", "gather", "dequantize", "copy", "compress",
+               "matmul", "quantize", "attend", "merge");
   CAPTURE(operation);
   const Device device = Gpu();
   CHECK(StaleAfter(operation, device, {}) == 0);

@@ -6,7 +6,7 @@ namespace kvcache::test {
 namespace {
 
 constexpr int64_t kDim = 16;
-const LayoutSpec kRows{Format::kFp32, kDim};
+const LayoutSpec kTierRows{Format::kFp32, kDim};
 
 // Stores 64 rows of `value` as a prompt of that token, and releases it.
 void Serve(Cache& cache, const Tensor& rows, Token value, Stream stream) {
@@ -31,7 +31,7 @@ Floats ReadHit(Cache& cache, Token value, Stream stream) {
 
 BACKEND_TEST("Fault: overlapping transfers", "[host][faults]") {
   Cache cache = Must(Cache::Create(
-      {.groups = {{.keys = kRows, .num_pages = 1, .host_pages = 1}}, .device = device}));
+      {.groups = {{.keys = kTierRows, .num_pages = 1, .host_pages = 1}}, .device = device}));
   const std::array rows{Filled(1, device), Filled(2, device), Filled(3, device)};
   const SideStream side(device);
   side.Stall(100);  // A's copy waits behind this, and B's is enqueued meanwhile.
@@ -44,7 +44,7 @@ BACKEND_TEST("Fault: overlapping transfers", "[host][faults]") {
 
 BACKEND_TEST("Any number of aborted steps leave an older open one whole", "[cache]") {
   Cache cache =
-      Must(Cache::Create({.groups = {{.keys = kRows, .num_pages = 2}}, .device = device}));
+      Must(Cache::Create({.groups = {{.keys = kTierRows, .num_pages = 2}}, .device = device}));
   const Tensor rows = Filled(5, device);
   const SideStream side(device);
   side.Stall(400);  // The first step's staging is not read until long after the others' is written.
@@ -60,7 +60,8 @@ BACKEND_TEST("Any number of aborted steps leave an older open one whole", "[cach
 
 BACKEND_TEST("A payload carries a block to another cache", "[host]") {
   const CacheConfig config{
-      .groups = {{.keys = kRows, .values = kRows, .layers = 2, .num_pages = 2}}, .device = device};
+      .groups = {{.keys = kTierRows, .values = kTierRows, .layers = 2, .num_pages = 2}},
+      .device = device};
   Cache from = Must(Cache::Create(config));
   Cache to = Must(Cache::Create(config));
   Serve(from, Filled(7, device), 7, nullptr);
@@ -87,18 +88,18 @@ TEST_CASE("A cache's fingerprint covers what its bytes mean, and not how many th
   const auto of = [](const CacheGroup& group) {
     return Must(Cache::Create({.groups = {group}})).Fingerprint();
   };
-  const uint64_t plain = of({kRows, {}, 1, 1});
+  const uint64_t plain = of({kTierRows, {}, 1, 1});
   CHECK(plain == 0x89A852408B4DAEE9);
-  CHECK(of({kRows, {}, 1, 2, 1, {}, 3}) == plain);
-  CHECK(of({kRows, {}, 2, 1}) != plain);
-  CHECK(of({kRows, kRows, 1, 1}) != plain);
-  CHECK(of({kRows, {}, 1, 1, 2}) != plain);
-  CHECK(of({kRows, {}, 1, 1, 1, Window{8}}) != of({kRows, {}, 1, 1, 1, Window{9}}));
+  CHECK(of({kTierRows, {}, 1, 2, 1, {}, 3}) == plain);
+  CHECK(of({kTierRows, {}, 2, 1}) != plain);
+  CHECK(of({kTierRows, kTierRows, 1, 1}) != plain);
+  CHECK(of({kTierRows, {}, 1, 1, 2}) != plain);
+  CHECK(of({kTierRows, {}, 1, 1, 1, Window{8}}) != of({kTierRows, {}, 1, 1, 1, Window{9}}));
 }
 
 TEST_CASE("A cache shows where its pages are", "[host]") {
-  const Cache cache = Must(
-      Cache::Create({.groups = {{.keys = kRows, .layers = 2, .num_pages = 3, .host_pages = 5}}}));
+  const Cache cache = Must(Cache::Create(
+      {.groups = {{.keys = kTierRows, .layers = 2, .num_pages = 3, .host_pages = 5}}}));
   CHECK(cache.memory().elements() == 6 * 4096);
   CHECK(cache.memory(Tier::kHost).elements() == 10 * 4096);
   CHECK(Must(cache.LayerAt({1})).pages.data == cache.memory().Slice(0, 3 * 4096, 1).data);

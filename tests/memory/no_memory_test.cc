@@ -125,6 +125,30 @@ TEST_CASE("Operations and their refusals survive any failed allocation", "[memor
   });
 }
 
+BACKEND_TEST("Codings and attention survive any failed allocation", "[memory]") {
+  const Tensor rows = UploadFloats(Floats(64, 1), DType::kFp32, {4, 1, 16}, device);
+  const Tensor out = Poisoned(DType::kFp32, {4, 1, 16}, device);
+  const Tensor merged = Poisoned(DType::kFp32, {4, 1, 16}, device);
+  const Tensor lse = Poisoned(DType::kFp32, {4, 1}, device);
+  const std::array parts{PartialAttention{out, lse}};
+  const LayoutSpec spec{Format::kFp32, 16};
+  const LayerCoding coding{.channels = {rows.view().Select(0, 0)}};
+  const CacheConfig config{
+      .groups = {{.keys = spec, .values = spec, .num_pages = 1, .value_coding = {coding}}},
+      .device = device,
+      .max_batch_sequences = 1,
+      .max_batch_tokens = 4};
+  FailEachAllocation(20, [&](Ration& run) {
+    Cache cache = run([&] { return Cache::Create(config); });
+    const Batch batch = Must(cache.Reserve({{Must(cache.AddSequence()), 4}}));
+    run([&] { return cache.StoreKv({}, batch.slots(), rows, rows); });
+    run([&] { return cache.Attend({}, batch, rows, out, {}, {.lse = lse}); });
+    run([&] { return MergeAttention(parts, merged); });
+    CHECK(Must(MeasureError(rows, merged)).mae < 1e-6);
+    Refused(run.Retried([&] { return cache.Attend({}, batch, lse, out); }), "query: got");
+  });
+}
+
 TEST_CASE("Reading a model survives any failed allocation", "[memory]") {
   FailEachAllocation(50, [](Ration& run) {
     const Model model = run([] {

@@ -130,6 +130,14 @@ def calls():
             layout, pages, table, kv, rows, state=(state, state_pages, state_table), **batch
         )
 
+    def attend(*fields, **settings):
+        kvcache.attend(kvcache.AttentionSource(*fields, **settings), query)
+
+    query, lse = rows[:, None], np.zeros((len(rows), 1), np.float32)
+    source = layout, pages, pages, table, np.array([3])
+    both = kvcache.Cache(layout, values=layout, num_pages=2, max_batch_tokens=8)
+    softmax = {"softmax_scale": 1, "softcap": 2, "sink_logits": lse[0].copy(), "tree_mask": slots}
+    softmax |= {"out": None, "lse": lse, "workspace": None, "max_splits": 1}
     encoding = {"rope": (ones, ones), "positions": slots, "norm_weight": rows[0], "rotation": 16}
     return [
         (kvcache.store, good.values(), encoding | {"faults": None, "scale": None}),
@@ -142,6 +150,11 @@ def calls():
         (read(kvcache.Positions), (table, table, None), {}),
         (kvcache.copy_pages, (layout, pages, table[0], pages, table[0]), {}),
         (kvcache.clear_pages, (layout, pages, table[0]), {}),
+        (attend, source, {"value_layout": layout, "key_coding": None, "window": 2, "causal": True}),
+        (kvcache.attend, (kvcache.AttentionSource(*source), query), softmax | {"offsets": None}),
+        (both.attend, (0, both.padded_batch(1, len(rows)), query), softmax | {"window": 2}),
+        (kvcache.merge_attention, ([(query, lse)],), {"out": None, "lse": None}),
+        (kvcache.attention_workspace_bytes, ("cpu", 1), {}),
         (kvcache.quantize, (rows, "kvfp4"), {"block_size": 16, "tiled": True, "clip_mask": None}),
         (fp4.dequantize, (table,), {"out": None, "rotation": None}),
         (lambda **fields: kvcache.Quantized(**fields).dequantize(), (), vars(fp4)),
@@ -154,7 +167,13 @@ def calls():
         (
             kvcache.Cache,
             (layout,),
-            {"num_pages": 1, "layers": 1, "memory": None, "max_batch_tokens": 1},
+            {
+                "num_pages": 1,
+                "layers": 1,
+                "memory": None,
+                "max_batch_tokens": 1,
+                "key_coding": None,
+            },
         ),
         (cache.reserve, ({cache.add_sequence(): 0},), {}),
         (cache.padded_batch, (1, 1), {}),

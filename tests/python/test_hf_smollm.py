@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from tiny_models import generate
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
+import kvcache
 from kvcache.hf import PagedCache
 
 pytestmark = pytest.mark.download
@@ -26,6 +28,44 @@ def test_it_generates_the_same_tokens_as_with_the_stock_cache(format, dtype):
     got = generate(model, inputs, PagedCache(model.config, format), 24)
     assert got == generate(model, inputs, tokens=24)
     assert "Paris" in tokenizer.decode(got[0])
+
+
+@torch.no_grad()
+def test_it_generates_the_stock_tokens_through_attend():
+    """Two prompts share each step with no padding, and the longer one is cut into chunks."""
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    tokenizer, config = AutoTokenizer.from_pretrained(MODEL), model.config
+    prompts = ["The capital of France is", "To bake a loaf of bread at home, you first need to"]
+    stock = [generate(model, tokenizer(x, return_tensors="pt"), tokens=24)[0] for x in prompts]
+
+    layout = kvcache.PageLayout(
+        "fp32", config.head_dim, heads=config.num_key_value_heads, rows_per_page=16
+    )
+    cache = kvcache.Cache(
+        layout, values=layout, layers=config.num_hidden_layers, num_pages=8, library="torch"
+    )
+
+    def attention(module, query, keys, values, _mask, *, scaling, batch, **_):
+        query, keys, values = (rows[0].transpose(0, 1) for rows in (query, keys, values))
+        cache.store_kv(module.layer_idx, batch.slots, keys, values)
+        return cache.attend(module.layer_idx, batch, query, scaling)[None], None
+
+    AttentionInterface.register("through_attend", attention)
+    model.set_attn_implementation("through_attend")
+    tokens = {cache.add_sequence(): tokenizer(prompt).input_ids for prompt in prompts}
+    for _ in range(25):
+        fresh = {sequence: ids[cache.length(sequence) :][:8] for sequence, ids in tokens.items()}
+        batch = cache.reserve({sequence: len(ids) for sequence, ids in fresh.items()})
+        packed = torch.tensor([[token for ids in fresh.values() for token in ids]])
+        logits = model(
+            packed, position_ids=batch.positions[None], use_cache=False, batch=batch
+        ).logits
+        cache.commit(batch)
+        for (sequence, ids), end in zip(tokens.items(), batch.offsets[1:], strict=True):
+            if cache.length(sequence) == len(ids):
+                ids.append(int(logits[0, end - 1].argmax()))
+    for got, expected in zip(tokens.values(), stock, strict=True):
+        assert got[: len(expected)] == expected
 
 
 def test_the_quality_script_ranks_settings_and_resumes(tmp_path):

@@ -54,6 +54,24 @@ def dense_arguments(tokens):
     return torch.randn(tokens, 64), *pages, torch.tensor([[1, 0]]), torch.tensor([0, tokens])
 
 
+def attention(pages, rows, table, lengths, offset):
+    coding = kvcache.LayerCoding(scale=0.5, rotation=16, channel_offset=offset)
+    kvcache.store(LAYOUT, pages, torch.arange(rows.shape[0], device=rows.device), rows, scale=0.5)
+    given = LAYOUT, pages, pages, table, lengths
+    sources = [
+        kvcache.AttentionSource(*given, key_coding=coding, value_coding=coding, window=window)
+        for window in (None, 3)
+    ]
+    lse = rows.new_empty(rows.shape[:2])
+    out = kvcache.attend(sources, rows, softcap=5.0, sink_logits=offset[:2], lse=lse)
+    return out, kvcache.merge_attention([(out, lse), (rows, lse)])
+
+
+def attention_arguments(tokens):
+    pages, rows = torch.zeros(2, LAYOUT.page_bytes, dtype=torch.uint8), torch.randn(tokens, 2, 64)
+    return pages, rows, torch.tensor([[0, 1]]), torch.tensor([tokens]), torch.randn(64)
+
+
 def drop_ins(keys, slots, sglang, vllm, flash, scale, table, offsets):
     compat.fused_store_index_k_cache(keys, sglang, slots)
     compat.indexer_k_quant_and_cache(keys, vllm, slots, 128, "ue8m0")
@@ -102,7 +120,12 @@ TRACERS = {
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize(
     ("function", "make_arguments"),
-    [(paged, paged_arguments), (dense, dense_arguments), (drop_ins, drop_in_arguments)],
+    [
+        (paged, paged_arguments),
+        (dense, dense_arguments),
+        (attention, attention_arguments),
+        (drop_ins, drop_in_arguments),
+    ],
 )
 def test_a_traced_graph_gives_and_writes_what_eager_does(device, tracer, function, make_arguments):
     def arguments(tokens, seed):
@@ -133,7 +156,8 @@ def test_each_operation_is_an_operator_whose_schema_is_true():
     with Recorder():
         paged(*paged_arguments(5))
         dense(*dense_arguments(5))
-    assert len(called) == 14
+        attention(*attention_arguments(5))
+    assert len(called) == 16
     for operator, call in called.items():
         torch.library.opcheck(operator, *call, test_utils=("test_schema", "test_faketensor"))
 
@@ -149,12 +173,17 @@ assert graph(torch.full((1, 16), 448.0)).eq(448).all()
 
 
 def test_a_cache_its_batches_and_its_faults(device):
-    cache = kvcache.Cache(ENTRIES, num_pages=2, device=device, library="torch")
+    coding = kvcache.LayerCoding(channel_scale=torch.full((64,), 2.0))
+    cache = kvcache.Cache(
+        ENTRIES, values=ENTRIES, value_coding=coding, num_pages=2, device=device, library="torch"
+    )
 
     @torch.compile(fullgraph=True)
     def step(batch, rows):
         cache.store(0, batch.slots, rows)
-        return cache.dequantize(0, batch.slots)
+        cache.store(0, batch.slots, rows.nan_to_num(), part="values")
+        out = cache.attend(0, batch, rows.new_zeros(2, 1, 64), window=1)
+        return (cache.dequantize(0, batch.slots) + out[:, 0]).round() / 2
 
     sequence = cache.add_sequence()
     rows = torch.tensor([[448.0], [torch.nan]], device=device).repeat(1, 64)

@@ -49,11 +49,14 @@ struct AttentionPlan {
   DType index_dtype = DType::kInt32;
 };
 
+// Tensor cores take queries and weights of 11 bits.
+inline double ToleranceOn(Device device) { return device.is_cuda() ? 3e-3 : 2e-5; }
+
 class AttentionModel {
  public:
   AttentionModel(AttentionPlan plan, Device device, Random& random);
 
-  // Into `out` and `lse`, after filling them and the workspace with NaN.
+  // Into `out` and `lse`, after filling them with NaN.
   absl::Status Run(const Launch& launch = {}) const;
   // Each query's output is within `tolerance` of the size of its terms, beyond its own rounding.
   void Check(double tolerance) const;

@@ -4,7 +4,7 @@ endfunction()
 
 set(trace ${CMAKE_CURRENT_SOURCE_DIR}/trace.jsonl)
 set(keys ${PROJECT_SOURCE_DIR}/tools/data/sample_keys.npy)
-kvcache_add_command_test(demo 0 "Running on .*46.9% saved.*cosine 0.9997" demo)
+kvcache_add_command_test(demo 0 "Running on .*46.9% saved.*cosine 0.9997.*Attention .*cosine 0.999" demo)
 kvcache_add_command_test("demo FILE" 0 "\"cosine\": 0.995" demo ${keys} --format nvfp4_static --json)
 kvcache_add_command_test(layout 0 "8448 bytes.*8192 \\+ 4 t" layout fp8 --dim 128)
 kvcache_add_command_test("layout, bad width" 1 "dim: got 100" layout fp8 --dim 100)

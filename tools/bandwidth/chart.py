@@ -1,7 +1,7 @@
 """The SVG: a column for each operation, a group of bars for each kind of rows."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import matplotlib
@@ -74,8 +74,12 @@ def plot(results: Results) -> Figure:
     return figure
 
 
-def draw(results: Results) -> str:
+def svg_of(make_figure: Callable[[], Figure]) -> str:
     svg = io.StringIO()
     with matplotlib.rc_context(_STYLE):
-        plot(results).savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        make_figure().savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return svg.getvalue()
+
+
+def draw(results: Results) -> str:
+    return svg_of(lambda: plot(results))

@@ -18,7 +18,9 @@ def _require(names: list[object], figures: list[float]) -> None:
 
 @dataclass(frozen=True)
 class Timing:
-    """One launch. `different` is the share of checked bytes that are not the CPU back end's."""
+    """One launch. `different` says how far its output is from the right one: for stores and
+    reads the share of bytes that differ, and for attention the relative error.
+    """
 
     operation: str
     rows: str

@@ -11,7 +11,7 @@ import torch
 
 import kvcache
 
-from .jobs import LAYOUTS, OPERATIONS, Inputs, Library, Run, check
+from .jobs import LAYOUTS, OPERATIONS, Inputs, Library, check
 from .results import Results, Timing
 
 LAUNCH_BYTES = 1 << 30
@@ -40,34 +40,41 @@ def _copy_bytes_per_second() -> float:
     return 2 * LAUNCH_BYTES * _LAUNCHES / seconds
 
 
-def launch_seconds(runs: list[Run]) -> float:
-    """The runs take turns, so that none finds its data in L2."""
-    for run in runs:
-        run.launch()  # Compiles, which a capture must not.
-    graph = torch.cuda.CUDAGraph()
+def launch_seconds(launches: list[Callable[[], object]]) -> float:
+    """The launches take turns, so that none finds its data in L2."""
+    for launch in launches:
+        launch()  # Compiles, which a capture must not.
+    graph, count = torch.cuda.CUDAGraph(), 2 * len(launches)
     with torch.cuda.graph(graph):
-        for run in itertools.islice(itertools.cycle(runs), _LAUNCHES):
-            run.launch()
-    return _median_seconds(graph.replay) / _LAUNCHES
+        for launch in 2 * launches:
+            launch()
+    return _median_seconds(graph.replay) / count
 
 
 def _time(library: Library, operation: str, rows: str, turns: list[Inputs]) -> Timing:
     runs = [library.jobs[operation, LAYOUTS[rows].format](inputs) for inputs in turns]
-    seconds = launch_seconds(runs)
+    seconds = launch_seconds([run.launch for run in runs])
     different = max(check(operation, *turn) for turn in zip(turns, runs, strict=True))
     return Timing(
         operation, rows, library.name, library.version, turns[0].bytes, seconds, different
     )
 
 
-def measure(libraries: list[Library]) -> tuple[Results, list[str]]:
-    """Prints as it goes. Also returns the names of the jobs that failed, which stop no others."""
+def empty_results() -> Results:
+    """With the card and its copy's speed."""
     if not torch.cuda.is_available() or kvcache.cuda_device_count() == 0:
         raise ValueError("measure: needs a GPU, and both PyTorch and kvcache built with CUDA")
     torch.manual_seed(0)
     copy = _copy_bytes_per_second()
-    results, failures = Results(torch.cuda.get_device_name(), copy, []), []
+    results = Results(torch.cuda.get_device_name(), copy, [])
     print(f"{results.device}: a copy moves {copy / 1e12:.2f} TB/s")
+    return results
+
+
+def measure(libraries: list[Library]) -> tuple[Results, list[str]]:
+    """Prints as it goes. Also returns the names of the jobs that failed, which stop no others."""
+    results, failures = empty_results(), []
+    copy = results.copy_bytes_per_second
     for rows, layout in LAYOUTS.items():
         turns = [Inputs(layout, LAUNCH_BYTES, "cuda") for _ in range(2)]
         for operation, library in itertools.product(OPERATIONS, libraries):

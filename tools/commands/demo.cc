@@ -1,5 +1,6 @@
 #include "absl/strings/str_cat.h"
 #include "commands/commands.h"
+#include "commands/demo_attention.h"
 #include "readers/array.h"
 #include "workload.h"
 
@@ -111,27 +112,32 @@ absl::StatusOr<Report> Demo(const DemoOptions& options) {
   KVCACHE_ASSIGN_OR_RETURN(trip, RoundTrip::Create(spec, rows, timed_tokens, options.device));
   KVCACHE_ASSIGN_OR_RETURN(const Json speeds, trip.Time());
 
+  const auto bytes_per_token = layout.json["bytes_per_token"].get<int64_t>();
+  KVCACHE_ASSIGN_OR_RETURN(const Json attention, ShowAttention(spec, rows, timed_tokens,
+                                                               bytes_per_token, options.device));
+
   const int64_t plain_bytes = 2 * rows.elements();
-  const int64_t stored_bytes = rows.shape[0] * layout.json["bytes_per_token"].get<int64_t>();
+  const int64_t stored_bytes = rows.shape[0] * bytes_per_token;
   const double saved = 1 - static_cast<double>(stored_bytes) / static_cast<double>(plain_bytes);
   return Report{
       absl::StrFormat("Running on %s.\nKeys: %s from %s.\n\n%s\n"
                       "Memory      %s in place of %s at 16 bits: %.1f%% saved\n"
                       "Error       cosine %.5f, relative error %.2f%%, PSNR %.1f dB\n"
                       "Throughput  store %.1f GB/s, gather %.1f GB/s, dequantize %.1f GB/s\n"
-                      "            (bytes read and written, over %d tokens of these keys)\n",
+                      "            (bytes read and written, over %d tokens of these keys)\n%s",
                       back_end, Describe(keys.tensor), Escaped(source), layout.text,
                       ByteSize(stored_bytes), ByteSize(plain_bytes), 100 * saved, error.cosine,
                       100 * error.relative_error, error.psnr, speeds["store"].get<double>(),
                       speeds["gather"].get<double>(), speeds["dequantize"].get<double>(),
-                      timed_tokens),
+                      timed_tokens, TextOfAttention(attention)),
       {{"device", back_end},
        {"shape", keys.tensor.view().sizes()},
        {"layout", layout.json},
        {"bytes", stored_bytes},
        {"bytes_at_16_bits", plain_bytes},
        {"error", ToJson(error)},
-       {"gigabytes_per_second", speeds}}};
+       {"gigabytes_per_second", speeds},
+       {"attention", attention}}};
 }
 
 }  // namespace kvcache::tools

@@ -12,6 +12,7 @@
  * A null pointer means "none" or "the defaults" wherever that makes sense, and a call keeps no
  * pointer to a struct. */
 
+#include "kvcache/c/attention.h"
 #include "kvcache/c/base.h"
 #include "kvcache/c/cache.h"
 #include "kvcache/c/compress.h"

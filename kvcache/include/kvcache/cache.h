@@ -6,12 +6,17 @@
 #include <vector>
 
 #include "kvcache/allocator/page_allocator.h"
+#include "kvcache/attention.h"
 #include "kvcache/compress.h"
 #include "kvcache/log.h"
 #include "kvcache/paged.h"
 #include "kvcache/quant/fault_record.h"
 
 namespace kvcache {
+
+// How a layer's keys or values are coded: the static scale, rotation and channels that a store
+// applies and a read undoes.
+using LayerCoding = DecodeOptions;
 
 // Layers that share a layout and a page table. A page id names one page in each of them.
 struct CacheGroup {
@@ -23,6 +28,10 @@ struct CacheGroup {
   int64_t ratio = 1;
   std::optional<Window> window{};
   int64_t host_pages = 0;
+  // None, one for all layers, or one for each. Create copies their tensors from any device, on the
+  // default stream. A call on a layer that has a coding uses it, and refuses one of its own.
+  std::vector<LayerCoding> key_coding{};
+  std::vector<LayerCoding> value_coding{};
 
   // For a scheduler that runs the allocator apart from the pages.
   PoolSpec pool() const { return {num_pages, keys.rows_per_page, ratio, window, host_pages}; }
@@ -141,8 +150,8 @@ class KVCACHE_API Cache {
   // An entry's payload is its pages, as stored: by group, then keys before values, then page, then
   // layer. 0 if the model has no entries of the kind.
   int64_t PayloadBytes(EntryKind kind) const;
-  // Of every group's layouts, layers, ratio and window. Equal on every machine and in every
-  // release.
+  // Of every group's layouts, layers, ratio and window, and of any codings. Equal on every machine
+  // and in every release.
   uint64_t Fingerprint() const;
 
   // `payloads` is uint8 [entries, at least PayloadBytes], with a pointer and a row stride that are
@@ -169,10 +178,21 @@ class KVCACHE_API Cache {
   absl::Status Dequantize(Site site, const Selection& selection, const TensorView& out,
                           const Launch& launch = {}, const DecodeOptions& options = {}) const;
 
-  // Both stay valid for the cache's life.
+  // kvcache::Attend for the batch's new tokens, which the layer has already stored. The batch gives
+  // the offsets. `window` is the group's by default, and at most that. A format with a static scale
+  // needs the layer to have a coding.
+  absl::Status Attend(Site site, const Batch& batch, const TensorView& query, const TensorView& out,
+                      const Launch& launch = {}, const AttentionOptions& options = {},
+                      std::optional<int64_t> window = {}) const;
+  // What Attend uses unless it is given a workspace, so such calls must be ordered, as on one
+  // stream. It is allocated at its first use, even during a capture, and never moves.
+  absl::StatusOr<TensorView> AttentionWorkspace() const;
+
+  // All three stay valid for the cache's life.
   struct Layer {
     const PageLayout* layout;
-    TensorView pages;  // uint8 [num_pages, page_bytes]
+    TensorView pages;                     // uint8 [num_pages, page_bytes]
+    const LayerCoding* coding = nullptr;  // Null for none. Its tensors are on the cache's device.
   };
   absl::StatusOr<Layer> LayerAt(Site site) const;
 

@@ -7,6 +7,14 @@ using namespace kvcache::c_api;
 
 namespace {
 
+std::vector<LayerCoding> CodingsFrom(const char* name, const kvcache_decode_options* const* given,
+                                     size_t count) {
+  std::vector<LayerCoding> codings;
+  for (const kvcache_decode_options* one : ArrayOf(name, given, count))
+    codings.push_back(From(one));
+  return codings;
+}
+
 CacheConfig ConfigFrom(const kvcache_cache_config* config) {
   const kvcache_cache_config given = Read("config", config);
   CacheConfig result{.device = DeviceFrom(given.device),
@@ -15,13 +23,16 @@ CacheConfig ConfigFrom(const kvcache_cache_config* config) {
   for (const kvcache_cache_group* listed : ArrayOf("groups", given.groups, given.group_count)) {
     const kvcache_cache_group group = Read("groups", listed);
     const auto layers = static_cast<int>(std::clamp<int64_t>(group.layers, INT32_MIN, INT32_MAX));
-    result.groups.push_back({From(group.keys).spec(),
-                             {},
-                             layers != 0 ? layers : 1,
-                             group.num_pages,
-                             group.ratio != 0 ? group.ratio : 1,
-                             From(group.window),
-                             group.host_pages});
+    result.groups.push_back(
+        {From(group.keys).spec(),
+         {},
+         layers != 0 ? layers : 1,
+         group.num_pages,
+         group.ratio != 0 ? group.ratio : 1,
+         From(group.window),
+         group.host_pages,
+         CodingsFrom("key_coding", group.key_coding, group.key_coding_count),
+         CodingsFrom("value_coding", group.value_coding, group.value_coding_count)});
     if (group.values != nullptr) result.groups.back().values = From(group.values).spec();
   }
   SetUnlessZero(result.max_batch_sequences, given.max_batch_sequences);
@@ -36,6 +47,10 @@ template <class Enum>
 Enum Either(const char* name, int32_t value, const char* choices) {
   if (value == 0 || value == 1) return static_cast<Enum>(value);
   throw Failure(internal::Invalid(name, ": got ", value, ", needs ", choices));
+}
+
+Site SiteFrom(int32_t group, int32_t layer, int32_t part) {
+  return {layer, Either<Part>("part", part, "KVCACHE_PART_KEYS or KVCACHE_PART_VALUES"), group};
 }
 
 void WriteBatch(const Batch& all, int32_t group, const kvcache_batch* batch) {
@@ -121,12 +136,68 @@ kvcache_status kvcache_cache_await_layer(const kvcache_cache* cache, int32_t gro
   });
 }
 
+kvcache_status kvcache_cache_store(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                   int32_t part, const kvcache_tensor_view* slots,
+                                   const kvcache_tensor_view* rows, const kvcache_launch* launch,
+                                   const kvcache_encode_options* options) {
+  return Guard([&] {
+    Check(From(cache).Store(SiteFrom(group, layer, part), From("slots", slots), From("rows", rows),
+                            From(launch), From(options)));
+  });
+}
+
+kvcache_status kvcache_cache_store_kv(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                      const kvcache_tensor_view* slots,
+                                      const kvcache_tensor_view* keys,
+                                      const kvcache_tensor_view* values,
+                                      const kvcache_launch* launch,
+                                      const kvcache_encode_options* key_options,
+                                      const kvcache_encode_options* value_options) {
+  return Guard([&] {
+    Check(From(cache).StoreKv({.layer = layer, .group = group}, From("slots", slots),
+                              From("keys", keys), From("values", values), From(launch),
+                              From(key_options), From(value_options)));
+  });
+}
+
+kvcache_status kvcache_cache_dequantize(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                        int32_t part, const kvcache_selection* selection,
+                                        const kvcache_tensor_view* out,
+                                        const kvcache_launch* launch,
+                                        const kvcache_decode_options* options) {
+  return Guard([&] {
+    Check(From(cache).Dequantize(SiteFrom(group, layer, part), From(selection), From("out", out),
+                                 From(launch), From(options)));
+  });
+}
+
+kvcache_status kvcache_cache_attend(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                    const kvcache_batch* batch, const kvcache_tensor_view* query,
+                                    const kvcache_tensor_view* out, const kvcache_launch* launch,
+                                    const kvcache_attention_options* options, int64_t window) {
+  return Guard([&] {
+    const Site site{.layer = layer, .group = group};
+    Check(From(cache).LayerAt(site));
+    const kvcache_batch given = Read("batch", batch);
+    Batch views{.lengths = From("lengths", given.lengths),
+                .offsets = From("offsets", given.offsets)};
+    views.groups.resize(group + 1);
+    views.groups[group].page_table = From("page_table", given.page_table);
+    Check(From(cache).Attend(site, views, From("query", query), From("out", out), From(launch),
+                             From(options), UnlessZero(window)));
+  });
+}
+
+kvcache_status kvcache_cache_attention_workspace(const kvcache_cache* cache,
+                                                 kvcache_tensor_view* workspace) {
+  return Guard([&] { Write("workspace", workspace, Check(From(cache).AttentionWorkspace())); });
+}
+
 kvcache_status kvcache_cache_layer_at(const kvcache_cache* cache, int32_t group, int32_t layer,
                                       int32_t part, const kvcache_page_layout** layout,
                                       kvcache_tensor_view* pages) {
   return Guard([&] {
-    const Cache::Layer found = Check(From(cache).LayerAt(
-        {layer, Either<Part>("part", part, "KVCACHE_PART_KEYS or KVCACHE_PART_VALUES"), group}));
+    const Cache::Layer found = Check(From(cache).LayerAt(SiteFrom(group, layer, part)));
     if (pages != nullptr) Write("pages", pages, found.pages);
     if (layout != nullptr) *layout = reinterpret_cast<const kvcache_page_layout*>(found.layout);
   });

@@ -97,6 +97,11 @@ inline void SetUnlessZero(int64_t& field, int64_t given) {
 }
 
 template <class T>
+std::optional<T> UnlessZero(T given) {
+  return given != 0 ? std::optional(given) : std::nullopt;
+}
+
+template <class T>
 std::span<const T> ArrayOf(const char* name, const T* first, size_t count) {
   if (count > INT32_MAX)
     throw Failure(internal::Invalid(name, ": got ", count, ", needs under 2^31"));
@@ -125,6 +130,7 @@ std::optional<TensorView> Optional(const char* name, const kvcache_tensor_view* 
 Launch From(const kvcache_launch* launch);
 EncodeOptions From(const kvcache_encode_options* options);
 DecodeOptions From(const kvcache_decode_options* options);
+AttentionOptions From(const kvcache_attention_options* options);
 Planes From(const kvcache_planes* planes);
 Selection From(const kvcache_selection* selection);
 Quantized From(const kvcache_quantized* quantized);

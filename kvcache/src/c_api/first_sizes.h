@@ -15,6 +15,9 @@ inline constexpr size_t kFirstSize = 0;
   inline constexpr size_t kFirstSize<Struct> = bytes
 
 KVCACHE_FIRST_SIZE(kvcache_allocator_options, 32);
+KVCACHE_FIRST_SIZE(kvcache_attention_options, 72);
+KVCACHE_FIRST_SIZE(kvcache_attention_pages, 32);
+KVCACHE_FIRST_SIZE(kvcache_attention_source, 56);
 KVCACHE_FIRST_SIZE(kvcache_batch, 104);
 KVCACHE_FIRST_SIZE(kvcache_budget, 48);
 KVCACHE_FIRST_SIZE(kvcache_cache_config, 88);
@@ -32,6 +35,7 @@ KVCACHE_FIRST_SIZE(kvcache_layout_spec, 48);
 KVCACHE_FIRST_SIZE(kvcache_match, 32);
 KVCACHE_FIRST_SIZE(kvcache_model_options, 48);
 KVCACHE_FIRST_SIZE(kvcache_paged_rows, 32);
+KVCACHE_FIRST_SIZE(kvcache_partial_attention, 24);
 KVCACHE_FIRST_SIZE(kvcache_planes, 48);
 KVCACHE_FIRST_SIZE(kvcache_pool_spec, 48);
 KVCACHE_FIRST_SIZE(kvcache_prefix_event, 96);

@@ -3,8 +3,10 @@
 
 /* Many layers of pages, with their allocator. */
 
+#include "kvcache/c/attention.h"
 #include "kvcache/c/layout.h"
 #include "kvcache/c/page_allocator.h"
+#include "kvcache/c/paged.h"
 
 /* NOLINTBEGIN(modernize-*, performance-enum-size) */
 KVCACHE_C_BEGIN
@@ -20,6 +22,11 @@ typedef struct {
   int64_t ratio; /* 0 for 1. */
   const kvcache_window* window;
   int64_t host_pages;
+  /* Each count is 0, 1 or `layers`. A null item is a layer with no coding. */
+  const kvcache_decode_options* const* key_coding;
+  size_t key_coding_count;
+  const kvcache_decode_options* const* value_coding;
+  size_t value_coding_count;
 } kvcache_cache_group;
 
 typedef struct {
@@ -71,7 +78,33 @@ kvcache_status kvcache_cache_padded_batch(const kvcache_cache* cache, int32_t gr
                                           const kvcache_batch* batch);
 kvcache_status kvcache_cache_await_layer(const kvcache_cache* cache, int32_t group, int32_t layer,
                                          void* stream);
-/* For the kernels of paged.h. The layout, the pages and the fault record stay the cache's. */
+/* These four use the layer's coding, and the cache's fault record unless the launch has one. */
+kvcache_status kvcache_cache_store(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                   int32_t part, const kvcache_tensor_view* slots,
+                                   const kvcache_tensor_view* rows, const kvcache_launch* launch,
+                                   const kvcache_encode_options* options);
+kvcache_status kvcache_cache_store_kv(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                      const kvcache_tensor_view* slots,
+                                      const kvcache_tensor_view* keys,
+                                      const kvcache_tensor_view* values,
+                                      const kvcache_launch* launch,
+                                      const kvcache_encode_options* key_options,
+                                      const kvcache_encode_options* value_options);
+kvcache_status kvcache_cache_dequantize(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                        int32_t part, const kvcache_selection* selection,
+                                        const kvcache_tensor_view* out,
+                                        const kvcache_launch* launch,
+                                        const kvcache_decode_options* options);
+/* `batch` has this group's page_table, the lengths and the offsets, as kvcache_cache_batch or
+ * kvcache_cache_padded_batch wrote them. A `window` of 0 is the group's. */
+kvcache_status kvcache_cache_attend(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                    const kvcache_batch* batch, const kvcache_tensor_view* query,
+                                    const kvcache_tensor_view* out, const kvcache_launch* launch,
+                                    const kvcache_attention_options* options, int64_t window);
+kvcache_status kvcache_cache_attention_workspace(const kvcache_cache* cache,
+                                                 kvcache_tensor_view* workspace);
+/* For the kernels of paged.h, which know no coding. The layout, the pages and the fault record stay
+ * the cache's. */
 kvcache_status kvcache_cache_layer_at(const kvcache_cache* cache, int32_t group, int32_t layer,
                                       int32_t part, const kvcache_page_layout** layout,
                                       kvcache_tensor_view* pages);

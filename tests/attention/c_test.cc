@@ -1,0 +1,128 @@
+// C's attention against its C++ namesake.
+
+#include "support/attention_model.h"
+#include "support/c_structs.h"
+
+namespace kvcache::test {
+namespace {
+
+BACKEND_TEST("C attends to sources, and merges", "[attention][c]") {
+  Random random(1);
+  const PartPlan part{.format = Format::kFp8Static, .dim = 64, .rotation = 32};
+  const AttentionModel model(
+      {.sources = {{.lengths = {90, 7}, .keys = part, .heads = 1, .window = 30},
+                   {.lengths = {5, 70}, .keys = part, .heads = 1, .causal = false}},
+       .queries = {4, 1},
+       .softmax_scale = 0.2,
+       .softcap = 3,
+       .sinks = true,
+       .tree = true},
+      device, random);
+  Structs c;
+  const kvcache_decode_options coding{
+      .size = sizeof coding, .scale = part.static_scale, .rotation = 32};
+  std::deque<kvcache_attention_pages> pages;
+  std::deque<kvcache_attention_source> sources;
+  const auto pages_of = [&](const AttentionPages& given) {
+    return &pages.emplace_back(kvcache_attention_pages{
+        sizeof(kvcache_attention_pages), c.Layout("fp8_static", 64), c(given.pages), &coding});
+  };
+  for (const AttentionSource& source : model.sources) {
+    sources.push_back({sizeof(kvcache_attention_source), pages_of(source.keys),
+                       pages_of(source.values), c(source.page_table), c(source.lengths),
+                       source.window.value_or(0), source.causal ? 0 : 1});
+  }
+  const std::array<const kvcache_attention_source*, 2> listed{&sources[0], &sources[1]};
+  const AttentionOptions& given = model.options;
+  const kvcache_attention_options options{
+      sizeof options, c(given.offsets),   0.2, 3, c(given.sink_logits), c(given.tree_mask),
+      c(given.lse),   c(given.workspace), 3};
+  Ok(kvcache_attend(listed.data(), 2, c(model.query), c(model.out), nullptr, &options));
+  model.Check(ToleranceOn(device));
+  Fails(kvcache_attend(listed.data(), 9, c(model.query), c(model.out), nullptr, &options),
+        KVCACHE_INVALID_ARGUMENT, "sources: got 9");
+  Fails(kvcache_attend(nullptr, 1, c(model.query), c(model.out), nullptr, &options),
+        KVCACHE_INVALID_ARGUMENT, "sources: got a null pointer");
+
+  const kvcache_partial_attention whole{sizeof whole, c(model.out), c(model.lse)};
+  const std::array twice{&whole, &whole};
+  const Tensor merged = Poisoned(DType::kFp32, {5, 8, 64}, device);
+  const Tensor lse = Poisoned(DType::kFp32, {5, 8}, device);
+  Ok(kvcache_merge_attention(twice.data(), 2, c(merged), nullptr, c(lse)));
+  CHECK(Download<float>(merged) == Download<float>(model.out));
+  CHECK(std::abs(Download<float>(lse)[0] - Download<float>(model.lse)[0] - 0.693) < 1e-3);
+
+  int64_t bytes = -1;
+  Ok(kvcache_attention_workspace_bytes(device.cuda_index, 2, &bytes));
+  CHECK(bytes == Must(AttentionWorkspaceBytes(device, 2)));
+}
+
+BACKEND_TEST("A C cache stores, reads and attends with its layers' codings", "[attention][c]") {
+  Structs c;
+  const kvcache_page_layout* layout = c.Layout("nvfp4_static", 64);
+  const kvcache_decode_options first{.size = sizeof first, .scale = 0.01, .rotation = 64};
+  const kvcache_decode_options second{.size = sizeof second, .scale = 0.02, .rotation = 16};
+  const std::array codings{&first, &second};
+  const kvcache_cache_group group{.size = sizeof group,
+                                  .keys = layout,
+                                  .values = layout,
+                                  .layers = 2,
+                                  .num_pages = 2,
+                                  .key_coding = codings.data(),
+                                  .key_coding_count = 2,
+                                  .value_coding = codings.data(),
+                                  .value_coding_count = 1};
+  const kvcache_cache_group* groups = &group;
+  const kvcache_cache_config config{
+      .size = sizeof config, .groups = &groups, .group_count = 1, .device = device.cuda_index};
+  kvcache_cache* cache = nullptr;
+  Ok(kvcache_cache_create(&config, &cache));
+  const std::shared_ptr<kvcache_cache> owner(cache, kvcache_cache_destroy);
+  const LayoutSpec spec{Format::kNvfp4Static, 64};
+  Cache twin = Must(Cache::Create({.groups = {{.keys = spec,
+                                               .values = spec,
+                                               .layers = 2,
+                                               .num_pages = 2,
+                                               .key_coding = {{0.01, {64}}, {0.02, {16}}},
+                                               .value_coding = {{0.01, {64}}}}},
+                                   .device = device}));
+  CHECK(kvcache_cache_fingerprint(cache) == twin.Fingerprint());
+
+  Random random(1);
+  const Tensor keys = UploadFloats(Normal(70L * 64, random), DType::kFp32, {70, 1, 64}, device);
+  const Tensor values = UploadFloats(Normal(70L * 64, random), DType::kFp32, {70, 1, 64}, device);
+  const Tensor expected = Poisoned(DType::kFp32, {70, 1, 64}, device);
+  const Batch reserved = Must(twin.Reserve({{Must(twin.AddSequence()), 70}}));
+  Must(twin.StoreKv({1}, reserved.slots(), keys, values));
+  Must(twin.Attend({1}, reserved, keys, expected, {}, {}, 9));
+
+  kvcache_growth growth{.tokens = 70};
+  uint64_t step = 0;
+  std::array<kvcache_tensor_view, 5> views{};
+  for (kvcache_tensor_view& view : views) view.size = sizeof view;
+  const kvcache_batch batch{.size = sizeof batch,
+                            .slots = views.data(),
+                            .page_table = &views[1],
+                            .lengths = &views[2],
+                            .offsets = &views[3]};
+  Ok(kvcache_add_sequence(kvcache_cache_allocator(cache), nullptr, &growth.sequence));
+  Ok(kvcache_cache_reserve(cache, &growth, 1, nullptr, KVCACHE_LOADS_BEFORE_STEP, &step));
+  Ok(kvcache_cache_batch(cache, 0, &batch));
+  const Tensor out = Poisoned(DType::kFp32, {70, 1, 64}, device);
+  Ok(kvcache_cache_store_kv(cache, 0, 1, batch.slots, c(keys), c(keys), nullptr, nullptr, nullptr));
+  Ok(kvcache_cache_store(cache, 0, 1, KVCACHE_PART_VALUES, batch.slots, c(values), nullptr,
+                         nullptr));
+  Ok(kvcache_cache_attend(cache, 0, 1, &batch, c(keys), c(out), nullptr, nullptr, 9));
+  CHECK(Difference(Download<float>(out), Download<float>(expected)).empty());
+  const kvcache_selection selection{.size = sizeof selection, .slots = batch.slots};
+  Ok(kvcache_cache_dequantize(cache, 0, 1, KVCACHE_PART_KEYS, &selection, c(out), nullptr,
+                              nullptr));
+  CHECK(Must(MeasureError(keys, out)).cosine > 0.99);
+  Ok(kvcache_cache_attention_workspace(cache, &views[4]));
+  CHECK(views[4].shape[0] == Must(AttentionWorkspaceBytes(device)));
+  Fails(kvcache_cache_attend(cache, -1, 1, &batch, c(keys), c(out), nullptr, nullptr, 0),
+        KVCACHE_INVALID_ARGUMENT, "group: got -1");
+}
+
+}  // namespace
+}  // namespace kvcache::test

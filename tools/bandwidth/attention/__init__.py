@@ -1,0 +1,1 @@
+"""Times decode attention beside FlashInfer and FlashAttention 3."""
