@@ -154,6 +154,16 @@ BACKEND_TEST("Long sequences attend, with peaks that keep rising", "[attention]"
   }
 }
 
+BACKEND_TEST("A long sequence attends among many short ones", "[attention]") {
+  Random random(23);
+  const PartPlan part{GENERATE(Format::kNvfp4, Format::kFp32), 64};
+  AttentionPlan plan{.queries = Shape(250, 1), .query_heads = 2, .sinks = true};
+  plan.sources = {{.lengths = Shape(250, 2), .keys = part, .heads = 1, .rows_per_page = 16}};
+  plan.sources[0].lengths[7] = plan.sources[0].lengths[9] = 5000;
+  plan.sources[0].values.rotation = 32;
+  RunAndCheck(plan, device, ToleranceOn(device), random);
+}
+
 BACKEND_TEST("The most heads and the greatest width fit in the workspace", "[attention]") {
   Random random(18);
   const PartPlan part{Format::kFp8, GENERATE(int64_t{256}, kMaxAttentionDim)};

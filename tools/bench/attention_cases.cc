@@ -176,6 +176,9 @@ void AddAttentionCases(std::vector<Case>& cases) {
   add("g4.64x8192", 0.98, {{kBf16, 128, 8}, 4, usual});
 
   add("g4.verify8", 0, {nvfp4, 4, usual, 8});
+  std::vector<int32_t> one_long = EqualLengths(64, 256);
+  one_long.front() = 131072;
+  add("g4.one_long", 0, {nvfp4, 4, one_long});
   add("g4.hnd", 0, {{kNvfp4, 128, 8, 64, HeadOrder::kHnd}, 4, usual});
   add("g4.rows256", 0, {{kNvfp4, 128, 8, 256}, 4, usual});
   add("g1.h32", 0, {{kNvfp4, 128, 32}, 1, EqualLengths(16, 8192)});

@@ -28,21 +28,6 @@ __device__ __forceinline__ void AwaitPreviousKernel(Release release) {
   ReleaseNextKernel(release);
 }
 
-// Fetches a large __grid_constant__ argument into the constant cache, each warp a part of it. Left
-// to their first uses, the misses would come one after another.
-template <class Arguments>
-__device__ __forceinline__ void WarmArguments(const Arguments& arguments) {
-  constexpr uint32_t kLineWords = 16;
-  const auto* words = reinterpret_cast<const uint32_t*>(&arguments);
-  uint32_t mixed = 0;
-#pragma unroll
-  for (uint32_t line = 0; line < sizeof(Arguments) / (4 * kLineWords); line += 8) {
-    mixed ^=
-        words[min((line + threadIdx.x / 32) * kLineWords, uint32_t{sizeof(Arguments) / 4 - 1})];
-  }
-  __any_sync(kFullWarp, mixed != 0);
-}
-
 // Whether this device's build of the kernel has the wait above, and clusters. A new card that runs
 // older PTX does not, so its compute capability is not the answer.
 template <auto kKernel>

@@ -7,6 +7,7 @@
 #include <bit>
 #include <numeric>
 #include <optional>
+#include <span>
 #include <utility>
 
 #include "attention/kernels.h"
@@ -136,6 +137,25 @@ inline std::optional<Stage> StageFor(const SourceJob& source, const Tiling& tili
   return stage;
 }
 
+// For PrefetchFirstRows: none unless a block's rows are contiguous in each plane, and each sequence
+// seems to have one span.
+inline uint32_t GuessedRows(const QueryJob& queries, const SourceJob& source,
+                            const Tiling& tiling) {
+  constexpr uint32_t kBytes = 80 << 10;  // What the bus brings a block while prepare runs.
+  uint32_t token_bytes = 0;
+  for (const StoredRows* rows : {&source.keys, &source.values}) {
+    for (int i = 0; i < kPlaneKinds; ++i) {
+      const uint32_t row_bytes = source.heads * rows->row_bytes.items[i];
+      if (rows->pages.planes.items[i].row_stride != row_bytes) return 0;
+      token_bytes += row_bytes;
+    }
+  }
+  const bool one_span_each = queries.tokens_each * queries.sequences == queries.tokens &&
+                             queries.tokens_each <= tiling.tile_tokens;
+  if (!one_span_each || tiling.slices != 1 || queries.tokens > kMostRoundTokens) return 0;
+  return kBytes / token_bytes / kTileRows * kTileRows;
+}
+
 // The most warps that the heads and the shared memory allow, each with as many tiles a step as make
 // a stage of about kStageBytes.
 inline std::optional<AttendChoice> ChooseTuned(const QueryJob& queries, const SourceJob& source,
@@ -155,18 +175,26 @@ inline std::optional<AttendChoice> ChooseTuned(const QueryJob& queries, const So
                           int64_t{kTileColumns} * queries.sequences * source.heads;
     TileQueries(queries, source,
                 kTileColumns * (one_tile ? 1 : MostColumnTiles(source.keys.coding.dim)), tiling);
-    const uint32_t usual = std::max(kStageBytes / (tiling.warps() * kTileRows * head_bytes), 2U);
-    // Where the page table is too narrow for a long launch, half the stage starts and ends sooner.
+    // Four-bit codes go faster two tiles at a time.
+    const uint32_t least = InfoOf(source.keys.coding.format).traits.code_bits == 4 ? 2 : 1;
+    const uint32_t usual = std::max(kStageBytes / (tiling.warps() * kTileRows * head_bytes), least);
+    // Where the page table is too narrow for a long launch, less in flight starts and ends it
+    // sooner.
     const double most_rows = 1.0 * queries.sequences * tiling.slices * source.table.tokens;
     const bool brief =
         most_rows <= kShortSteps * usual * tiling.head_warps * kTileRows * tiling.blocks;
-    for (uint32_t tiles = std::bit_floor(brief ? usual / 2 : usual); tiles >= 1; tiles /= 2) {
+    for (uint32_t tiles = std::bit_floor(brief ? (usual + 1) / 2 : usual); tiles >= 1; tiles /= 2) {
       tiling.step_rows = tiles * tiling.head_warps * kTileRows;
       tiling.span_steps = cuda::CeilDiv(kSpanTiles, tiles);
       tiling.row_alignment = std::gcd(source.table.rows_per_page.divisor(),
                                       std::min(tiling.step_rows, kMostChunkRows));
       if (std::optional<Stage> stage = StageFor(source, tiling, card.shared_bytes)) {
-        stage->paced = stage->paced && !brief;
+        if (brief) {
+          stage->paced = false;
+          stage->in_flight = 2;
+        } else {
+          stage->guessed_rows = GuessedRows(queries, source, tiling);
+        }
         return AttendChoice{tiling, stage};
       }
     }
@@ -230,11 +258,22 @@ inline AttendChoice ChooseAttend(const QueryJob& queries, const SourceJob& sourc
   return choice;
 }
 
-// Enough teams that each merges a few of a query's partials, if the sequences are equally long.
-inline uint32_t ChooseTeamShift(const Round& round, uint32_t dim) {
-  const Tiling& tiling = round.tiling;
-  const uint32_t partials = tiling.blocks * tiling.head_warps / (tiling.slices * round.tokens);
-  return codec::Log2(std::min(std::bit_ceil(partials / 3), kFinishThreads >> LaneShiftFor(dim)));
+// Enough teams that each merges about 3 of a query's partials, if the sequences are equally long.
+// Where a block has too few, they get narrower, but never narrower than a rotation.
+inline FinishShape ChooseFinish(const FinishRound& finish) {
+  uint32_t teams = 1;
+  uint32_t least_columns = 32;
+  for (const FinishRound::Source& source : std::span(finish.sources, finish.source_count)) {
+    const Tiling& tiling = source.round.tiling;
+    const uint32_t partials =
+        (tiling.blocks / (tiling.slices * source.round.tokens) + 1) * tiling.head_warps;
+    teams = std::max(teams, std::bit_ceil(partials / 3));
+    least_columns = std::max(least_columns, source.rotator.size);
+  }
+  uint32_t lanes = 1U << LaneShiftFor(finish.out.dim);
+  while (teams * lanes > kFinishThreads && lanes / 2 * codec::kPieceValues >= least_columns)
+    lanes /= 2;
+  return {codec::Log2(lanes), codec::Log2(std::min(teams, kFinishThreads / lanes))};
 }
 
 }  // namespace kvcache::internal::attention

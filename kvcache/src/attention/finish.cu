@@ -1,7 +1,9 @@
 // The last kernel of a round. It merges each query's partials in a fixed order.
+//
+// A team of lanes takes a run of a query's columns, 8 for each lane, and a query's teams share its
+// partials between them. Blocks along y take the other runs.
 
-#include "attention/kernels.h"
-#include "attention/row_pieces.cuh"
+#include "attention/partials.cuh"
 #include "rows/rotate.cuh"
 
 namespace kvcache::internal::attention {
@@ -11,140 +13,48 @@ namespace {
 struct Seat {
   uint32_t token;  // Within the round.
   uint32_t query_head;
-  uint32_t team;  // Among those of its query.
+  uint32_t lanes;  // In its team.
+  uint32_t teams;  // For its query.
+  uint32_t team;
   uint32_t column;
+  bool writes;
+
+  // Neighbouring queries are of different tokens, so that a long sequence's are in many blocks.
+  __device__ __forceinline__ static Seat Of(const FinishRound& finish, uint32_t query,
+                                            uint32_t team_shift) {
+    const Round& round = finish.sources[0].round;
+    const uint32_t queries = round.tokens * round.query_heads;
+    // Spare teams repeat the last query, so that they reach the barriers.
+    const auto [query_head, token] = finish.by_tokens.Divide(min(query, queries - 1));
+    const uint32_t lanes = 1U << finish.shape.lane_shift;
+    const uint32_t team = (threadIdx.x >> finish.shape.lane_shift) & ((1U << team_shift) - 1);
+    const uint32_t column = (blockIdx.y * lanes + (threadIdx.x & (lanes - 1))) * kPiece;
+    return {token,
+            query_head,
+            lanes,
+            1U << team_shift,
+            team,
+            column,
+            query < queries && team == 0 && column < finish.out.dim};
+  }
 };
 
-// For a load before the wait for the previous kernel, which is what clears stale lines from L1.
-template <class T>
-__device__ __forceinline__ T LoadPastL1(const T* address) {
-  uint4 words[sizeof(T) / sizeof(uint4)];
-#pragma unroll
-  for (size_t i = 0; i < sizeof(T) / sizeof(uint4); ++i) {
-    words[i] = __ldcg(reinterpret_cast<const uint4*>(address) + i);
-  }
-  T value;
-  memcpy(&value, words, sizeof(T));
-  return value;
-}
-
-// Where one query's partials are, in one source.
-class PartialList {
- public:
-  __device__ __forceinline__ PartialList(const Round& round, const Seat& seat) {
-    const Tiling& tiling = round.tiling;
-    const Span span = LoadPastL1(round.spans + seat.token);
-    const Line line = LoadPastL1(round.line);
-    const auto [kv_head, in_group] = tiling.by_group.Divide(seat.query_head);
-    const auto [head_tile, in_tile] = tiling.by_tile_heads.Divide(in_group);
-    const auto [head_block, head_in_block] = tiling.by_block_heads.Divide(kv_head);
-    const int64_t start =
-        (head_tile * tiling.head_blocks + head_block) * line.slice_length + span.start;
-    const uint32_t first_block = line.BlockAt(start);
-    const uint32_t blocks = line.BlockAt(start + span.steps - 1) - first_block + 1;
-    head = kv_head;
-    count = span.steps != 0 ? blocks * tiling.head_warps : 0;
-    has_sequence = span.tokens != 0;
-    own_count_ = tiling.head_warps;
-    own_ = round.OwnPartial(seat.token * round.query_heads + seat.query_head, 0);
-    continued_ = round.BlockPartial(first_block, head_in_block,
-                                    (seat.token - span.first_token) * tiling.tile_heads + in_tile);
-    // A head's warps lie evenly, within a block and from one block to the next.
-    stride_ = tiling.block_heads * tiling.columns();
-  }
-
-  __device__ __forceinline__ uint32_t operator[](uint32_t i) const {
-    return i < own_count_ ? own_ + i : continued_ + i * stride_;
-  }
-
-  uint32_t head;
-  uint32_t count;
-  bool has_sequence;
-
- private:
-  uint32_t own_count_;
-  uint32_t own_;
-  uint32_t continued_;
-  uint32_t stride_;
-};
-
-__device__ __forceinline__ float SumAt(Denominator denominator, float reference) {
-  return denominator.sum * Exp2(denominator.reference - reference);
-}
-
-// This lane's share of a source's denominators, among its team's `lanes`.
+// This lane's share of a source's denominators, among `lanes`.
 __device__ __forceinline__ Denominator JoinShare(const Round& round, const PartialList& list,
                                                  uint32_t lanes, Denominator share) {
-  constexpr int kBatch = 9;
-  const uint32_t first = threadIdx.x & (lanes - 1);
+  constexpr int kBatch = 5;
 #pragma unroll 1
-  for (uint32_t i = first; i < list.count; i += kBatch * lanes) {
+  for (uint32_t i = threadIdx.x & (lanes - 1); i < list.count; i += kBatch * lanes) {
     Denominator batch[kBatch];
-    float reference = share.reference;
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
       batch[j] = {kNoScore, 0};
       if (i + j * lanes < list.count) batch[j] = round.denominators[list[i + j * lanes]];
-      reference = fmaxf(reference, batch[j].reference);
     }
-    share = {reference, SumAt(share, reference)};
-#pragma unroll
-    for (const Denominator& one : batch) share.sum += SumAt(one, reference);
+    share = Joined(share, batch);
   }
   return share;
 }
-
-// A lane's 8 values of a partial are two runs of 4.
-struct PiecePlace {
-  uint32_t first;
-  uint32_t apart;
-
-  __device__ __forceinline__ static PiecePlace Of(const Tiling& tiling, uint32_t dim,
-                                                  uint32_t column) {
-    if (!tiling.tuned) return {column, 4};
-    const uint32_t eighth = column >> LaneShiftFor(dim);
-    return {8 * column - eighth * (dim - 4), 32};
-  }
-};
-
-// A lane's pieces of some of its team's partials, whose loads are in flight together.
-class PartialBatch {
- public:
-  static constexpr int kSize = 3;
-
-  // Those from list[first], one in every `teams`.
-  __device__ __forceinline__ PartialBatch(const Round& round, const PartialList& list, uint32_t dim,
-                                          uint32_t column, uint32_t first, uint32_t teams) {
-    const PiecePlace place = PiecePlace::Of(round.tiling, dim, column);
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) {
-      denominators_[j] = {kNoScore, 0};
-      if (first + j * teams >= list.count || column >= dim) continue;
-      const uint32_t partial = list[first + j * teams];
-      const auto* row = reinterpret_cast<const char*>(round.partials + partial * dim);
-      denominators_[j] = round.denominators[partial];
-      LoadVector<4>(row, place.first, DType::kFp32, values_[j]);
-      LoadVector<4>(row, place.first + place.apart, DType::kFp32, values_[j] + 4);
-    }
-  }
-
-  // Returns the sum of their weights.
-  __device__ __forceinline__ float AddTo(float* sums, float reference, float inverse_total) const {
-    float weights = 0;
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) {
-      const float weight = SumAt(denominators_[j], reference) * inverse_total;
-      weights += weight;
-#pragma unroll
-      for (int i = 0; i < kPiece; ++i) sums[i] = fmaf(weight, values_[j][i], sums[i]);
-    }
-    return weights;
-  }
-
- private:
-  Denominator denominators_[kSize];
-  float values_[kSize][kPiece] = {};
-};
 
 // The coding is linear, so each team can undo it on its own share, whose weights sum to `weight`.
 __device__ __forceinline__ void UndoCoding(const FinishRound& finish,
@@ -160,18 +70,24 @@ __device__ __forceinline__ void UndoCoding(const FinishRound& finish,
 }
 
 // By the whole block. A query's first team ends with the sums of all.
-__device__ __forceinline__ void AddTeams(uint32_t team, uint32_t teams, uint32_t lanes,
-                                         float* sums) {
+__device__ __forceinline__ void AddTeams(const Seat& seat, float* sums) {
   __shared__ float4 shares[2][kFinishThreads];
-  __syncthreads();
+  const uint32_t threads = seat.lanes * seat.teams;
+#pragma unroll 1
+  for (uint32_t distance = seat.lanes; distance < min(threads, 32U); distance *= 2) {
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) sums[i] += __shfl_xor_sync(cuda::kFullWarp, sums[i], distance);
+  }
+  if (threads <= 32) return;
   shares[0][threadIdx.x] = {sums[0], sums[1], sums[2], sums[3]};
   shares[1][threadIdx.x] = {sums[4], sums[5], sums[6], sums[7]};
   __syncthreads();
-#pragma unroll 4
-  for (uint32_t other = 1; team == 0 && other < teams; ++other) {
+#pragma unroll
+  for (uint32_t other = 32; other < kFinishThreads; other += 32) {
+    if (seat.team != 0 || other >= threads) break;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float4 share = shares[half][threadIdx.x + other * lanes];
+      const float4 share = shares[half][threadIdx.x + other];
       sums[4 * half] += share.x;
       sums[4 * half + 1] += share.y;
       sums[4 * half + 2] += share.z;
@@ -180,90 +96,123 @@ __device__ __forceinline__ void AddTeams(uint32_t team, uint32_t teams, uint32_t
   }
 }
 
-// kOneSweep is for one source, with values at most 256 wide.
-template <bool kOneSweep>
-__global__ void __launch_bounds__(kFinishThreads, 4)
-    FinishKernel(const __grid_constant__ FinishRound finish, cuda::Release release) {
+// By the whole block. `first` is of the first source.
+template <bool kOneSource>
+__device__ __forceinline__ void FinishQuery(const FinishRound& finish, const Seat& seat,
+                                            const PartialList& first) {
   const Round& round = finish.sources[0].round;
   const uint32_t dim = finish.out.dim;
-  const uint32_t lane_shift = LaneShiftFor(dim);
-  const uint32_t team = (blockIdx.x * kFinishThreads + threadIdx.x) >> lane_shift;
-  const uint32_t query = team >> finish.team_shift;
-  const uint32_t queries = round.tokens * round.query_heads;
-  // Spare teams repeat the last query, so that they reach the barriers.
-  const auto [token, query_head] = round.tiling.by_query_heads.Divide(min(query, queries - 1));
-  const Seat seat{token, query_head, team - (query << finish.team_shift),
-                  (threadIdx.x & ((1U << lane_shift) - 1)) * kPiece};
-  const RowId id{0, round.first_token + token, query_head};
-  // The attend kernel releases this one only once the line is laid out.
-  const PartialList first(round, seat);
-  const uint32_t lanes = 1U << lane_shift;
-  const uint32_t teams = 1U << finish.team_shift;
-  const uint32_t sources = kOneSweep ? 1 : finish.source_count;
-  const bool writes = query < queries && seat.team == 0;
-  cuda::AwaitPreviousKernel(release);
-
+  const uint32_t sources = kOneSource ? 1 : finish.source_count;
+  const auto list_of = [&](uint32_t s) {
+    return s == 0 ? first : PartialList(finish.sources[s].round, seat.token, seat.query_head);
+  };
   // Most often these are all of a team's partials. They arrive while it finds the denominator.
-  const PartialBatch early(round, first, dim, kOneSweep ? seat.column : dim, seat.team, teams);
+  const PartialBatch early(round, first, dim, kOneSource ? seat.column : dim, seat.team,
+                           seat.teams);
   Denominator total{kNoScore, 0};
-  if (finish.sinks.data != nullptr && seat.column == 0 && first.has_sequence) {
-    const float sink = finish.sinks.At(query_head) * kLog2E;
+  if (finish.sinks.data != nullptr && first.has_sequence) {
+    const float sink = finish.sinks.At(seat.query_head) * kLog2E;
     if (sink != -INFINITY) total = {Saturate(sink, kLargestScore), 1};
   }
-#pragma unroll 1
-  for (uint32_t s = 0; s < sources; ++s) {
-    const Round& its = finish.sources[s].round;
-    total = JoinShare(its, s == 0 ? first : PartialList(its, seat), lanes, total);
-  }
-  const float reference = TeamMax(total.reference, lanes);
-  const float sum = TeamSum(SumAt(total, reference), lanes);
-  const float inverse = sum == 0 ? 0 : __fdividef(1, sum);
-
-#pragma unroll 1
-  for (uint32_t sweep = 0; sweep < (kOneSweep ? 1 : dim); sweep += kPiece * lanes) {
-    const uint32_t column = sweep + seat.column;
-    float sums[kPiece] = {};
+  if (kOneSource && seat.teams == 1 &&
+      __all_sync(cuda::kFullWarp, first.count <= PartialBatch::kSize)) {
+    total = early.JoinedWith(total);
+  } else {
+    const uint32_t lanes = min(seat.lanes * seat.teams, 32U);
+    if ((threadIdx.x & (lanes - 1)) != 0) total.sum = 0;  // The sink counts once.
 #pragma unroll 1
     for (uint32_t s = 0; s < sources; ++s) {
-      const FinishRound::Source& source = finish.sources[s];
-      const PartialList list = s == 0 ? first : PartialList(source.round, seat);
-      const uint32_t batch_stride = PartialBatch::kSize * teams;
-      float share[kPiece] = {};
-      float weight = kOneSweep ? early.AddTo(share, reference, inverse) : 0;
-#pragma unroll 1
-      for (uint32_t i = seat.team + (kOneSweep ? batch_stride : 0); i < list.count;
-           i += batch_stride) {
-        weight += PartialBatch(source.round, list, dim, column, i, teams)
-                      .AddTo(share, reference, inverse);
-      }
-      UndoCoding(finish, source, list.head, column, weight, share);
-#pragma unroll
-      for (int i = 0; i < kPiece; ++i) sums[i] = kOneSweep ? share[i] : sums[i] + share[i];
+      total = JoinShare(finish.sources[s].round, list_of(s), lanes, total);
     }
-    if (teams > 1) AddTeams(seat.team, teams, lanes, sums);
-    if (writes && column < dim) finish.out.Store<kPiece>(id, column, sums);
+    const float reference = TeamMax(total.reference, lanes);
+    total = {reference, TeamSum(SumAt(total, reference), lanes)};
   }
-  if (writes && seat.column == 0 && finish.out.lse.data != nullptr) {
-    codec::Store(finish.out.lse.At(id), (reference + __log2f(sum)) * (1 / kLog2E));
+  const float inverse = total.sum == 0 ? 0 : __fdividef(1, total.sum);
+
+  float sums[kPiece] = {};
+#pragma unroll 1
+  for (uint32_t s = 0; s < sources; ++s) {
+    const FinishRound::Source& source = finish.sources[s];
+    const PartialList list = list_of(s);
+    const uint32_t stride = PartialBatch::kSize * seat.teams;
+    float share[kPiece] = {};
+    float weight = kOneSource ? early.AddTo(share, total.reference, inverse) : 0;
+#pragma unroll 1
+    for (uint32_t i = seat.team + (kOneSource ? stride : 0); i < list.count; i += stride) {
+      const PartialBatch batch(source.round, list, dim, seat.column, i, seat.teams);
+      weight += batch.AddTo(share, total.reference, inverse);
+    }
+    UndoCoding(finish, source, list.head, seat.column, weight, share);
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) sums[i] = kOneSource ? share[i] : sums[i] + share[i];
+  }
+  AddTeams(seat, sums);
+  if (!seat.writes) return;
+  const RowId id{0, round.first_token + seat.token, seat.query_head};
+  finish.out.Store<kPiece>(id, seat.column, sums);
+  if (seat.column == 0 && finish.out.lse.data != nullptr) {
+    codec::Store(finish.out.lse.At(id), (total.reference + __log2f(total.sum)) * (1 / kLog2E));
   }
 }
 
-template <bool kOneSweep>
+__device__ __forceinline__ uint32_t FirstQueryOfBlock(const FinishRound& finish) {
+  return blockIdx.x * kFinishThreads >> (finish.shape.lane_shift + finish.shape.team_shift);
+}
+
+// One at a time, by all the block's teams. Inline, it would make the usual path spill registers.
+__device__ __noinline__ void FinishPutOff(const FinishRound& finish, uint32_t queries) {
+  const uint32_t team_shift = codec::Log2(kFinishThreads) - finish.shape.lane_shift;
+  for (; queries != 0; queries &= queries - 1) {
+    __syncthreads();
+    const Seat seat = Seat::Of(finish, FirstQueryOfBlock(finish) + __ffs(queries) - 1, team_shift);
+    FinishQuery<false>(finish, seat,
+                       PartialList(finish.sources[0].round, seat.token, seat.query_head));
+  }
+}
+
+// The host chose the teams for sequences of equal length. A query with far more partials than that
+// is put off, and then has the whole block.
+template <bool kOneSource>
+__global__ void __launch_bounds__(kFinishThreads, 4)
+    FinishKernel(const __grid_constant__ FinishRound finish, cuda::Release release) {
+  __shared__ uint32_t put_off;  // A bit for each of the block's queries.
+  const Round& round = finish.sources[0].round;
+  const auto [lane_shift, team_shift] = finish.shape;
+  const uint32_t in_block = threadIdx.x >> (lane_shift + team_shift);
+  if (threadIdx.x == 0) put_off = 0;
+  __syncthreads();
+  Seat seat = Seat::Of(finish, FirstQueryOfBlock(finish) + in_block, team_shift);
+  // The attend kernel releases this one only once the line is laid out.
+  PartialList list(round, seat.token, seat.query_head);
+  if (seat.lanes * seat.teams < kFinishThreads &&
+      list.count > 4 * PartialBatch::kSize * seat.teams) {
+    if (seat.writes) atomicOr(&put_off, 1U << in_block);
+    seat.writes = false;
+    list.count = 0;
+  }
+  __syncthreads();
+  cuda::AwaitPreviousKernel(release);
+
+  FinishQuery<kOneSource>(finish, seat, list);
+  if (put_off != 0) FinishPutOff(finish, put_off);
+}
+
+template <bool kOneSource>
 int LaunchFinishAs(const FinishRound& finish, cuda::Queue queue) {
   const Round& round = finish.sources[0].round;
-  const uint32_t lanes = round.tokens * round.query_heads
-                         << (finish.team_shift + LaneShiftFor(finish.out.dim));
-  cuda::PreferSharedMemory<FinishKernel<kOneSweep>>(round.tiling.tuned);
-  return cuda::Launch<FinishKernel<kOneSweep>>(
-      {{cuda::CeilDiv(lanes, kFinishThreads)}, kFinishThreads}, queue, finish);
+  const auto [lane_shift, team_shift] = finish.shape;
+  const uint32_t threads = round.tokens * round.query_heads << (team_shift + lane_shift);
+  const cuda::Blocks blocks{cuda::CeilDiv(threads, kFinishThreads),
+                            cuda::CeilDiv(finish.out.dim, kPiece << lane_shift)};
+  cuda::PreferSharedMemory<FinishKernel<kOneSource>>(round.tiling.tuned);
+  return cuda::Launch<FinishKernel<kOneSource>>({blocks, kFinishThreads}, queue, finish);
 }
 
 }  // namespace
 
 int LaunchFinish(const FinishRound& finish, cuda::Queue queue) {
-  return finish.source_count == 1 && finish.out.dim <= 32 * kPiece
-             ? LaunchFinishAs<true>(finish, queue)
-             : LaunchFinishAs<false>(finish, queue);
+  return finish.source_count == 1 ? LaunchFinishAs<true>(finish, queue)
+                                  : LaunchFinishAs<false>(finish, queue);
 }
 
 }  // namespace kvcache::internal::attention

@@ -34,6 +34,7 @@ int LaunchRounds(const AttentionJob& job, const Launch& launch, char* workspace)
   for (uint32_t first = 0; first < queries.tokens; first += round_tokens) {
     const uint32_t tokens = std::min(round_tokens, queries.tokens - first);
     FinishRound finish{.source_count = job.source_count,
+                       .by_tokens = codec::Divider(tokens),
                        .sinks = job.sinks,
                        .out = job.out,
                        .faults = queries.faults};
@@ -49,8 +50,8 @@ int LaunchRounds(const AttentionJob& job, const Launch& launch, char* workspace)
       if (error == 0) error = LaunchAttend(work, choices[s].stage, BeforeOwnKernel(launch));
       if (error != 0) return error;
       finish.sources[s] = {work.round, source.values.coding.rotator, source.values.channels};
-      finish.team_shift = std::max(finish.team_shift, ChooseTeamShift(work.round, job.out.dim));
     }
+    finish.shape = ChooseFinish(finish);
     const bool last = first + tokens == queries.tokens;
     const int error = LaunchFinish(finish, last ? QueueOf(launch) : BeforeOwnKernel(launch));
     if (error != 0) return error;

@@ -33,7 +33,7 @@ inline constexpr uint32_t kFinishThreads = 256;
 // How many tiles of columns fit in a warp's registers.
 KVCACHE_HD constexpr uint32_t MostColumnTiles(uint32_t dim) { return dim <= 128 ? 2 : 1; }
 
-// Log2 of a team's lanes. A team takes one query's row in sweeps, 8 values for each lane.
+// Log2 of a team's lanes. A team takes a run of one query's row, 8 values for each lane.
 KVCACHE_HD constexpr uint32_t LaneShiftFor(uint32_t dim) {
   return dim <= 64 ? 3 : dim <= 128 ? 4 : 5;
 }
@@ -49,6 +49,11 @@ struct TunedRound {
   Stage stage;
 };
 
+struct FinishShape {
+  uint32_t lane_shift;  // Log2 of a team's lanes,
+  uint32_t team_shift;  // and of the teams that share a query's partials.
+};
+
 struct FinishRound {
   struct Source {
     Round round;
@@ -58,7 +63,8 @@ struct FinishRound {
 
   Source sources[kMostSources];
   uint32_t source_count = 0;
-  uint32_t team_shift = 0;  // Log2 of how many teams share a query's partials.
+  FinishShape shape{};
+  codec::Divider by_tokens{};
   SinkLogits sinks;
   AttentionOutput out;
   FaultSink faults;

@@ -92,10 +92,10 @@ class StageRing {
     filled().Wait(parity_);
     return missing_chunks();
   }
-  // The whole warp has read the stage.
+  // By each lane, once it has read the stage.
   __device__ __forceinline__ void Release() {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) emptied().Arrive();
+    emptied().Arrive();
     Advance();
   }
   __device__ __forceinline__ void Advance() {
@@ -125,7 +125,7 @@ __device__ __forceinline__ void InitPipeline(const TunedRound& tuned, Pipeline& 
   const Tiling& tiling = tuned.work.round.tiling;
   if (threadIdx.x < stage.count) {
     const Barrier filled{SharedAddress(&pipeline.stages[threadIdx.x].filled)};
-    Barrier{SharedAddress(&pipeline.stages[threadIdx.x].emptied)}.Init(tiling.warps());
+    Barrier{SharedAddress(&pipeline.stages[threadIdx.x].emptied)}.Init(32 * tiling.warps());
 #if __CUDA_ARCH__ >= 900
     filled.Init(stage.copying_warps);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -136,29 +136,29 @@ __device__ __forceinline__ void InitPipeline(const TunedRound& tuned, Pipeline& 
   if (threadIdx.x >= stage.runs) return;
   const uint32_t chunk = threadIdx.x & (stage.chunks - 1);
   uint32_t run = threadIdx.x >> (__ffs(stage.chunks) - 1);
-#pragma unroll 1
-  for (uint32_t i = 0; i < 2 * kPlaneKinds; ++i) {
-    const uint32_t part = i / kPlaneKinds;
-    const StagedPlane& staged = stage.planes[part].items[i % kPlaneKinds];
-    if (run >= staged.row_runs * staged.head_runs) {
-      run -= staged.row_runs * staged.head_runs;
-      continue;
-    }
-    const PageView& pages = (part == 0 ? tuned.work.source.keys : tuned.work.source.values).pages;
-    const PlanePlace& place = pages.planes.items[i % kPlaneKinds];
-    const uint32_t row = run / staged.head_runs;
-    const uint32_t head = run % staged.head_runs;
-    pipeline.runs[threadIdx.x] = {
-        pages.data + place.OffsetOf(row, head),
-        staged.all_heads ? 0 : tiling.block_heads * place.head_stride,
-        place.row_stride,
-        staged.offset + (chunk << stage.chunk_shift) / kTileRows * staged.tile_stride +
-            row * staged.row_stride + head * staged.head_stride,
-        staged.run_bytes,
-        static_cast<uint16_t>(chunk),
-        static_cast<uint16_t>(part)};
-    return;
+  uint32_t i = 0;  // The run's plane, counted through the keys and then the values.
+#pragma unroll
+  for (uint32_t plane = 0; plane < 2 * kPlaneKinds; ++plane) {
+    const StagedPlane& staged = stage.planes[plane / kPlaneKinds].items[plane % kPlaneKinds];
+    if (i != plane || run < staged.row_runs * staged.head_runs) continue;
+    run -= staged.row_runs * staged.head_runs;
+    ++i;
   }
+  const uint32_t part = i / kPlaneKinds;
+  const StagedPlane& staged = stage.planes[part].items[i % kPlaneKinds];
+  const PageView& pages = (part == 0 ? tuned.work.source.keys : tuned.work.source.values).pages;
+  const PlanePlace& place = pages.planes.items[i % kPlaneKinds];
+  const uint32_t row = run / staged.head_runs;
+  const uint32_t head = run % staged.head_runs;
+  pipeline.runs[threadIdx.x] = {pages.data + place.OffsetOf(row, head),
+                                staged.all_heads ? 0 : tiling.block_heads * place.head_stride,
+                                place.row_stride,
+                                staged.offset +
+                                    (chunk << stage.chunk_shift) / kTileRows * staged.tile_stride +
+                                    row * staged.row_stride + head * staged.head_stride,
+                                staged.run_bytes,
+                                static_cast<uint16_t>(chunk),
+                                static_cast<uint16_t>(part)};
 }
 
 // Starts this warp's copies of one step. Lane i has the page of chunk i, or -1, and its first row

@@ -99,10 +99,7 @@ __device__ __forceinline__ void LayOutLine(const SourceRound& work) {
   cuda::AwaitPreviousKernel(cuda::Release::kAtEnd);
 
   Sequence sequence{};
-  if (threadIdx.x < round.tokens && queries.sequences != 0) {
-    sequence = Sequence::At(work, guess);
-    if (source.table.tokens != 0) PrefetchToL2(source.table.entries.AddressOf(guess, 0));
-  }
+  if (threadIdx.x < round.tokens && queries.sequences != 0) sequence = Sequence::At(work, guess);
   const int64_t first_owned = queries.Offset(0) - round.first_token;
   const int64_t end_owned = queries.Offset(queries.sequences) - round.first_token;
   Line line{};
@@ -129,6 +126,9 @@ __device__ __forceinline__ void LayOutLine(const SourceRound& work) {
   const bool own_blocks = tiling.slice_blocks != 0;
   const uint32_t sharing = own_blocks ? tiling.slice_blocks : tiling.blocks;
   line.block_length = Quotient(length * (own_blocks ? 1 : tiling.slices) + sharing - 1, sharing);
+  if (tiling.slices == 1 && length <= INT32_MAX) {
+    line.block_length = InWholeSpans(line.block_length, length, queries.sequences);
+  }
   line.slice_length = own_blocks ? line.block_length * sharing : length;
   __syncthreads();
   if (threadIdx.x == kThreads - 1) {
@@ -245,7 +245,6 @@ __global__ void __launch_bounds__(kThreads, 4)
     PrepareQuery(work);
     return;
   }
-  cuda::WarmArguments(work);
   LayOutLine(work);
 }
 

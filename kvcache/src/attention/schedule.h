@@ -94,6 +94,14 @@ struct alignas(16) Line {
   }
 };
 
+// A block's even share of a line, or a little more if that makes it a whole number of mean spans.
+// Sequences of one length are then not cut, which saves each block a segment.
+KVCACHE_HD uint32_t InWholeSpans(uint32_t share, uint32_t length, uint32_t spans) {
+  if (uint64_t{share} * spans < length || length == 0 || length % spans != 0) return share;
+  const uint32_t whole = (share + length / spans - 1) / (length / spans) * (length / spans);
+  return whole - share <= share / 32 ? whole : share;
+}
+
 // All that a block needs to start, in one load.
 struct alignas(16) BlockStart {
   Span span;

@@ -38,7 +38,8 @@ struct Stage {
   uint32_t count = 0;
   uint32_t in_flight = 0;  // The most stages that are on their way at once.
   uint32_t copying_warps = 1;
-  bool paced = false;  // Whether a block that is behind may have one more on its way.
+  bool paced = false;         // Whether a block that is behind may have one more on its way.
+  uint32_t guessed_rows = 0;  // That a block prefetches while the line is still being laid out.
   uint32_t chunks = 0;
   uint32_t chunk_shift = 0;  // Log2 of a chunk's rows.
   uint32_t runs = 0;         // In all its chunks.

@@ -2,6 +2,7 @@
 
 // The tuned attend kernel: one block for each multiprocessor, and one warp for each KV head.
 
+#include "attention/first_rows.cuh"
 #include "attention/pipeline.cuh"
 #include "attention/warp_attention.cuh"
 
@@ -152,21 +153,29 @@ struct Registers {
 __device__ __forceinline__ void AwaitInit() {
   asm volatile("barrier.sync 1, %0;" ::"n"(kTunedThreads) : "memory");
 }
+// For a warp that will not touch the pipeline.
+__device__ __forceinline__ void SkipInit() {
+  asm volatile("barrier.arrive 1, %0;" ::"n"(kTunedThreads) : "memory");
+}
 
 template <class Codec, int kDim, int kColumnTiles>
 __global__ void __launch_bounds__((Registers<kDim, kColumnTiles>::kThreadsBound), 1)
     TunedAttendKernel(const __grid_constant__ TunedRound tuned, cuda::Release release) {
   extern __shared__ __align__(128) char shared[];
   auto& pipeline = *reinterpret_cast<Pipeline*>(shared);
-  cuda::WarmArguments(tuned);
   const uint32_t warp = Uniform(threadIdx.x / 32);
   StageRing ring(pipeline, tuned.stage);
   const Round& round = tuned.work.round;
   if (warp >= kTunedWarps) {
     Registers<kDim, kColumnTiles>::Give();
+    if (warp - kTunedWarps >= tuned.stage.copying_warps) {
+      SkipInit();
+      if (warp == kTunedWarps + kCopyingWarps - 1) PrefetchFirstRows(tuned);
+      cuda::AwaitPreviousKernel(release);
+      return;
+    }
     AwaitInit();
     cuda::AwaitPreviousKernel(release);
-    if (warp - kTunedWarps >= tuned.stage.copying_warps) return;
     FillStages(tuned, pipeline, ring, warp - kTunedWarps);
   } else {
     InitPipeline(tuned, pipeline);
