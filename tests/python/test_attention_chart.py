@@ -1,4 +1,4 @@
-"""tools/bandwidth/attention: its check of an output, the views that the peers get, and its chart."""
+"""tools/bandwidth/attention: its check of an output, the peers' views of pages, and its chart."""
 
 import subprocess
 import sys
