@@ -73,8 +73,8 @@ Bytes DownloadPlane(const Planes& planes, PlaneKind kind) {
 
 Floats Normal(int64_t count, Random& random, float deviation) {
   Floats values(count);
-  std::normal_distribution<float> normal(0, deviation);
-  for (float& value : values) value = normal(random);
+  std::normal_distribution<float> normal;  // Scaled below, since it refuses a deviation of 0.
+  for (float& value : values) value = normal(random) * deviation;
   return values;
 }
 
