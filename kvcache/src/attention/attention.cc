@@ -35,7 +35,7 @@ absl::Status CheckQueryAxes(std::string_view name, const TensorView& tensor) {
 
 absl::StatusOr<StoredRows> StoredRowsOf(std::string_view name, const AttentionPages& part,
                                         Device device, const Launch& launch) {
-  const auto checked = [&]() -> absl::StatusOr<StoredRows> {
+  auto checked = [&]() -> absl::StatusOr<StoredRows> {
     if (part.layout == nullptr) return Invalid("layout: got none, needs one");
     const LayoutSpec& spec = part.layout->spec();
     KVCACHE_RETURN_IF_ERROR(CheckRange("dim", spec.dim, 1, kMaxAttentionDim));

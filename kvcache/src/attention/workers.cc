@@ -12,6 +12,7 @@ namespace {
 // Eigen's pool never returns from a constructor that throws. So a thread that cannot start is left
 // out, and the others do its share.
 struct OptionalThreads : Eigen::StlThreadEnvironment {
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): the pool calls it by this name.
   EnvThread* CreateThread(std::function<void()> run) {
     try {
       return StlThreadEnvironment::CreateThread(std::move(run));
