@@ -12,5 +12,6 @@ kvcache_add_module(kvcache_allocator
     src/prefixes.cc
     src/sequences.cc
     src/steps.cc
+    src/take_over.cc
     src/transfers.cc)
 target_link_libraries(kvcache_allocator PUBLIC kvcache_errors PRIVATE kvcache_sha256)

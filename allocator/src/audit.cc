@@ -76,8 +76,9 @@ class Auditor {
           table.valid_from < sequence.committed ? group.PagesFor(sequence.committed) : 0;
       for (int64_t entry = 0; entry < std::ssize(table.pages); ++entry) {
         const PageId page = table.pages[entry];
-        ALLOCATOR_EXPECT(page >= 0 ? entry >= table.first && page < std::ssize(counts)
-                                   : entry < needed_from || entry >= needed_to,
+        const bool kept = entry < group.first_pages;
+        ALLOCATOR_EXPECT(page >= 0 ? (kept || entry >= table.first) && page < std::ssize(counts)
+                                   : !kept && (entry < needed_from || entry >= needed_to),
                          "sequence ", number, " has ", page, " at entry ", entry, " of group ",
                          index);
         if (page >= 0) ++counts[page].live;

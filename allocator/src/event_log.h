@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "kvcache/allocator/prefix.h"
@@ -19,6 +20,14 @@ class EventLog {
     waiting_.push_back({number, stored, tier, entry});
     if (parent != nullptr) waiting_.back().parent = *parent;
     return true;
+  }
+
+  // Goes on from another log. It never allocates, and returns how many events it has no room for.
+  int64_t TakeOver(const EventLog& other) {
+    const size_t kept = std::min(other.waiting_.size(), capacity_);
+    waiting_.assign(other.waiting_.begin(), other.waiting_.begin() + kept);
+    next_ = other.next_;
+    return static_cast<int64_t>(other.waiting_.size() - kept);
   }
 
   std::vector<PrefixEvent> Take() {

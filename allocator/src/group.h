@@ -35,7 +35,9 @@ struct Group {
         stride(spec.window.value_or(Window{}).stride),
         window(spec.window.has_value() ? spec.window->tokens : -1),
         tail_only(spec.window.value_or(Window{}).tail_only),
-        entry_pages(page_tokens.Ceil(slides() ? window : block_tokens)) {}
+        keep_first(spec.window.value_or(Window{}).keep_first),
+        first_pages(page_tokens.Ceil(keep_first)),
+        entry_pages(first_pages + page_tokens.Ceil(slides() ? window : block_tokens)) {}
 
   bool slides() const { return window >= 0; }
   EntryKind entry_kind() const { return slides() ? EntryKind::kCheckpoint : EntryKind::kBlock; }
@@ -43,7 +45,16 @@ struct Group {
 
   int64_t PagesFor(int64_t length) const { return rows_per_page.Ceil(ratio.Floor(length)); }
 
-  // The first position that a sequence of this length needs.
+  // The table entry of an entry's page, which is the `back`-th from its last, if the entry ends at
+  // position `end`. It is negative where the sequence is too short to have that page, and for one
+  // of the first pages that is still in the window.
+  int64_t TableEntryOf(int64_t back, int64_t end) const {
+    const int64_t last_pages = entry_pages - first_pages;
+    if (back <= last_pages) return page_tokens.Floor(end) - back;
+    return entry_pages - back < page_tokens.Floor(end) - last_pages ? entry_pages - back : -1;
+  }
+
+  // The first position that a sequence of this length needs, past `keep_first`.
   int64_t FirstNeeded(int64_t length) const {
     return slides() ? std::max<int64_t>(stride.Floor(length) * stride.value() - window, 0) : 0;
   }
@@ -56,7 +67,9 @@ struct Group {
   Divisor stride;
   int64_t window;  // -1 for none.
   bool tail_only;
-  // The entry that ends at position p has the pages just before p / page_tokens.
+  int64_t keep_first;
+  int64_t first_pages;  // Those of the `keep_first` rows, which the window never gives back.
+  // The entry that ends at position p has the first pages, and those just before p / page_tokens.
   int64_t entry_pages;
   // For each host page, where in the current offloads it may already be.
   std::vector<int32_t> offload_places = std::vector<int32_t>(host.size());

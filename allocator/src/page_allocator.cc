@@ -26,6 +26,11 @@ absl::Status CheckSpec(const PoolSpec& spec, bool has_host) {
   if (!spec.window.has_value()) return absl::OkStatus();
   if (spec.ratio != 1) return Invalid("ratio: got ", spec.ratio, ", needs 1 with a window");
   KVCACHE_RETURN_IF_ERROR(CheckRange("window", spec.window->tokens, 0, kMaxBlockTokens));
+  KVCACHE_RETURN_IF_ERROR(CheckRange("keep_first", spec.window->keep_first, 0, kMaxBlockTokens));
+  // Checkpoints share their first pages, and the index needs each to end on a page of its own.
+  if (spec.window->keep_first > 0 && spec.window->tokens == 0) {
+    return Invalid("window: got 0 tokens, needs 1 or more with keep_first");
+  }
   return CheckRange("window stride", spec.window->stride, 1, kMaxBlockTokens);
 }
 
@@ -45,7 +50,8 @@ absl::StatusOr<int64_t> BlockTokensOf(std::span<const PoolSpec> groups) {
     }
   }
   for (const PoolSpec& spec : groups) {
-    const int64_t span = spec.window.has_value() ? spec.window->tokens : block;
+    const int64_t span =
+        spec.window.has_value() ? spec.window->tokens + spec.window->keep_first : block;
     // The index keeps this many page ids for each entry that it has room for.
     if (span / (spec.rows_per_page * spec.ratio) >
         kMaxPages / std::max(spec.num_pages, spec.host_pages)) {

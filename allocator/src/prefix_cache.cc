@@ -137,6 +137,18 @@ void PrefixCache::DropIdle() {
   }
 }
 
+void PrefixCache::TakeOver(PrefixCache& other) {
+  for (size_t group = 0; group < groups.size(); ++group) {
+    groups[group].device.TakeOver(other.groups[group].device);
+    groups[group].host.TakeOver(other.groups[group].host);
+  }
+  for (size_t index = 0; index < indices_.size(); ++index) {
+    indices_[index].TakeOver(other.indices_[index]);
+  }
+  counters = other.counters;
+  counters.dropped_events += events.TakeOver(other.events);
+}
+
 void PrefixCache::Erase(PrefixIndex& index, int32_t entry) {
   Log(false, index.tier(), {index.kind(), index.KeyOf(entry)});
   index.Erase(entry);

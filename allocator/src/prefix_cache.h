@@ -53,6 +53,8 @@ class PrefixCache {
   // Erases an entry if it is there and idle.
   void Forget(const Entry& entry, Tier tier);
   void DropIdle();
+  // For PageAllocator::TakeOver. `other` is then fit only to be destroyed.
+  void TakeOver(PrefixCache& other);
 
   // Each call that may transfer begins with this. Within it, all offloads come before any onload.
   void BeginTransfers();

@@ -55,9 +55,7 @@ void PrefixIndex::Place(int32_t entry, size_t bucket, size_t distance) {
   buckets_[bucket] = {entry, static_cast<uint32_t>(std::min<size_t>(distance, Bucket::kFar))};
 }
 
-int32_t PrefixIndex::Link(const PrefixKey& key, int32_t parent) {
-  const int32_t entry = unused_.back();
-  unused_.pop_back();
+void PrefixIndex::Link(int32_t entry, const PrefixKey& key, int32_t parent) {
   const size_t home = HomeOf(key);
   size_t bucket = home;
   while (buckets_[bucket].entry >= 0) bucket = After(bucket);
@@ -65,7 +63,20 @@ int32_t PrefixIndex::Link(const PrefixKey& key, int32_t parent) {
   keys_[entry] = key;
   states_[entry] = {.holds = 1, .exists = 1};
   policy_->Add(entry, WordOf(key, 1), parent);
-  return entry;
+}
+
+void PrefixIndex::TakeOver(PrefixIndex& other) {
+  for (int32_t entry = 0; entry < other.capacity(); ++entry) {
+    if (!other.Exists(entry)) continue;
+    Link(entry, other.keys_[entry], -1);
+    states_[entry] = other.states_[entry];
+  }
+  std::ranges::copy(other.pages_, pages_.begin());
+  std::erase_if(unused_, [&](int32_t entry) { return Exists(entry); });
+  for (; idle_ < other.idle_; ++idle_) {
+    const int32_t next = other.policy_->Evict();
+    policy_->Idle({&next, 1});
+  }
 }
 
 void PrefixIndex::Hold(int32_t entry) {

@@ -14,7 +14,7 @@ namespace kvcache::internal {
 // An entry is in use while it has holds, and else idle, when the policy may choose it.
 class PrefixIndex {
  public:
-  // One page of an entry: `back` pages before the entry's end, in a group.
+  // One page of an entry: the `back`-th from its last, in a group.
   struct Slot {
     int group;
     int64_t back;
@@ -34,7 +34,9 @@ class PrefixIndex {
   // page in a group is that of another.
   template <class PageOf>
   int32_t Insert(const PrefixKey& key, int32_t parent, const PageOf& page_of) {
-    const int32_t entry = Link(key, parent);
+    const int32_t entry = unused_.back();
+    unused_.pop_back();
+    Link(entry, key, parent);
     Attach(entry, page_of);
     return entry;
   }
@@ -53,6 +55,10 @@ class PrefixIndex {
   // Of one prefix, head first. It skips -1, and overwrites `entries`.
   void Unhold(std::span<int32_t> entries);
   void Unhold(int32_t entry) { Unhold({&entry, 1}); }
+
+  // This index, which is empty, takes every entry of one that is no larger, under the same number.
+  // The pools' references come with the pools.
+  void TakeOver(PrefixIndex& other);
 
   // An idle entry leaves in two calls: one of these, and then Erase.
   int32_t ChooseVictim() { return policy_->Evict(); }
@@ -99,7 +105,7 @@ class PrefixIndex {
     }
   }
 
-  int32_t Link(const PrefixKey& key, int32_t parent);
+  void Link(int32_t entry, const PrefixKey& key, int32_t parent);
   size_t HomeOf(const PrefixKey& key) const;
   void Place(int32_t entry, size_t bucket, size_t distance);
   size_t Distance(size_t from, size_t to) const {

@@ -56,7 +56,7 @@ auto PagesBefore(const AllocatorState& state, const Sequence& sequence, const Pr
                  int64_t end) {
   return [&state, &sequence, &index, end](size_t place) {
     const PrefixIndex::Slot& slot = index.slots()[place];
-    const int64_t entry = state.cache.groups[slot.group].page_tokens.Floor(end) - slot.back;
+    const int64_t entry = state.cache.groups[slot.group].TableEntryOf(slot.back, end);
     const PageId page = entry < 0 ? -1 : sequence.tables[slot.group].pages[entry];
     slot.pool->Use(page);
     return page;
@@ -175,7 +175,7 @@ void AllocatorState::Attach(Sequence& sequence, EntryKind kind, int32_t entry, i
   const PrefixIndex& index = cache.index(kind);
   for (size_t place = 0; place < index.slots().size(); ++place) {
     const PrefixIndex::Slot& slot = index.slots()[place];
-    const int64_t at = cache.groups[slot.group].page_tokens.Floor(end) - slot.back;
+    const int64_t at = cache.groups[slot.group].TableEntryOf(slot.back, end);
     if (at < 0) continue;
     const PageId page = sequence.tables[slot.group].pages[at] = index.PagesOf(entry)[place];
     slot.pool->Use(page);

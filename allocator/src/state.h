@@ -1,7 +1,7 @@
 #pragma once
 
 // All that a PageAllocator holds. Its methods are in sequences.cc, steps.cc, prefixes.cc,
-// transfers.cc and audit.cc.
+// transfers.cc, take_over.cc and audit.cc.
 
 #include <array>
 #include <vector>
@@ -17,7 +17,7 @@ namespace kvcache::internal {
 // suspended. It always has PagesFor(reserved) entries.
 struct Table {
   std::vector<PageId> pages;
-  int32_t first = 0;       // Entries before it are -1.
+  int32_t first = 0;       // Entries before it are -1, but for the group's first pages.
   int32_t changed = 0;     // The least entry set since the last plan.
   int32_t valid_from = 0;  // Committed rows from this position on can be read.
   // Up to this length it grows within a last page that is its alone, so a step need not look.
@@ -71,7 +71,9 @@ struct OpenStep {
 
 struct AllocatorState {
   AllocatorState(std::span<const PoolSpec> specs, int64_t block, const AllocatorOptions& options)
-      : block_tokens(block),
+      : specs(specs.begin(), specs.end()),
+        options(options),
+        block_tokens(block),
         checkpoint_blocks(std::max<int64_t>(options.checkpoint_tokens / block, 1)),
         cache(specs, block, options) {
     plan.groups.resize(specs.size());
@@ -114,6 +116,8 @@ struct AllocatorState {
 
   OpenStep& StepAt(uint64_t number) { return steps[number % steps.size()]; }
 
+  std::vector<PoolSpec> specs;
+  AllocatorOptions options;
   Divisor block_tokens;
   int64_t checkpoint_blocks;
   PrefixCache cache;

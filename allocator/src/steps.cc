@@ -13,15 +13,21 @@ inline int64_t FirstWritten(const Member& member, const Group& group) {
                          : member.start;
 }
 
-// The entries of a table that a step writes to. `end` is also the table's new size.
+// The entries of a table that a step writes to. `end` is also the table's new size. A tail-only
+// group skips `gap` of them after its first pages.
 struct Written {
   int64_t begin;
   int64_t end;
+  int64_t gap = 0;
 };
 
 inline Written WrittenBy(const Member& member, const Group& group) {
   const int64_t first_row = group.ratio.Floor(FirstWritten(member, group));
   const int64_t end = group.PagesFor(member.end);
+  if (member.start < group.keep_first && member.start < first_row) {
+    return {group.rows_per_page.Floor(member.start), end,
+            std::max<int64_t>(group.rows_per_page.Floor(first_row) - group.first_pages, 0)};
+  }
   return {first_row < group.ratio.Floor(member.end) ? group.rows_per_page.Floor(first_row) : end,
           end};
 }
@@ -84,7 +90,7 @@ absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
       if (member.end <= table.own_until) continue;
       std::vector<PageId>& pages = table.pages;
       const Written written = WrittenBy(member, group);
-      needed += written.end - written.begin;
+      needed += written.end - written.begin - written.gap;
       if (written.begin < std::ssize(pages)) {
         const PageId page = pages[written.begin];
         if (page >= 0 && !group.device.IsShared(page)) --needed;
@@ -117,6 +123,7 @@ void TakePages(AllocatorState& state, OpenStep& step, const Member& member, int 
   table.changed = std::min(table.changed, old_size);
   table.pages.resize(written.end, -1);
   for (auto entry = static_cast<int32_t>(written.begin); entry < written.end; ++entry) {
+    if (entry == group.first_pages) entry += static_cast<int32_t>(written.gap);
     const PageId old = table.pages[entry];
     if (old >= 0) {
       state.plan.after = std::max(state.plan.after, group.device[old].ticket);
@@ -205,7 +212,9 @@ void Slide(AllocatorState& state, Sequence& sequence, int64_t length) {
     Table& table = sequence.tables[index];
     for (const int64_t first = group.page_tokens.Floor(group.FirstNeeded(length));
          table.first < first;) {
-      group.device.Unuse(std::exchange(table.pages[table.first++], -1));
+      const int32_t left = table.first++;
+      if (left < group.first_pages) continue;
+      group.device.Unuse(std::exchange(table.pages[left], -1));
       table.valid_from =
           std::max(table.valid_from, static_cast<int32_t>(table.first * group.page_tokens.value()));
     }

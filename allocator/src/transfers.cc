@@ -156,8 +156,8 @@ absl::Status PageAllocator::Export(std::span<const Entry> entries) {
       const PrefixIndex& index = cache.index(entries[i].kind);
       const std::span<const PageId> pages = index.PagesOf(index.Find(entries[i].key));
       for (size_t place = 0; place < pages.size(); ++place) {
-        // A window may reach back past position 0. What stands there is never read, but it must not
-        // be whatever the buffer last held.
+        // A short prefix lacks some of a window's pages. What stands there is never read, but it
+        // must not be whatever the buffer last held.
         size_t present = place;
         while (pages[present] < 0) ++present;
         AddMove(cache, &Transfers::Group::exports, i, index.slots()[place], pages[present]);

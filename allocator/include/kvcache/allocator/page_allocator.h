@@ -13,12 +13,15 @@
 
 namespace kvcache {
 
-// A sequence of length n needs only its rows from n / stride * stride - tokens.
+// A sequence of length n needs only its rows from n / stride * stride - tokens, and its first
+// `keep_first`.
 struct Window {
   int64_t tokens = 0;
   int64_t stride = 1;
   // A step writes only the rows that are needed after it, as the compressor does with its state.
   bool tail_only = false;
+  // For attention sinks. Checkpoints have these rows too. It needs `tokens` of 1 or more.
+  int64_t keep_first = 0;
 
   friend bool operator==(const Window&, const Window&) = default;
 };
@@ -62,6 +65,12 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   PageAllocator(PageAllocator&&) noexcept;
   PageAllocator& operator=(PageAllocator&&) noexcept;
   ~PageAllocator();
+
+  // For pools that have become too small. This allocator, which has never had a sequence or an
+  // entry, takes all those of `other` under the same ids and page ids, and its counters and events.
+  // `other` is left empty. It must have no open step, and the same groups with no more pages. Its
+  // transfers must have ended. Idle entries keep their order, but a policy learns anew.
+  absl::Status TakeOver(PageAllocator& other);
 
   // Sequences
 

@@ -39,11 +39,13 @@ struct StepPlan {
 
   struct Table {
     const PageId* pages = nullptr;  // Position p is on pages[p / (rows_per_page * ratio)].
-    int32_t first = 0;              // Entries before it are -1: the window has left them.
+    // The window has left the entries before this one. They are -1, but for those of its
+    // `keep_first` rows, which may have changed since the last plan.
+    int32_t first = 0;
     int32_t end = 0;
     int32_t changed = 0;  // Entries from `first` to here are as in the sequence's last plan.
     int32_t rows = 0;
-    int32_t written_from = 0;  // The first position that may be written.
+    int32_t written_from = 0;  // The first position that may be written, past `keep_first`.
   };
 
   struct Group {
