@@ -38,8 +38,19 @@ struct AttentionSource {
   TensorView lengths;     // [sequences]
   // The query at position p sees the rows in (p - window, p]. With no window, all up to p.
   std::optional<int64_t> window{};
-  // If false every query sees all `lengths` rows, as of a shared prefix, and there is no window.
+  // If false every query sees all `lengths` rows, as of a shared prefix. It then takes neither a
+  // window nor any of the fields below.
   bool causal = true;
+  // Rows before this one are seen even behind the window: attention sinks.
+  int64_t keep_first = 0;
+  // These share one sequence's rows between two sources, by the query's position p. Of the rows
+  // above, the ends are those before `*_first` and those in (p - `*_recent`, p]. With `only_*` the
+  // query sees just its ends, and with `skip_*` all but them. A source takes one pair, and
+  // `only_first` is at most a `keep_first` that is not 0.
+  int64_t only_first = 0;
+  int64_t only_recent = 0;
+  int64_t skip_first = 0;
+  int64_t skip_recent = 0;
 };
 
 struct AttentionOptions {

@@ -55,6 +55,37 @@ absl::StatusOr<StoredRows> StoredRowsOf(std::string_view name, const AttentionPa
   return Prefixed(checked.status(), name, ": ");
 }
 
+absl::StatusOr<RowFilter> RowFilterOf(const AttentionSource& source) {
+  for (const auto& [name, rows] : {std::pair{"keep_first", source.keep_first},
+                                   {"only_first", source.only_first},
+                                   {"only_recent", source.only_recent},
+                                   {"skip_first", source.skip_first},
+                                   {"skip_recent", source.skip_recent}}) {
+    KVCACHE_RETURN_IF_ERROR(CheckRange(name, rows, 0, kMaxRows));
+    if (rows != 0 && !source.causal)
+      return Invalid(name, ": got one, but the source is not causal");
+  }
+  if (source.window.has_value()) {
+    if (!source.causal) return Invalid("window: got one, but the source is not causal");
+    if (*source.window < 1) return Invalid("window: got ", *source.window, ", needs 1 or more");
+  }
+  const bool only_ends = source.only_first != 0 || source.only_recent != 0;
+  if (only_ends && (source.skip_first != 0 || source.skip_recent != 0)) {
+    return Invalid(
+        "skip_first, skip_recent: got one beside only_first or only_recent, needs one pair");
+  }
+  if (source.keep_first != 0 && source.only_first > source.keep_first) {
+    return Invalid("only_first: got ", source.only_first, ", needs at most keep_first, ",
+                   source.keep_first);
+  }
+  const int64_t window = std::min(source.window.value_or(kMaxRows), kMaxRows);
+  return RowFilter{source.window.has_value() ? static_cast<uint32_t>(window) : 0,
+                   static_cast<uint32_t>(source.keep_first),
+                   static_cast<uint32_t>(source.only_first + source.skip_first),
+                   static_cast<uint32_t>(std::min(source.only_recent + source.skip_recent, window)),
+                   only_ends};
+}
+
 absl::Status PlanSource(const AttentionSource& source, Device device, const Launch& launch,
                         SourceJob& job) {
   KVCACHE_ASSIGN_OR_RETURN(job.keys, StoredRowsOf("keys", source.keys, device, launch));
@@ -73,10 +104,7 @@ absl::Status PlanSource(const AttentionSource& source, Device device, const Laun
   KVCACHE_ASSIGN_OR_RETURN(job.lengths,
                            PerSequence("lengths", source.lengths, job.table.sequences, device));
   job.causal = source.causal;
-  if (!source.window.has_value()) return absl::OkStatus();
-  if (!source.causal) return Invalid("window: got one, but the source is not causal");
-  if (*source.window < 1) return Invalid("window: got ", *source.window, ", needs 1 or more");
-  job.window = static_cast<uint32_t>(std::min(*source.window, kMaxRows));
+  KVCACHE_ASSIGN_OR_RETURN(job.filter, RowFilterOf(source));
   return absl::OkStatus();
 }
 

@@ -138,10 +138,11 @@ inline std::optional<Stage> StageFor(const SourceJob& source, const Tiling& tili
 }
 
 // For PrefetchFirstRows: none unless a block's rows are contiguous in each plane, and each sequence
-// seems to have one span.
+// seems to have one span with no gap.
 inline uint32_t GuessedRows(const QueryJob& queries, const SourceJob& source,
                             const Tiling& tiling) {
   constexpr uint32_t kBytes = 80 << 10;  // What the bus brings a block while prepare runs.
+  if (source.filter.only_ends || source.filter.keep_first != 0) return 0;
   uint32_t token_bytes = 0;
   for (const StoredRows* rows : {&source.keys, &source.values}) {
     for (int i = 0; i < kPlaneKinds; ++i) {
@@ -154,6 +155,14 @@ inline uint32_t GuessedRows(const QueryJob& queries, const SourceJob& source,
                              queries.tokens_each <= tiling.tile_tokens;
   if (!one_span_each || tiling.slices != 1 || queries.tokens > kMostRoundTokens) return 0;
   return kBytes / token_bytes / kTileRows * kTileRows;
+}
+
+// That a query can see, whatever the lengths.
+inline uint32_t MostRowsSeen(const SourceJob& source) {
+  const RowFilter& filter = source.filter;
+  const uint32_t all = source.table.tokens;
+  if (filter.only_ends) return std::min(filter.first + filter.recent, all);
+  return filter.window != 0 ? std::min(filter.keep_first + filter.window, all) : all;
 }
 
 // The most warps that the heads and the shared memory allow, each with as many tiles a step as make
@@ -178,9 +187,8 @@ inline std::optional<AttendChoice> ChooseTuned(const QueryJob& queries, const So
     // Four-bit codes go faster two tiles at a time.
     const uint32_t least = InfoOf(source.keys.coding.format).traits.code_bits == 4 ? 2 : 1;
     const uint32_t usual = std::max(kStageBytes / (tiling.warps() * kTileRows * head_bytes), least);
-    // Where the page table is too narrow for a long launch, less in flight starts and ends it
-    // sooner.
-    const double most_rows = 1.0 * queries.sequences * tiling.slices * source.table.tokens;
+    // Where there are too few rows for a long launch, less in flight starts and ends it sooner.
+    const double most_rows = 1.0 * queries.sequences * tiling.slices * MostRowsSeen(source);
     const bool brief =
         most_rows <= kShortSteps * usual * tiling.head_warps * kTileRows * tiling.blocks;
     for (uint32_t tiles = std::bit_floor(brief ? (usual + 1) / 2 : usual); tiles >= 1; tiles /= 2) {

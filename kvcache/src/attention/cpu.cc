@@ -8,6 +8,7 @@
 #include <numeric>
 #include <vector>
 
+#include "attention/cpu_rows.h"
 #include "attention/workers.h"
 #include "errors.h"
 #include "rows/cpu.h"
@@ -24,6 +25,18 @@ using RowMatrix = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::Ro
 
 std::span<float> RowOf(RowMatrix& matrix, int64_t row) {
   return {&matrix(row, 0), static_cast<size_t>(matrix.cols())};
+}
+
+std::span<float> AllOf(RowMatrix& matrix) {
+  return {matrix.data(), static_cast<size_t>(matrix.size())};
+}
+
+void Rotate(std::span<float> row, const Rotator& rotator, bool undo) {
+  const codec::RowAddress at{{reinterpret_cast<char*>(row.data())}};
+  const Coding coding{
+      .format = Format::kFp32, .dim = static_cast<uint32_t>(row.size()), .rotator = rotator};
+  if (undo) return DecodeRow(at, coding, 1, row);
+  EncodeRow(row, coding, {at, 0, 1, nullptr});
 }
 
 // Its query heads share a KV head in every source.
@@ -43,35 +56,64 @@ absl::StatusOr<int64_t> CheckRows(const QueryJob& queries, const SourceJob& sour
     return OutOfRange("lengths: got ", length, " at index ", sequence, ", needs at most the ",
                       source.table.tokens, " rows that the page table reaches");
   }
-  int64_t row = length;
+  RowsInUse rows;
   for (uint32_t token = first; token < end; ++token) {
-    row = std::min<int64_t>(row, queries.RowsSeen(source, length, first, end, token).first);
+    rows.Add(queries.RowsSeen(source, length, first, end, token));
   }
-  const int64_t seen = length - row;
+  rows.Close(INT32_MAX);
   const int64_t page_rows = source.table.rows_per_page.divisor();
-  for (; row < length; row += page_rows - row % page_rows) {
+  for (int64_t row = rows.first; row < rows.end; row += page_rows - row % page_rows) {
+    row = rows.PastGap(static_cast<int32_t>(row));
     if (const Found found = source.table.Translate(sequence, row); found.is_bad()) {
       return OutOfRange("page_table: got page ", found.index, " for sequence ", sequence,
                         ", needs one under ", source.table.num_pages);
     }
   }
-  return seen;
+  return std::max(rows.end - rows.first, 0) - (rows.gap_end - rows.gap_first);
 }
 
-// One thread's memory, and its work on a task.
+// Scores are doubles, which no product of finite floats overflows.
+struct Softmax {
+  double reference = -INFINITY;
+  double total = 0;
+
+  // Joins odds of `added` at a reference that is no lower. Returns the earlier odds' new share.
+  double Join(double higher, double added) {
+    const double earlier = total * std::exp(reference - higher);
+    reference = higher;
+    total = earlier + added;
+    return earlier / total;
+  }
+};
+
+// One thread's memory, and its work on a task. Each source has a softmax of its own, over its rows
+// as stored. So a coding is undone once for each query and result, and not for each row. Sums stay
+// normalised, so that they cannot outgrow the values.
 class TaskRunner {
  public:
   explicit TaskRunner(const AttentionJob& job)
       : job_(job),
         queries_(kTaskQueries, job.sources[0].keys.coding.dim),
         sums_(kTaskQueries, job.out.dim),
+        source_sums_(kTaskQueries, job.out.dim),
         keys_(kBatchRows, queries_.cols()),
-        values_(kBatchRows, job.out.dim) {}
+        values_(kBatchRows, job.out.dim),
+        wide_query_(queries_.cols()) {}
 
   void Run(const Task& task) {
-    for (uint32_t i = 0; i < task.tokens * task.heads; ++i) Start(i, IdOf(task, i));
-    for (const SourceJob& source : std::span(job_.sources, job_.source_count)) Add(task, source);
-    for (uint32_t i = 0; i < task.tokens * task.heads; ++i) Write(i, IdOf(task, i));
+    const uint32_t count = task.tokens * task.heads;
+    sums_.topRows(count).setZero();
+    for (uint32_t i = 0; i < count; ++i) {
+      const double sink = std::min(job_.sinks.At(IdOf(task, i).head), FLT_MAX);
+      softmaxes_[i] = {sink, sink == -INFINITY ? 0.0 : 1.0};
+    }
+    for (const SourceJob& source : std::span(job_.sources, job_.source_count)) {
+      const uint32_t head = task.first_head / (job_.queries.heads / source.heads);
+      for (uint32_t i = 0; i < count; ++i) Prepare(i, IdOf(task, i), source.keys, head);
+      AddRows(task, source, head);
+      for (uint32_t i = 0; i < count; ++i) Merge(i, source.values, head);
+    }
+    for (uint32_t i = 0; i < count; ++i) Write(i, IdOf(task, i));
   }
 
   void WritePadding(RowId id) {
@@ -81,72 +123,83 @@ class TaskRunner {
   }
 
  private:
-  // The sums stay normalised, so that they cannot outgrow the values. Scores are doubles, which no
-  // product of finite floats overflows.
-  struct Softmax {
-    double factor = 0;  // From a product with the scaled query to a score.
-    double reference = -INFINITY;
-    double total = 0;
+  // A query's state within a source. Its score is dot(prepared query, stored key) * factor + bias.
+  struct InSource {
+    double factor = 0;
+    double bias = 0;
+    Softmax softmax{};
   };
 
   static RowId IdOf(const Task& task, uint32_t i) {
     return {0, task.first_token + i / task.heads, task.first_head + i % task.heads};
   }
 
-  void Start(uint32_t i, RowId id) {
-    LoadRow(job_.queries.rows, id, RowOf(queries_, i));
-    int exponent = 0;
-    std::frexp(queries_.row(i).cwiseAbs().maxCoeff(), &exponent);
-    const double inverse = std::ldexp(kPreparedQueryBound, std::clamp(-exponent, -128, 126));
-    for (float& value : RowOf(queries_, i)) value = static_cast<float>(value * inverse);
-    const double sink = std::min(job_.sinks.At(id.head), FLT_MAX);
-    softmaxes_[i] = {job_.queries.softmax_scale / inverse, sink, sink == -INFINITY ? 0.0 : 1.0};
-    sums_.row(i).setZero();
+  static float ChannelAt(const ChannelTable& table, uint32_t head, int64_t column,
+                         float otherwise) {
+    if (table.data == nullptr) return otherwise;
+    return codec::Load<float>(table.data + head * table.head_stride + column * sizeof(float));
   }
 
-  void Add(const Task& task, const SourceJob& source) {
+  // A key is (stored @ rotation.T) * scale + offset, so its product with q is
+  // stored . ((q * scale) @ rotation) + q . offset.
+  void Prepare(uint32_t i, RowId id, const StoredRows& keys, uint32_t head) {
+    LoadRow(job_.queries.rows, id, RowOf(queries_, i));
+    double bias = 0;
+    for (int64_t c = 0; c < queries_.cols(); ++c) {
+      const double value = queries_(i, c);
+      bias += value * ChannelAt(keys.channels.offset, head, c, 0);
+      wide_query_[c] = value * ChannelAt(keys.channels.scale, head, c, 1);
+    }
+    int exponent = 0;
+    std::frexp(wide_query_.cwiseAbs().maxCoeff(), &exponent);
+    const int rotation_bits = keys.coding.rotator.size != 0 ? 4 : 0;
+    const double inverse = std::ldexp(double{kPreparedQueryBound}, -exponent - rotation_bits);
+    queries_.row(i) = (wide_query_ * inverse).cast<float>();
+    Rotate(RowOf(queries_, i), keys.coding.rotator, false);
+    in_source_[i] = {job_.queries.softmax_scale / inverse, job_.queries.softmax_scale * bias};
+    source_sums_.row(i).setZero();
+  }
+
+  void AddRows(const Task& task, const SourceJob& source, uint32_t head) {
     const QueryJob& queries = job_.queries;
     const int64_t length = source.lengths.At(0, task.sequence);
-    int32_t row = INT32_MAX;
-    int32_t end = 0;
+    RowsInUse rows;
     for (uint32_t i = 0; i < task.tokens; ++i) {
       visible_[i] = queries.RowsSeen(source, length, queries.Offset(task.sequence),
                                      queries.Offset(task.sequence + 1), task.first_token + i);
-      row = std::min(row, visible_[i].first);
-      end = std::max(end, visible_[i].end);
+      rows.Add(visible_[i]);
     }
-    const uint32_t head = task.first_head / (queries.heads / source.heads);
-    while (row < end) {
+    rows.Close(INT32_MAX);
+    std::array<int64_t, kBatchRows> slots{};
+    for (int32_t row = rows.first; row < rows.end;) {
       int count = 0;
-      for (; row < end && count < kBatchRows; ++row) {
+      for (; row < rows.end && count < kBatchRows; row = rows.PastGap(row + 1)) {
         const Found found = source.table.Translate(task.sequence, row);
         if (!found.is_row) continue;
-        Decode(source.keys, found.index, head, RowOf(keys_, count));
-        Decode(source.values, found.index, head, RowOf(values_, count));
+        slots[count] = found.index;
         positions_[count++] = row;
       }
+      DecodeStoredRows(source.keys, std::span(slots).first(count), head, AllOf(keys_));
+      DecodeStoredRows(source.values, std::span(slots).first(count), head, AllOf(values_));
       for (uint32_t i = 0; i < task.tokens * task.heads; ++i) {
         AddBatch(i, visible_[i / task.heads], count);
       }
     }
   }
 
-  static void Decode(const StoredRows& rows, int64_t slot, uint32_t head, std::span<float> row) {
-    DecodeRow(rows.pages.Address(slot, head), rows.coding, rows.coding.scale.At(head), row);
-    MapChannels(row, rows.channels, head, true);
-  }
-
   void AddBatch(uint32_t i, const VisibleRows& visible, int count) {
     using Batch = Eigen::Array<float, kBatchRows, 1>;
-    Softmax& softmax = softmaxes_[i];
+    auto& [factor, bias, softmax] = in_source_[i];
     const double cap = job_.queries.softcap;
+    Batch dots;
+    dots.head(count).matrix().noalias() = keys_.topRows(count) * queries_.row(i).transpose();
     std::array<double, kBatchRows> scores{};
     std::array<int, kBatchRows> seen{};
     int seen_count = 0;
     double reference = softmax.reference;
     for (int r = 0; r < count; ++r) {
       if (!visible.Sees(positions_[r])) continue;
-      double score = keys_.row(r).dot(queries_.row(i)) * softmax.factor;
+      double score = dots[r] * factor + bias;
       if (cap != 0) score = cap * std::tanh(score / cap);
       reference = std::max(reference, score);
       scores[seen_count] = score;
@@ -162,12 +215,32 @@ class TaskRunner {
     }
     const Batch exact = log_odds.exp();
     const Batch odds = (log_odds < kLeastLogOdds).select(0, exact);
-    const double earlier = softmax.total * std::exp(softmax.reference - reference);
-    softmax.reference = reference;
-    softmax.total = earlier + odds.sum();
+    auto sums = source_sums_.row(i);
+    sums *= static_cast<float>(softmax.Join(reference, odds.sum()));
     const Batch weights = odds * static_cast<float>(kPartialScale / softmax.total);
-    sums_.row(i) *= static_cast<float>(earlier / softmax.total);
-    for (int k = 0; k < seen_count; ++k) sums_.row(i) += weights[k] * values_.row(seen[k]);
+    if (seen_count == count) {
+      sums.noalias() += weights.head(count).matrix().transpose() * values_.topRows(count);
+      return;
+    }
+    // A row that the query does not see may hold NaN.
+    for (int k = 0; k < seen_count; ++k) sums += weights[k] * values_.row(seen[k]);
+  }
+
+  // Undoes the values' coding on a source's result, and joins it to those before.
+  void Merge(uint32_t i, const StoredRows& values, uint32_t head) {
+    const Softmax& own = in_source_[i].softmax;
+    if (own.total == 0) return;
+    Rotate(RowOf(source_sums_, i), values.coding.rotator, true);
+    const double reference = std::max(softmaxes_[i].reference, own.reference);
+    const double odds = own.total * std::exp(own.reference - reference);
+    const double kept = softmaxes_[i].Join(reference, odds);
+    const double share = odds / softmaxes_[i].total;
+    for (int64_t c = 0; c < sums_.cols(); ++c) {
+      const double value =
+          double{source_sums_(i, c)} * ChannelAt(values.channels.scale, head, c, 1) +
+          double{kPartialScale} * ChannelAt(values.channels.offset, head, c, 0);
+      sums_(i, c) = static_cast<float>(kept * sums_(i, c) + share * value);
+    }
   }
 
   void Write(uint32_t i, RowId id) {
@@ -184,9 +257,12 @@ class TaskRunner {
   const AttentionJob& job_;
   RowMatrix queries_;
   RowMatrix sums_;
+  RowMatrix source_sums_;
   RowMatrix keys_;
   RowMatrix values_;
+  Eigen::RowVectorXd wide_query_;
   std::array<Softmax, kTaskQueries> softmaxes_;
+  std::array<InSource, kTaskQueries> in_source_;
   std::array<VisibleRows, kTaskQueries> visible_;
   std::array<int32_t, kBatchRows> positions_{};
 };

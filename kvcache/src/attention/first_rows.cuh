@@ -14,19 +14,21 @@ __device__ __forceinline__ void PrefetchFirstRows([[maybe_unused]] const TunedRo
   const auto& [queries, source, round] = tuned.work;
   const Tiling& tiling = round.tiling;
   const PageTable& table = source.table;
+  const RowFilter& filter = source.filter;
   if (tuned.stage.guessed_rows == 0) return;
   const uint32_t lane = threadIdx.x % 32;
   const uint32_t step_shift = __ffs(tiling.step_rows) - 1;
   const auto first_row_of = [&](uint32_t length) {
-    const uint32_t seen = source.window + queries.tokens_each - 1;
-    return source.window != 0 && length > seen ? (length - seen) & ~(tiling.row_alignment - 1) : 0;
+    const uint32_t seen = filter.window - filter.recent + queries.tokens_each - 1;
+    const uint32_t first = filter.window != 0 && length > seen ? length - seen : 0;
+    return max(first, filter.first) & ~(tiling.row_alignment - 1);
   };
   const auto cost_of = [&](uint32_t length) {
     const uint32_t rows = length - first_row_of(length) + tiling.step_rows - 1;
-    return length != 0 ? tiling.span_steps + (rows >> step_shift) : 0;
+    return length > filter.first ? tiling.span_steps + (rows >> step_shift) : 0;
   };
 
-  // A lane has a run of sequences.
+  // A lane has a run of sequences. Their lengths leave out the recent rows that it skips.
   constexpr uint32_t kMostEach = kMostRoundTokens / 32;
   const uint32_t each = cuda::CeilDiv(queries.sequences, 32);
   uint32_t lengths[kMostEach];
@@ -38,7 +40,10 @@ __device__ __forceinline__ void PrefetchFirstRows([[maybe_unused]] const TunedRo
   }
   uint32_t own_cost = 0;
 #pragma unroll
-  for (uint32_t i = 0; i < kMostEach && i < each; ++i) own_cost += cost_of(lengths[i]);
+  for (uint32_t i = 0; i < kMostEach && i < each; ++i) {
+    lengths[i] -= min(lengths[i], filter.recent);
+    own_cost += cost_of(lengths[i]);
+  }
   uint32_t end = own_cost;
   for (uint32_t distance = 1; distance < 32; distance *= 2) {
     const uint32_t earlier = __shfl_up_sync(cuda::kFullWarp, end, distance);

@@ -90,9 +90,11 @@ __device__ void AttendSegment(const SourceRound& work, const Segment& segment, S
     denominators[c] = {kNoScore, 0};
   }
 
-  for (uint32_t s = 0; s < segment.steps; ++s) {
-    const uint32_t position = segment.first_row + s * kGeneralRows + lane;
-    const Found found = position < segment.span.end_row
+  const RowsInUse& rows = segment.span.rows;
+  uint32_t step_row = segment.first_row;
+  for (uint32_t s = 0; s < segment.steps; ++s, step_row = rows.PastGap(step_row + kGeneralRows)) {
+    const uint32_t position = step_row + lane;
+    const Found found = position < rows.end && !rows.InGap(position)
                             ? source.table.Translate(segment.span.sequence, position)
                             : Found{-1};
     if (found.is_bad()) queries.faults.BadIndex(found.index);

@@ -38,22 +38,25 @@ int LaunchRounds(const AttentionJob& job, const Launch& launch, char* workspace)
                        .sinks = job.sinks,
                        .out = job.out,
                        .faults = queries.faults};
+    std::array<SourceRound, kMostSources> works;
     for (uint32_t s = 0; s < job.source_count; ++s) {
       const SourceJob& source = job.sources[s];
-      SourceRound work{queries, source, {choices[s].tiling, first, tokens, queries.heads}};
+      SourceRound& work =
+          works[s] = {queries, source, {choices[s].tiling, first, tokens, queries.heads}};
       char* next = workspace + s * kWorkspaceBytesPerSource;
       VisitArrays(source, work.round, [&]<class T>(T*& array, int64_t count) {
         array = reinterpret_cast<T*>(next);
         next += RoundUp(count * int64_t{sizeof(T)}, 16);
       });
-      int error = LaunchPrepare(work, BeforeOwnKernel(launch));
-      if (error == 0) error = LaunchAttend(work, choices[s].stage, BeforeOwnKernel(launch));
-      if (error != 0) return error;
       finish.sources[s] = {work.round, source.values.coding.rotator, source.values.channels};
     }
     finish.shape = ChooseFinish(finish);
+    int error = LaunchPrepare(works.data(), job.source_count, BeforeOwnKernel(launch));
+    for (uint32_t s = 0; s < job.source_count && error == 0; ++s) {
+      error = LaunchAttend(works[s], choices[s].stage, BeforeOwnKernel(launch));
+    }
     const bool last = first + tokens == queries.tokens;
-    const int error = LaunchFinish(finish, last ? QueueOf(launch) : BeforeOwnKernel(launch));
+    if (error == 0) error = LaunchFinish(finish, last ? QueueOf(launch) : BeforeOwnKernel(launch));
     if (error != 0) return error;
   }
   return 0;

@@ -42,8 +42,8 @@ struct SourceJob {
   StoredRows values;
   PageTable table;
   Indices lengths;
-  uint32_t heads = 0;   // KV heads.
-  uint32_t window = 0;  // 0 for none.
+  uint32_t heads = 0;  // KV heads.
+  RowFilter filter;
   bool causal = true;
 };
 
@@ -71,7 +71,7 @@ struct QueryJob {
                                   uint32_t end, uint32_t token) const {
     if (!source.causal) return VisibleRows::All(length);
     const bool in_tree = tree_mask.data != nullptr && end - first <= VisibleRows::kMostTreeTokens;
-    return VisibleRows::Causal(length, end - first, token - first, source.window,
+    return VisibleRows::Causal(length, end - first, token - first, source.filter,
                                in_tree ? tree_mask.At(0, token) : -1);
   }
 };

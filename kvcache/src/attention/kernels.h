@@ -70,7 +70,7 @@ struct FinishRound {
   FaultSink faults;
 };
 
-int LaunchPrepare(const SourceRound& work, cuda::Queue queue);
+int LaunchPrepare(const SourceRound* works, uint32_t count, cuda::Queue queue);
 int LaunchGeneralAttend(const SourceRound& work, cuda::Queue queue);
 template <class Codec>
 int LaunchTunedAttend(const TunedRound& tuned, cuda::Queue queue);

@@ -246,17 +246,23 @@ __device__ __forceinline__ void FillStages(const TunedRound& tuned, const Pipeli
   const uint32_t lane = threadIdx.x % 32;
   Pace pace;
   ForEachSegment(round, [&](const Segment& segment) {
+    const RowsInUse& rows = segment.span.rows;
+    const uint32_t alignment = round.tiling.row_alignment;
     const auto look_up = [&](uint32_t position) -> Indices::Halves {
-      if (lane >= stage.chunks || position >= segment.span.end_row) return {-1, -1};
+      if (lane >= stage.chunks || position >= rows.end ||
+          rows.PastGap(position, alignment) != position) {
+        return {-1, -1};
+      }
       return table.entries.Begin(segment.span.sequence,
                                  table.rows_per_page.Divide(position).quotient);
     };
-    uint32_t position = segment.first_row + (lane << stage.chunk_shift);
+    const uint32_t in_step = lane << stage.chunk_shift;
+    uint32_t position = segment.first_row + in_step;
     Indices::Halves next = look_up(position);
     for (uint32_t step = 0; step < segment.steps; ++step) {
       const int64_t page = table.entries.Value(next);
       const uint32_t row = table.rows_per_page.Divide(position).remainder;
-      position += round.tiling.step_rows;
+      position = rows.PastGap(position - in_step + round.tiling.step_rows, alignment) + in_step;
       const bool hurry = stage.paced && pace.IsBehind(round);
       next = look_up(position);
       ring.AwaitRoom(stage.in_flight + (hurry ? 1 : 0));

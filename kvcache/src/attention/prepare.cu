@@ -1,5 +1,6 @@
 // The first kernel of a round. Block 0 lays out the line, and the others prepare the queries.
 
+#include <algorithm>
 #include <cub/block/block_scan.cuh>
 
 #include "attention/kernels.h"
@@ -62,19 +63,21 @@ __device__ __forceinline__ Span SpanOf(const SourceRound& work, const Sequence& 
       token - tiling.by_tile_tokens.Divide(token - max(first, round.first_token)).remainder;
   const uint32_t to = min(min(from + tiling.tile_tokens, end), round.first_token + round.tokens);
   const auto reach = static_cast<int32_t>(source.table.tokens);
-  Span span{0, 0, sequence.index, from - round.first_token, to - from, INT32_MAX, 0, 0, reach};
+  Span span{0, 0, sequence.index, from - round.first_token, to - from, {}, 0, reach};
 #pragma unroll 1
   for (uint32_t i = from; i < to; ++i) {
     const VisibleRows visible = queries.RowsSeen(source, sequence.length, first, end, i);
     if (i == token) round.visible[token - round.first_token] = visible;
-    span.first_row = min(span.first_row, visible.first);
-    span.end_row = max(span.end_row, min(visible.end, reach));
+    span.rows.Add(visible);
     span.first_common_row = max(span.first_common_row, visible.first);
-    span.end_common_row =
-        min(span.end_common_row, visible.hidden != 0 ? max(visible.tree_start, 0) : visible.end);
+    span.end_common_row = min(span.end_common_row, visible.end);
+    if (visible.hidden != 0) {
+      span.end_common_row = min(span.end_common_row, max(visible.tree_start, 0));
+    }
   }
-  if (span.first_row < span.end_row) {
-    const uint32_t rows = span.end_row - (span.first_row & ~(tiling.row_alignment - 1));
+  span.rows.Close(reach);
+  if (span.rows.first < span.rows.end) {
+    const uint32_t rows = span.rows.end - span.FirstStepRow(tiling) - span.JumpedRows(tiling);
     span.steps = (rows + tiling.step_rows - 1) >> (__ffs(tiling.step_rows) - 1);
   }
   return span;
@@ -237,8 +240,16 @@ __device__ void PrepareQuery(const SourceRound& work) {
   }
 }
 
+template <int kSources>
+struct Sources {
+  SourceRound items[kSources];
+};
+
+// Blocks along y take the other sources.
+template <int kSources>
 __global__ void __launch_bounds__(kThreads, 4)
-    PrepareKernel(const __grid_constant__ SourceRound work, cuda::Release release) {
+    PrepareKernel(const __grid_constant__ Sources<kSources> sources, cuda::Release release) {
+  const SourceRound& work = sources.items[kSources == 1 ? 0 : blockIdx.y];
   // The attend kernel reads no global memory until this one has ended, and is slow to start.
   cuda::ReleaseNextKernel(release);
   if (blockIdx.x != 0) {
@@ -248,13 +259,23 @@ __global__ void __launch_bounds__(kThreads, 4)
   LayOutLine(work);
 }
 
+template <int kSources>
+int LaunchPrepareOf(const SourceRound* works, uint32_t count, cuda::Queue queue) {
+  Sources<kSources> sources;
+  std::copy_n(works, count, sources.items);
+  const Round& round = works->round;
+  const uint32_t lanes = round.tokens * round.query_heads
+                         << LaneShiftFor(works->source.keys.coding.dim);
+  cuda::PreferSharedMemory<PrepareKernel<kSources>>(round.tiling.tuned);
+  return cuda::Launch<PrepareKernel<kSources>>(
+      {{1 + cuda::CeilDiv(lanes, kThreads), count}, kThreads}, queue, sources);
+}
+
 }  // namespace
 
-int LaunchPrepare(const SourceRound& work, cuda::Queue queue) {
-  const uint32_t lanes = work.round.tokens * work.round.query_heads
-                         << LaneShiftFor(work.source.keys.coding.dim);
-  cuda::PreferSharedMemory<PrepareKernel>(work.round.tiling.tuned);
-  return cuda::Launch<PrepareKernel>({{1 + cuda::CeilDiv(lanes, kThreads)}, kThreads}, queue, work);
+int LaunchPrepare(const SourceRound* works, uint32_t count, cuda::Queue queue) {
+  return count == 1 ? LaunchPrepareOf<1>(works, count, queue)
+                    : LaunchPrepareOf<kMostSources>(works, count, queue);
 }
 
 }  // namespace kvcache::internal::attention

@@ -7,8 +7,9 @@
 //   finish   merges each query's partial results, from all sources, and undoes the values' coding.
 //
 // A span is the consecutive queries of one sequence that share a pass over its rows, and a step is
-// `step_rows` of those rows. A slice is the query heads that a block serves at once. The line has
-// every span's steps for the first slice, then for the second, and so on:
+// `step_rows` of those rows, past any gap that none of them sees. A slice is the query heads that a
+// block serves at once. The line has every span's steps for the first slice, then for the second,
+// and so on:
 //
 //   spans   |- 0 -|------- 1 -------|- 2 -|- 0 -|------- 1 -------|- 2 -|
 //   blocks  |--- 0 ---|--- 1 ---|--- 2 ---|--- 3 ---|--- 4 ---|--- 5 ---|
@@ -74,10 +75,21 @@ struct alignas(16) Span {
   uint32_t sequence;
   uint32_t first_token;  // Within the round.
   uint32_t tokens;
-  int32_t first_row;  // Some of its queries see each of these rows,
-  int32_t end_row;
-  int32_t first_common_row;  // and all of them see these.
+  RowsInUse rows;
+  int32_t first_common_row;  // All its queries see these rows.
   int32_t end_common_row;
+
+  KVCACHE_HD int32_t FirstStepRow(const Tiling& tiling) const {
+    return rows.first & -static_cast<int32_t>(tiling.row_alignment);
+  }
+  // What its steps jump over, from the first that would start in the gap.
+  KVCACHE_HD int32_t JumpedRows(const Tiling& tiling) const {
+    if (rows.gap_end == 0) return 0;
+    const int32_t start = FirstStepRow(tiling);
+    const auto in_gap = static_cast<int32_t>(
+        start + ((rows.gap_first - start + tiling.step_rows - 1) & -tiling.step_rows));
+    return rows.PastGap(in_gap, tiling.row_alignment) - in_gap;
+  }
 };
 
 // Places on the line are under 2^47.

@@ -29,9 +29,9 @@ __device__ __forceinline__ void ForEachSegment(const Round& round, const Visitor
     if (const int64_t steps = min(at.from, at.to) - first; steps > 0) {
       const auto skipped = static_cast<uint32_t>(first - span.start);
       const auto [head_tile, head_block] = tiling.by_head_blocks.Divide(at.slice);
-      visit(Segment{span, head_block, head_tile * tiling.tile_heads,
-                    static_cast<int32_t>((span.first_row & ~(tiling.row_alignment - 1)) +
-                                         skipped * tiling.step_rows),
+      auto row = static_cast<int32_t>(span.FirstStepRow(tiling) + skipped * tiling.step_rows);
+      if (row >= span.rows.gap_first) row += span.JumpedRows(tiling);
+      visit(Segment{span, head_block, head_tile * tiling.tile_heads, row,
                     static_cast<uint32_t>(steps), skipped == 0});
     }
     if (at.from >= at.to) return;

@@ -27,7 +27,8 @@ __device__ __forceinline__ void ScoreCarefully(const SourceRound& work, const Se
   const Span& span = segment.span;
   if (span.first_common_row > position || span.end_common_row - position < int32_t{kTileRows}) {
     const auto in_span = [&](int32_t row) {
-      return row >= span.first_row - position && row < span.end_row - position;
+      return row >= span.rows.first - position && row < span.rows.end - position &&
+             !span.rows.InGap(position + row);
     };
     // Rows outside the span may hold NaN, which even a weight of zero would let through.
 #pragma unroll
@@ -36,7 +37,7 @@ __device__ __forceinline__ void ScoreCarefully(const SourceRound& work, const Se
       if (i < 2 && !in_span(Attention::KeyRow(i))) tile.value_scales[i] = 1;
     }
     const bool all_alike =
-        span.first_common_row == span.first_row && span.end_common_row == span.end_row;
+        span.first_common_row == span.rows.first && span.end_common_row == span.rows.end;
 #pragma unroll
     for (int i = 0; i < kScores / 2; ++i) {
       VisibleRows visible = VisibleRows::All(INT32_MAX);
@@ -87,7 +88,7 @@ __device__ __forceinline__ void AttendSegment(const TunedRound& tuned, const Seg
   // In a short segment, fetching the code for pairs would cost more than they save.
   const bool pairs = segment.steps > kShortSteps;
   int32_t position = segment.first_row;
-  for (uint32_t step = 0; step < segment.steps; ++step, position += step_rows) {
+  for (uint32_t step = 0; step < segment.steps; ++step) {
     const uint32_t missing = ring.AwaitFilled();
     const bool plain = (missing == 0) & (position >= first_plain) & (position <= last_plain);
     uint32_t index = first_tile;
@@ -109,8 +110,8 @@ __device__ __forceinline__ void AttendSegment(const TunedRound& tuned, const Seg
     for (; index * kTileRows < step_rows; index += head_warps) {
       const int32_t row = index * kTileRows;
       if (!plain &&
-          (((missing >> (row >> stage.chunk_shift)) & 1) != 0 || row >= span.end_row - position ||
-           row + int32_t{kTileRows} <= span.first_row - position)) {
+          (((missing >> (row >> stage.chunk_shift)) & 1) != 0 || row >= span.rows.end - position ||
+           row + int32_t{kTileRows} <= span.rows.first - position)) {
         continue;
       }
       typename Attention::Tile tile[1];
@@ -121,6 +122,9 @@ __device__ __forceinline__ void AttendSegment(const TunedRound& tuned, const Seg
       attention.Add(tile[0]);
     }
     ring.Release();
+    position += step_rows;
+    // Common rows come after any gap.
+    if (!plain) position = span.rows.PastGap(position, tiling.row_alignment);
   }
   attention.WritePartials(round, segment, warp);
 }
