@@ -4,6 +4,7 @@ kvcache_add_module(kvcache_paged
     src/cache/batch_tensors.cc
     src/cache/cache.cc
     src/cache/codings.cc
+    src/cache/exact_rows.cc
     src/cache/layers.cc
     src/cache/memory_map.cc
     src/cache/mover.cc

@@ -26,7 +26,7 @@ from kvcache._dense import (
     untile_scales,
 )
 from kvcache._faults import FaultCounts, FaultRecord
-from kvcache._group import CacheGroup
+from kvcache._group import CacheGroup, with_exact_groups
 from kvcache._layout import FORMATS, PageLayout, Plane
 from kvcache._model import Capacity, Model, ModelGroup, ModelOptions
 from kvcache._options import DecodeOptions, EncodeOptions, LaunchOptions
@@ -127,4 +127,5 @@ __all__ = [
     "store_quantized",
     "tile_scales",
     "untile_scales",
+    "with_exact_groups",
 ]

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from kvcache import _checks, _core
+from kvcache import _arrays, _checks, _core
 from kvcache._bookkeeping import Bookkeeping, Eviction, Growths, growths_of
 from kvcache._prefix import Entry
 from kvcache._step import StepPlan, TransferGroup, Transfers, plan_from
@@ -14,12 +14,14 @@ class Window:
     """A sequence of length n needs only its rows from `n // stride * stride - tokens`.
 
     tail_only: a step writes only the rows that are needed after it, as compress_store does.
+    keep_first: it also needs this many first rows, as attention sinks.
     """
 
     tokens: int
     _: KW_ONLY
     stride: int = 1
     tail_only: bool = False
+    keep_first: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,13 @@ class PageAllocator(Bookkeeping):
     def reserve(self, batch: Growths) -> StepPlan:
         """Opens a step that lengthens every sequence, or raises OutOfPagesError."""
         return plan_from(self._native.reserve(growths_of(batch)))
+
+    def take_over(self, other: PageAllocator) -> None:
+        """Takes all the sequences and prefixes of an allocator with the same groups and no more
+        pages, under the same ids. This one must be unused. `other` has no open step, and is left
+        empty."""
+        _arrays.expect("other", other, (PageAllocator,), "a PageAllocator")
+        self._native.take_over(other._native)
 
     def export_entries(self, entries: Sequence[Entry]) -> None:
         """Plans copying entries out. All must be on the device."""

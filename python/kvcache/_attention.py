@@ -30,6 +30,10 @@ class AttentionSource:
     key_coding, value_coding: what the pages were stored with.
     window: the query at position p sees the rows in (p - window, p].
     causal: if False every query sees all the rows, as of a shared prefix.
+    keep_first: rows before this one are seen even behind the window.
+    only_first, only_recent: of those rows it sees just the ends: the rows before `only_first`, and
+        those in (p - only_recent, p].
+    skip_first, skip_recent: it sees all but such ends, which another source has.
     """
 
     layout: PageLayout
@@ -43,6 +47,11 @@ class AttentionSource:
     value_coding: LayerCoding | None = None
     window: int | None = None
     causal: bool = True
+    keep_first: int = 0
+    only_first: int = 0
+    only_recent: int = 0
+    skip_first: int = 0
+    skip_recent: int = 0
 
 
 def _value_layout(source: AttentionSource) -> PageLayout:
@@ -59,7 +68,9 @@ def fields_of(source: AttentionSource) -> tuple[Any, ...]:
         source.value_pages,
         options_of("value_coding", source.value_coding),
     )
-    return *keys, *values, source.page_table, source.lengths, source.window, source.causal
+    seen = source.window, source.causal, source.keep_first
+    ends = source.only_first, source.only_recent, source.skip_first, source.skip_recent
+    return *keys, *values, source.page_table, source.lengths, *seen, *ends
 
 
 def _like(name: str, rows: Array, shape: Sequence[int]) -> Array:

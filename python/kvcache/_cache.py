@@ -11,7 +11,7 @@ from kvcache._batch import Batch, Extent
 from kvcache._bookkeeping import Bookkeeping, Eviction, Growths, growths_of
 from kvcache._coding import Codings, LayerCoding, options_of_each, with_coding
 from kvcache._faults import FaultRecord
-from kvcache._group import CacheGroup, window_for
+from kvcache._group import CacheGroup, window_for, window_of, with_exact_groups
 from kvcache._layout import PageLayout
 from kvcache._options import DecodeOptions, EncodeOptions, LaunchOptions
 from kvcache._prefix import KINDS, TIERS, Entry, EntryKind, Tier
@@ -21,6 +21,11 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Part = Literal["keys", "values"]
+
+_QUANTIZING = (
+    *("scale", "rotation", "channel_offset", "channel_scale"),
+    *("ties", "search", "clip_mask", "check_duplicates"),
+)
 
 
 @dataclass(frozen=True)
@@ -53,12 +58,17 @@ def _is_second(name: str, value: str, choices: Sequence[str]) -> bool:
     return value == choices[1]
 
 
+def _for_exact_rows(options: Mapping[str, Any]) -> Any:
+    """Exact rows take the steps that make a key, and none of those that only quantizing needs."""
+    return {name: value for name, value in options.items() if name not in _QUANTIZING}
+
+
 class Cache(Bookkeeping):
     """Owns many layers of pages, and the page tables of the sequences in them.
 
-    Give a layout with `num_pages` (and `values`, `layers`, `host_pages` and the codings), or a list
-    of CacheGroup. `memory` is your own uint8 array of `bytes_needed`, and sets the device. The last
-    three options are PageAllocator's.
+    Give a layout with `num_pages` and any other fields of a CacheGroup, or a list of
+    CacheGroup. `memory` is your own uint8 array of `bytes_needed`, and sets the device. `eviction`,
+    `checkpoint_tokens` and `max_events` are PageAllocator's.
 
     Its arrays are those of `library`: "torch", "cupy" or "numpy". The default is that of `memory`;
     else NumPy for "cpu", and PyTorch for a torch.device or a GPU, unless only CuPy is imported.
@@ -87,6 +97,10 @@ class Cache(Bookkeeping):
         eviction: Eviction = "adaptive",
         checkpoint_tokens: int = 8192,
         max_events: int = 0,
+        keep_first: int = 0,
+        keep_recent: int = 0,
+        keep_format: str = "bf16",
+        keep_pages: int = 0,
     ) -> None:
         if isinstance(layout, PageLayout):
             layout = [
@@ -98,8 +112,17 @@ class Cache(Bookkeeping):
                     host_pages=host_pages,
                     key_coding=key_coding,
                     value_coding=value_coding,
+                    keep_first=keep_first,
+                    keep_recent=keep_recent,
+                    keep_format=keep_format,
+                    keep_pages=keep_pages,
                 )
             ]
+        elif (keep_first, keep_recent, keep_format, keep_pages) != (0, 0, "bf16", 0):
+            raise TypeError(
+                "keep_first, keep_recent, keep_format, keep_pages: got one beside a list of "
+                "groups, needs them in each CacheGroup"
+            )
         elif (
             values is not None
             or _arrays.integer("layers", layers) != 1
@@ -146,9 +169,12 @@ class Cache(Bookkeeping):
             {name: self._adopt(array) for name, array in arrays.items()}
             for arrays in (whole["shared"], *whole["groups"])
         )
+        keeping = [i for i, one in enumerate(self.groups) if one.keep_first or one.keep_recent]
+        self._exact_groups = {index: len(self.groups) + i for i, index in enumerate(keeping)}
+        self._all_groups = with_exact_groups(self.groups)
         self._layers = {
             (layer, part, index): self._adopt_layer(own, layer, part == "values", index)
-            for index, group in enumerate(self.groups)
+            for index, group in enumerate(self._all_groups)
             for part, own in (("keys", group.keys), ("values", group.values))
             if own is not None
             for layer in range(group.layers)
@@ -158,6 +184,18 @@ class Cache(Bookkeeping):
     def bytes_needed(groups: Sequence[CacheGroup]) -> int:
         """For the pages: exactly layers x num_pages x page_bytes, over parts and groups."""
         return _core.bytes_needed(_checks.tuple_of("groups", groups, CacheGroup))
+
+    def take_over(self, other: Cache) -> None:
+        """Takes all the sequences, prefixes and pages of a cache with no more pages, under the same
+        ids, and waits for the copy. This one must be unused. `other` needs the same device and
+        fingerprint and no open step, and serves no step afterwards."""
+        self._native.take_over(_arrays.expect("other", other, (Cache,), "a Cache")._native)
+        if other._latest is not None:
+            other._latest.outdated = True
+
+    def exact_group_of(self, group: int = 0) -> int | None:
+        """The group that holds this one's exact rows. Such groups are numbered after `groups`."""
+        return self._exact_groups.get(_arrays.integer("group", group))
 
     def reserve(self, batch: Growths, *, by_layer: bool = False) -> Batch:
         """Opens a step that lengthens every sequence, or raises OutOfPagesError.
@@ -183,7 +221,10 @@ class Cache(Bookkeeping):
 
     @property
     def fingerprint(self) -> int:
-        """Of every group's layouts, layers, ratio, window and codings. Equal in every release."""
+        """Of every group's layouts, layers, ratio, window, codings and exact rows.
+
+        It is equal in every release.
+        """
         return self._native.fingerprint()
 
     def payload_bytes(self, kind: EntryKind = "block") -> int:
@@ -222,7 +263,7 @@ class Cache(Bookkeeping):
     def store(
         self,
         layer: int | Site,
-        slots: Array,
+        slots: Array | Batch,
         rows: Array,
         *,
         part: Part = "keys",
@@ -233,15 +274,22 @@ class Cache(Bookkeeping):
 
         Here and below, faults go to `self.faults` by default. A layer that has a coding uses it,
         and refuses a scale, a rotation or channels.
+
+        slots: a Batch stands for its slots in this group. Where the group keeps exact rows, a store
+            writes those too, and takes only a Batch or, unless traced, a view of its slots.
         """
         options.setdefault("faults", self.faults)
-        layout, pages, coding = self._layer(layer, part, group)
-        _paged.store(layout, pages, slots, rows, **with_coding(coding, options))
+        layer, group = _place(layer, group)
+        self._layer(layer, part, group)
+        for target, own_slots in self._targets(group, slots):
+            layout, pages, coding = self._layer(layer, part, target)
+            own = with_coding(coding, options) if target == group else _for_exact_rows(options)
+            _paged.store(layout, pages, own_slots, rows, **own)
 
     def store_kv(
         self,
         layer: int | Site,
-        slots: Array,
+        slots: Array | Batch,
         keys: Array,
         values: Array,
         *,
@@ -250,22 +298,29 @@ class Cache(Bookkeeping):
         value_options: EncodeOptions | None = None,
         **options: Unpack[LaunchOptions],
     ) -> None:
-        """kvcache.store_kv on a layer."""
+        """kvcache.store_kv on a layer. `slots` are as in `store`."""
         options.setdefault("faults", self.faults)
-        value_layout, value_pages, value_coding = self._layer(layer, "values", group)
-        key_layout, key_pages, key_coding = self._layer(layer, "keys", group)
-        _paged.store_kv(
-            key_layout,
-            key_pages,
-            value_pages,
-            slots,
-            keys,
-            values,
-            value_layout=value_layout,
-            key_options=with_coding(key_coding, key_options),
-            value_options=with_coding(value_coding, value_options),
-            **options,
-        )
+        layer, group = _place(layer, group)
+        self._layer(layer, "values", group)
+        for target, own_slots in self._targets(group, slots):
+            if target != group:
+                key_options = _for_exact_rows(key_options or {})
+                value_options = _for_exact_rows(value_options or {})
+                options = _for_exact_rows(options)
+            value_layout, value_pages, value_coding = self._layers[layer, "values", target]
+            key_layout, key_pages, key_coding = self._layers[layer, "keys", target]
+            _paged.store_kv(
+                key_layout,
+                key_pages,
+                value_pages,
+                own_slots,
+                keys,
+                values,
+                value_layout=value_layout,
+                key_options=with_coding(key_coding, key_options),
+                value_options=with_coding(value_coding, value_options),
+                **options,
+            )
 
     def gather(
         self,
@@ -325,31 +380,11 @@ class Cache(Bookkeeping):
         workspace: `attention_workspace()` by default. A traced graph has its own.
         """
         options.setdefault("faults", self.faults)
-        keys, values = self._layer(layer, "keys", group), self._layer(layer, "values", group)
-        index, group = _place(layer, group)
-        for name, part in ("key_coding", keys), ("value_coding", values):
-            if part.coding is None and part.layout.format.endswith("_static"):
-                raise ValueError(
-                    f"{name}: got none for layer {index}, "
-                    f"but {part.layout.format} needs one with a scale"
-                )
-        if _arrays.expect("batch", batch, (Batch,), "a Batch")._whole is not self._shared:
-            raise ValueError("batch: got another cache's, needs one of this cache")
-        source = _attention.AttentionSource(
-            keys.layout,
-            keys.pages,
-            values.pages,
-            batch.groups[group].page_table,
-            batch.lengths,
-            value_layout=values.layout,
-            key_coding=keys.coding,
-            value_coding=values.coding,
-            window=window_for(self.groups[group], group, window),
-        )
+        sources = self._sources(*_place(layer, group), batch, window)
         if workspace is None and self.device != "cpu" and not _launch.is_tracing():
             workspace = self.attention_workspace()
         return _attention.attend(
-            source,
+            sources,
             query,
             offsets=batch.offsets,
             softmax_scale=softmax_scale,
@@ -371,6 +406,66 @@ class Cache(Bookkeeping):
         if self._workspace is None:
             self._workspace = self._adopt(self._native.attention_workspace())
         return self._workspace
+
+    def _own(self, batch: Batch) -> Batch:
+        if _arrays.expect("batch", batch, (Batch,), "a Batch")._whole is not self._shared:
+            raise ValueError("batch: got another cache's, needs one of this cache")
+        return batch
+
+    def _targets(self, group: int, slots: Array | Batch) -> list[tuple[int, Array]]:
+        """The groups that a store writes, each with its slots."""
+        exact = self._exact_groups.get(group)
+        if isinstance(slots, Batch):
+            groups = [group] if exact is None else [group, exact]
+            return [(one, self._own(slots).groups[one].slots) for one in groups]
+        if exact is None:
+            return [(group, slots)]
+        if _launch.is_tracing():
+            raise ValueError(
+                f"slots: got an array while tracing, but group {group} keeps exact rows; "
+                "needs the Batch"
+            )
+        return [(group, slots), (exact, self._adopt(self._native.exact_slots(group, slots)))]
+
+    def _sources(
+        self, layer: int, group: int, batch: Batch, window: int | None
+    ) -> list[_attention.AttentionSource]:
+        """Those of Cache::Attend, made here so that a tracer can follow."""
+        for name, part in ("key_coding", "keys"), ("value_coding", "values"):
+            layout, _, coding = self._layer(layer, part, group)
+            if coding is None and layout.format.endswith("_static"):
+                raise ValueError(
+                    f"{name}: got none for layer {layer}, "
+                    f"but {layout.format} needs one with a scale"
+                )
+        self._own(batch)
+        spec = self._all_groups[group]
+        kept = window_of(spec)
+        window = window_for(spec, group, window)
+
+        def source(index: int, **ends: Any) -> _attention.AttentionSource:
+            keys, values = self._layers[layer, "keys", index], self._layers[layer, "values", index]
+            return _attention.AttentionSource(
+                keys.layout,
+                keys.pages,
+                values.pages,
+                batch.groups[index].page_table,
+                batch.lengths,
+                value_layout=values.layout,
+                key_coding=keys.coding,
+                value_coding=values.coding,
+                window=window,
+                keep_first=0 if kept is None else kept.keep_first,
+                **ends,
+            )
+
+        exact = self._exact_groups.get(group)
+        if exact is None:
+            return [source(group)]
+        return [
+            source(exact, only_first=spec.keep_first, only_recent=spec.keep_recent),
+            source(group, skip_first=spec.keep_first, skip_recent=spec.keep_recent),
+        ]
 
     def _adopt_layer(self, layout: PageLayout, layer: int, values: bool, group: int) -> _Layer:
         coding = {

@@ -5,15 +5,13 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from kvcache import _arrays, _checks, _core
-from kvcache._allocator import Window
 from kvcache._cache import Site
-from kvcache._group import CacheGroup
-from kvcache._layout import PageLayout
+from kvcache._group import CacheGroup, group_from
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -25,6 +23,7 @@ class ModelOptions(TypedDict, total=False):
     indexer_format: fp8_pow2 by default.
     state_dtype: that of the compressors' inputs; float32 by default.
     tensor_parallel: each rank has its share of the heads, and at least one.
+    keep_first, keep_recent, keep_format: exact rows, as in CacheGroup.
     """
 
     format: str | None
@@ -33,6 +32,9 @@ class ModelOptions(TypedDict, total=False):
     indexer_format: str | None
     state_dtype: Any
     tensor_parallel: int
+    keep_first: int
+    keep_recent: int
+    keep_format: str
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,10 @@ class Model:
 
     def __init__(self, native: _core.Model, /) -> None:
         self._native = _arrays.expect("Model", native, (_core.Model,), "preset or from_config")
-        self.groups = tuple(_group_from(fields) for fields in native.groups())
+        self.groups = tuple(
+            ModelGroup(named["name"], group_from(named["group"]), tuple(named["layers"]))
+            for named in native.groups()
+        )
 
     @classmethod
     def preset(cls, name: str, **options: Unpack[ModelOptions]) -> Model:
@@ -97,7 +102,7 @@ class Model:
     ) -> Capacity:
         """Shares memory among the groups: a count of bytes, or a size such as "60GiB".
 
-        Windows take room for each sequence, and for each token of a step.
+        Windows and exact rows take room for each sequence, and for each token of a step.
         """
         budget = {
             "memory": _checks.byte_size("memory", memory),
@@ -107,10 +112,7 @@ class Model:
             "checkpoint_tokens": checkpoint_tokens,
         }
         fields = self._native.fit(budget)
-        fields["groups"] = [
-            replace(named.group, **pages)
-            for named, pages in zip(self.groups, fields["groups"], strict=True)
-        ]
+        fields["groups"] = list(map(group_from, fields["groups"]))
         return Capacity(**fields)
 
     def __repr__(self) -> str:
@@ -118,22 +120,12 @@ class Model:
         return f"<Model: {', '.join(groups)}>"
 
 
-def _group_from(fields: dict[str, Any]) -> ModelGroup:
-    group = CacheGroup(
-        PageLayout(**fields["keys"]),
-        values=fields["values"] and PageLayout(**fields["values"]),
-        layers=len(fields["layers"]),
-        ratio=fields["ratio"],
-        window=fields["window"] and Window(**fields["window"]),
-    )
-    return ModelGroup(fields["name"], group, tuple(fields["layers"]))
-
-
 def _make(preset: bool, text: bytes, options: ModelOptions) -> _core.Model:
     for name in options.keys() - ModelOptions.__annotations__.keys():
         raise TypeError(f"got an unexpected keyword argument {name!r}")
     state_dtype = _arrays.float_name(options.get("state_dtype"), "state_dtype")
-    return _core.Model(preset, text, {"tensor_parallel": 1, **options, "state_dtype": state_dtype})
+    defaults = {"tensor_parallel": 1, "keep_first": 0, "keep_recent": 0}
+    return _core.Model(preset, text, {**defaults, **options, "state_dtype": state_dtype})
 
 
 def _from_file(path: Path, options: ModelOptions) -> _core.Model:

@@ -1,6 +1,6 @@
 """The work that a PageAllocator leaves to its caller."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -20,13 +20,17 @@ class PlannedSequence:
 
 @dataclass(slots=True)
 class PlannedTable:
-    """It is -1 before `first`, as in the last plan up to `changed`, and then `changed_pages`."""
+    """It is -1 before `first`, as in the last plan up to `changed`, and then `changed_pages`.
+
+    first_pages: what it starts with in place of -1, for a window's `keep_first` rows.
+    """
 
     first: int
     changed: int
     changed_pages: list[int]
     rows: int
     written_from: int
+    first_pages: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)

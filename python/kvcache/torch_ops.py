@@ -63,6 +63,8 @@ _SOURCES = ListOf(
     Plain("lengths"),
     Plain("window", "int?"),
     Plain("causal", "bool"),
+    Plain("keep_first", "int"),
+    *(Plain(f"{side}_{end}", "int") for side in ("only", "skip") for end in ("first", "recent")),
 )
 _ATTENTION = {
     **dict.fromkeys(("offsets", "sink_logits", "tree_mask"), "Tensor?"),

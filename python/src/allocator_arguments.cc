@@ -19,7 +19,8 @@ std::optional<Window> WindowOf(nb::handle group) {
   if (window.is_none()) return std::nullopt;
   if (!nb::hasattr(window, "tail_only")) return Window{Cast<int64_t>("window", window)};
   return Window{Cast<int64_t>("window tokens", FieldOf(window, "tokens")),
-                Field<int64_t>(window, "stride"), Field<bool>(window, "tail_only")};
+                Field<int64_t>(window, "stride"), Field<bool>(window, "tail_only"),
+                Field<int64_t>(window, "keep_first")};
 }
 
 AllocatorOptions OptionsOf(nb::handle options) {

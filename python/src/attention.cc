@@ -16,7 +16,12 @@ AttentionSource SourceOf(Call& call, nb::handle fields) {
           call.In("page_table", fields[6]),
           call.In("lengths", fields[7]),
           Cast<std::optional<int64_t>>("window", fields[8]),
-          Cast<bool>("causal", fields[9])};
+          Cast<bool>("causal", fields[9]),
+          Cast<int64_t>("keep_first", fields[10]),
+          Cast<int64_t>("only_first", fields[11]),
+          Cast<int64_t>("only_recent", fields[12]),
+          Cast<int64_t>("skip_first", fields[13]),
+          Cast<int64_t>("skip_recent", fields[14])};
 }
 
 std::optional<TensorView> OptionalOut(Call& call, const char* name, nb::handle array) {

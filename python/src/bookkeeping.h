@@ -61,6 +61,8 @@ void BindChanges(nb::class_<Self>& type) {
       });
   Define(
       type, "abort", +[](Self& self, StepArg step) { Check(Changer(self).Abort(StepId{*step})); });
+  type.def("take_over",
+           [](Self& self, Self& other) { Check(Changer(self).TakeOver(Changer(other))); });
   type.def("drop_cached", [](Self& self) { Changer(self).DropCached(); });
   type.def("invalidate", [](Self& self) { Changer(self).Invalidate(); });
   type.def("take_events", [](Self& self) {

@@ -18,12 +18,27 @@ std::vector<CacheGroup> GroupsOf(nb::handle given) {
                       .num_pages = Field<int64_t>(group, "num_pages"),
                       .ratio = Field<int64_t>(group, "ratio"),
                       .window = WindowOf(group),
-                      .host_pages = Field<int64_t>(group, "host_pages")});
+                      .host_pages = Field<int64_t>(group, "host_pages"),
+                      .keep_first = Field<int64_t>(group, "keep_first"),
+                      .keep_recent = Field<int64_t>(group, "keep_recent"),
+                      .keep_format = FormatOf(group, "keep_format").value_or(Format::kBf16),
+                      .keep_pages = Field<int64_t>(group, "keep_pages"),
+                      .keep_host_pages = Field<int64_t>(group, "keep_host_pages")});
     if (const nb::object values = FieldOf(group, "values"); !values.is_none()) {
       groups.back().values = LayoutOf(values, "values").spec();
     }
   }
   return groups;
+}
+
+// The fields of the groups that a cache adds for these groups' exact rows.
+std::vector<FieldDict> ExactGroupsOf(Object<"groups"> groups) {
+  const std::vector<CacheGroup> given = GroupsOf(*groups);
+  const std::vector<CacheGroup> all = Check(WithExactGroups(given));
+  std::vector<FieldDict> added;
+  for (const CacheGroup& group : std::span(all).subspan(given.size()))
+    added.push_back(FieldsOf(group));
+  return added;
 }
 
 // Of a list of the fields of kvcache.LayerCoding.
@@ -107,6 +122,30 @@ FieldDict ExportBatch(const OwnedCache& self, Size<"sequences"> sequences, Size<
 
 }  // namespace
 
+FieldDict FieldsOf(const CacheGroup& group) {
+  nb::object values = nb::none();
+  nb::object window = nb::none();
+  if (group.values.has_value()) values = FieldsOf(*group.values);
+  if (group.window.has_value()) {
+    window =
+        Fields("tokens"_a = group.window->tokens, "stride"_a = group.window->stride,
+               "tail_only"_a = group.window->tail_only, "keep_first"_a = group.window->keep_first);
+  }
+  return Fields("keys"_a = FieldsOf(group.keys), "values"_a = values, "layers"_a = group.layers,
+                "num_pages"_a = group.num_pages, "ratio"_a = group.ratio, "window"_a = window,
+                "host_pages"_a = group.host_pages, "keep_first"_a = group.keep_first,
+                "keep_recent"_a = group.keep_recent, "keep_format"_a = Name(group.keep_format),
+                "keep_pages"_a = group.keep_pages, "keep_host_pages"_a = group.keep_host_pages);
+}
+
+std::optional<Format> FormatOf(nb::handle fields, const char* name) {
+  const auto given = Field<std::optional<std::string>>(fields, name);
+  if (!given.has_value()) return std::nullopt;
+  const absl::StatusOr<Format> parsed = ParseFormat(*given);
+  Check(Renamed(parsed.status(), "format", name));
+  return *parsed;
+}
+
 void LogToPython(LogLevel level, std::string_view message) {
   // Python's levels are 10, 20, 30 and 40.
   nb::module_::import_("logging").attr("getLogger")("kvcache").attr("log")(
@@ -117,6 +156,7 @@ void BindCache(nb::module_& module) {
   Define(
       module, "bytes_needed",
       +[](Object<"groups"> groups) { return Check(Cache::BytesNeeded(GroupsOf(*groups))); });
+  Define(module, "exact_groups", ExactGroupsOf);
   nb::class_<OwnedCache> type(module, "Cache");
   BindChanges(type);
   BindQuestions(type);
@@ -124,6 +164,11 @@ void BindCache(nb::module_& module) {
   Define(type, "reserve", Reserve);
   Define(type, "batch", ExportBatch);
   Define(type, "coding", ExportCoding);
+  Define(
+      type, "exact_slots", +[](const OwnedCache& self, GroupArg group, Object<"slots"> slots) {
+        return Export(Check(self.cache.ExactSlotsOf(*group, Arrays().In("slots", *slots))),
+                      nb::find(self));
+      });
   type.def("attention_workspace", [](const OwnedCache& self) {
     return Export(Check(self.cache.AttentionWorkspace()), nb::find(self));
   });

@@ -11,6 +11,11 @@ struct OwnedCache {
   Cache cache;
 };
 
+// For kvcache._group.group_from. It leaves out the codings.
+FieldDict FieldsOf(const CacheGroup& group);
+// A field that names a format, or is None.
+std::optional<Format> FormatOf(nb::handle fields, const char* name);
+
 // To the "kvcache" logger. Every call of a cache or a tier that logs holds the GIL.
 void LogToPython(LogLevel level, std::string_view message);
 

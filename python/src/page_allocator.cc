@@ -18,14 +18,17 @@ FieldDict FieldsOfPlan(const StepPlan& plan) {
   const auto changed_pages = [](const Table& table) {
     return std::vector(table.pages + table.changed, table.pages + table.end);
   };
+  const auto first_pages = [](const Table& table) {
+    return std::vector(table.pages, std::find(table.pages, table.pages + table.first, -1));
+  };
   nb::list groups;
   for (const StepPlan::Group& group : plan.groups) {
-    const FieldDict tables =
-        Fields("first"_a = ColumnOf(group.tables, &Table::first),
-               "changed"_a = ColumnOf(group.tables, &Table::changed),
-               "changed_pages"_a = ColumnOf(group.tables, changed_pages),
-               "rows"_a = ColumnOf(group.tables, &Table::rows),
-               "written_from"_a = ColumnOf(group.tables, &Table::written_from));
+    const FieldDict tables = Fields("first"_a = ColumnOf(group.tables, &Table::first),
+                                    "changed"_a = ColumnOf(group.tables, &Table::changed),
+                                    "changed_pages"_a = ColumnOf(group.tables, changed_pages),
+                                    "rows"_a = ColumnOf(group.tables, &Table::rows),
+                                    "written_from"_a = ColumnOf(group.tables, &Table::written_from),
+                                    "first_pages"_a = ColumnOf(group.tables, first_pages));
     groups.append(Fields("tables"_a = tables, "clears"_a = group.clears,
                          "copy_from"_a = group.copy_from, "copy_to"_a = group.copy_to));
   }

@@ -32,10 +32,25 @@ struct CacheGroup {
   // default stream. A call on a layer that has a coding uses it, and refuses one of its own.
   std::vector<LayerCoding> key_coding{};
   std::vector<LayerCoding> value_coding{};
+  // Exact rows. The query at position p reads the first `keep_first` rows, and those in
+  // (p - keep_recent, p], from a second copy in `keep_format`, which has no coding. The copy is a
+  // window group of its own: see WithExactGroups. It needs values, and a row for each token.
+  int64_t keep_first = 0;
+  int64_t keep_recent = 0;
+  Format keep_format = Format::kBf16;
+  // That group's pools. With 0 each is as Model::Fit makes it for a default Budget, and holds no
+  // more tokens than this group's.
+  int64_t keep_pages = 0;
+  int64_t keep_host_pages = 0;
 
   // For a scheduler that runs the allocator apart from the pages.
   PoolSpec pool() const { return {num_pages, keys.rows_per_page, ratio, window, host_pages}; }
 };
+
+// The groups as a Cache numbers them: those given, and then, in their order, the group that holds
+// the exact rows of each that keeps some. Batches, sites, metrics and pools have all of these.
+KVCACHE_API absl::StatusOr<std::vector<CacheGroup>> WithExactGroups(
+    std::span<const CacheGroup> groups);
 
 struct CacheConfig {
   std::vector<CacheGroup> groups;
@@ -69,7 +84,7 @@ struct Batch {
     TensorView slots;
     TensorView page_table;  // [sequences, pages], with -1 past the end and behind a window.
     TensorView rows;        // [sequences]: the length over the group's ratio.
-    // The same table as FlashInfer takes it, from the first page that a window retains.
+    // The same table as FlashInfer takes it, from the first page of a window's latest rows.
     TensorView csr_offsets;     // [sequences + 1]
     TensorView csr_pages;       // Defined up to the last offset.
     TensorView last_page_rows;  // [sequences]
@@ -111,12 +126,17 @@ class KVCACHE_API Cache {
  public:
   static absl::StatusOr<Cache> Create(const CacheConfig& config);
 
-  // For the pages alone: exactly layers x num_pages x page_bytes, summed over parts and groups.
+  // For the pages alone: exactly layers x num_pages x page_bytes, summed over parts and groups,
+  // those of exact rows included.
   static absl::StatusOr<int64_t> BytesNeeded(std::span<const CacheGroup> groups);
 
   Cache(Cache&&) noexcept;
   Cache& operator=(Cache&&) noexcept;
   ~Cache();
+
+  // Also copies the pages, and waits for that and for all of `other`'s work. `other` needs the same
+  // device and fingerprint, and serves no step afterwards. Each cache keeps its own faults.
+  absl::Status TakeOver(Cache& other);
 
   absl::StatusOr<SequenceId> AddSequence(const Prompt& prompt = {});
   absl::Status AppendTokens(SequenceId sequence, int64_t position, std::span<const Token> tokens,
@@ -150,8 +170,8 @@ class KVCACHE_API Cache {
   // An entry's payload is its pages, as stored: by group, then keys before values, then page, then
   // layer. 0 if the model has no entries of the kind.
   int64_t PayloadBytes(EntryKind kind) const;
-  // Of every group's layouts, layers, ratio and window, and of any codings. Equal on every machine
-  // and in every release.
+  // Of every group's layouts, layers, ratio and window, and of any codings and exact rows. Equal on
+  // every machine and in every release.
   uint64_t Fingerprint() const;
 
   // `payloads` is uint8 [entries, at least PayloadBytes], with a pointer and a row stride that are
@@ -166,7 +186,8 @@ class KVCACHE_API Cache {
   absl::StatusOr<Batch> PaddedBatch(int64_t sequences, int64_t tokens) const;
 
   // The functions of paged.h on a layer's pages. Faults go to faults() unless `launch` has a
-  // record.
+  // record. Where a group keeps exact rows, a store writes those too, and its `slots` must be a
+  // view of the group's in a Batch. Gather and Dequantize read only the site's own group.
   absl::Status Store(Site site, const TensorView& slots, const TensorView& rows,
                      const Launch& launch = {}, const EncodeOptions& options = {}) const;
   absl::Status StoreKv(Site site, const TensorView& slots, const TensorView& keys,
@@ -180,13 +201,18 @@ class KVCACHE_API Cache {
 
   // kvcache::Attend for the batch's new tokens, which the layer has already stored. The batch gives
   // the offsets. `window` is the group's by default, and at most that. A format with a static scale
-  // needs the layer to have a coding.
+  // needs the layer to have a coding. Exact rows are a second source, and need its workspace.
   absl::Status Attend(Site site, const Batch& batch, const TensorView& query, const TensorView& out,
                       const Launch& launch = {}, const AttentionOptions& options = {},
                       std::optional<int64_t> window = {}) const;
   // What Attend uses unless it is given a workspace, so such calls must be ordered, as on one
   // stream. It is allocated at its first use, even during a capture, and never moves.
   absl::StatusOr<TensorView> AttentionWorkspace() const;
+
+  // The group that holds this one's exact rows, or none.
+  std::optional<int> ExactGroupOf(int group) const;
+  // The slots of that group for the same tokens as `slots`, a view of this group's in a Batch.
+  absl::StatusOr<TensorView> ExactSlotsOf(int group, const TensorView& slots) const;
 
   // All three stay valid for the cache's life.
   struct Layer {

@@ -23,6 +23,10 @@ struct ModelOptions {
   std::optional<Format> indexer_format{};
   DType state_dtype = DType::kFp32;  // That of the compressors' inputs.
   int tensor_parallel = 1;           // Each rank has its share of the heads, and at least one.
+  // As in CacheGroup, for each group of a model with keys and values.
+  int64_t keep_first = 0;
+  int64_t keep_recent = 0;
+  Format keep_format = Format::kBf16;
 };
 
 struct ModelGroup {
@@ -35,7 +39,7 @@ struct ModelGroup {
 struct Budget {
   int64_t memory = 0;  // In bytes, for the pages on the device.
   int64_t host_memory = 0;
-  // Windows and compressor state take room for each sequence and each token of a step.
+  // Windows, exact rows and compressor state take room for each sequence and each token of a step.
   int64_t sequences = 64;
   int64_t batch_tokens = 8192;
   int64_t checkpoint_tokens = AllocatorOptions().checkpoint_tokens;

@@ -108,7 +108,8 @@ int64_t ValueOf(std::span<const Metric> metrics, const char* name, int32_t group
 std::optional<Window> From(const kvcache_window* window) {
   if (window == nullptr) return std::nullopt;
   const kvcache_window given = Read("window", window);
-  return Window{given.tokens, given.stride != 0 ? given.stride : 1, given.tail_only != 0};
+  return Window{given.tokens, given.stride != 0 ? given.stride : 1, given.tail_only != 0,
+                given.keep_first};
 }
 
 AllocatorOptions From(const kvcache_allocator_options* options) {
@@ -158,6 +159,18 @@ kvcache_status kvcache_page_allocator_create(const kvcache_pool_spec* const* gro
 
 void kvcache_page_allocator_destroy(kvcache_page_allocator* allocator) {
   if (allocator != nullptr && allocator->own.has_value()) delete allocator;
+}
+
+kvcache_status kvcache_take_over(kvcache_page_allocator* allocator, kvcache_page_allocator* other) {
+  return Guard([&] {
+    kvcache_page_allocator& to = Required("allocator", allocator);
+    kvcache_page_allocator& from = Required("other", other);
+    if (to.own.has_value() && from.own.has_value()) return Check(to.own->TakeOver(*from.own));
+    if (to.cache == nullptr || from.cache == nullptr) {
+      throw Failure(Invalid("other: got one of the two from a cache, needs both or neither"));
+    }
+    Check(to.cache->TakeOver(*from.cache));
+  });
 }
 
 kvcache_status kvcache_add_sequence(kvcache_page_allocator* allocator, const kvcache_prompt* prompt,

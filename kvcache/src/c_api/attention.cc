@@ -17,7 +17,12 @@ AttentionSource SourceFrom(const kvcache_attention_source* source) {
           From("page_table", given.page_table),
           From("lengths", given.lengths),
           UnlessZero(given.window),
-          given.not_causal == 0};
+          given.not_causal == 0,
+          given.keep_first,
+          given.only_first,
+          given.only_recent,
+          given.skip_first,
+          given.skip_recent};
 }
 
 PartialAttention PartialFrom(const kvcache_partial_attention* part) {

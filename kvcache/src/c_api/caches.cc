@@ -32,7 +32,12 @@ CacheConfig ConfigFrom(const kvcache_cache_config* config) {
          From(group.window),
          group.host_pages,
          CodingsFrom("key_coding", group.key_coding, group.key_coding_count),
-         CodingsFrom("value_coding", group.value_coding, group.value_coding_count)});
+         CodingsFrom("value_coding", group.value_coding, group.value_coding_count),
+         group.keep_first,
+         group.keep_recent,
+         group.keep_format != nullptr ? Check(ParseFormat(group.keep_format)) : Format::kBf16,
+         group.keep_pages,
+         group.keep_host_pages});
     if (group.values != nullptr) result.groups.back().values = From(group.values).spec();
   }
   SetUnlessZero(result.max_batch_sequences, given.max_batch_sequences);
@@ -181,8 +186,12 @@ kvcache_status kvcache_cache_attend(const kvcache_cache* cache, int32_t group, i
     const kvcache_batch given = Read("batch", batch);
     Batch views{.lengths = From("lengths", given.lengths),
                 .offsets = From("offsets", given.offsets)};
-    views.groups.resize(group + 1);
-    views.groups[group].page_table = From("page_table", given.page_table);
+    const std::optional<int> exact = From(cache).ExactGroupOf(group);
+    views.groups.resize(exact.value_or(group) + 1);
+    const TensorView& table = views.groups[group].page_table = From("page_table", given.page_table);
+    if (exact.has_value()) {
+      views.groups[*exact] = Check(From(cache).PaddedBatch(table.shape[0], 0)).groups[*exact];
+    }
     Check(From(cache).Attend(site, views, From("query", query), From("out", out), From(launch),
                              From(options), UnlessZero(window)));
   });
@@ -191,6 +200,10 @@ kvcache_status kvcache_cache_attend(const kvcache_cache* cache, int32_t group, i
 kvcache_status kvcache_cache_attention_workspace(const kvcache_cache* cache,
                                                  kvcache_tensor_view* workspace) {
   return Guard([&] { Write("workspace", workspace, Check(From(cache).AttentionWorkspace())); });
+}
+
+int32_t kvcache_cache_exact_group_of(const kvcache_cache* cache, int32_t group) {
+  return cache != nullptr ? cache->cache.ExactGroupOf(group).value_or(-1) : -1;
 }
 
 kvcache_status kvcache_cache_layer_at(const kvcache_cache* cache, int32_t group, int32_t layer,

@@ -22,10 +22,15 @@ struct kvcache_model {
       kvcache_cache_group& added = groups.emplace_back();
       added = {sizeof added,    Add(group.keys), nullptr, group.layers,
                group.num_pages, group.ratio,     nullptr, group.host_pages};
+      added.keep_first = group.keep_first;
+      added.keep_recent = group.keep_recent;
+      added.keep_format = Terminated(Name(group.keep_format));
+      added.keep_pages = group.keep_pages;
+      added.keep_host_pages = group.keep_host_pages;
       if (group.values.has_value()) added.values = Add(*group.values);
       if (const std::optional<Window>& window = group.window) {
-        windows.push_back(
-            {sizeof(kvcache_window), window->tokens, window->stride, window->tail_only ? 1 : 0});
+        windows.push_back({sizeof(kvcache_window), window->tokens, window->stride,
+                           window->tail_only ? 1 : 0, window->keep_first});
         added.window = &windows.back();
       }
       listed.push_back(&added);
@@ -55,7 +60,8 @@ kvcache_status Make(Maker make, const char* name, const char* text, size_t size,
                    {format(given.format), format(given.value_format), format(given.window_format),
                     format(given.indexer_format),
                     given.state_dtype != 0 ? DTypeFrom(given.state_dtype) : DType::kFp32,
-                    given.tensor_parallel != 0 ? given.tensor_parallel : 1}))};
+                    given.tensor_parallel != 0 ? given.tensor_parallel : 1, given.keep_first,
+                    given.keep_recent, format(given.keep_format).value_or(Format::kBf16)}))};
   });
 }
 

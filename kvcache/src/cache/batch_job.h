@@ -27,7 +27,7 @@ struct alignas(16) StagedTable {
   int32_t first;
   int32_t end;
   int32_t changed;
-  int32_t changes_at;  // Among the staged words.
+  int32_t changes_at;  // Among the staged words. Any pages behind the window follow the changes.
   int32_t csr_offset;
   int32_t written_from;
   int32_t lasting_row;
@@ -55,6 +55,13 @@ struct BatchGroupJob {
   int32_t* csr_offsets;
   int32_t* csr_pages;
   int32_t* last_page_rows;
+  int32_t keep_first;
+  int32_t first_pages;  // Of those rows. Every step writes their part of the page table anew.
+
+  // How many of the first pages a table still has before its entry `first`.
+  KVCACHE_HD int32_t PagesBehindWindow(int32_t first) const {
+    return first < first_pages ? first : first_pages;
+  }
 };
 
 struct BatchJob {
@@ -103,7 +110,12 @@ class BatchPlace {
       lasting_[entry] = job_.staged[table_.changes_at + (entry - table_.changed)];
     }
     int32_t* row = group_.page_table + i_ * group_.columns;
-    const int32_t from = group_.extents[2 * i_];
+    const int32_t behind_at = table_.changes_at + (table_.end - table_.changed);
+    for (int32_t entry = lane_; entry < group_.first_pages; entry += lanes_) {
+      row[entry] = entry < table_.first ? job_.staged[behind_at + entry] : -1;
+    }
+    const int32_t earlier_first = group_.extents[2 * i_];
+    const int32_t from = earlier_first > group_.first_pages ? earlier_first : group_.first_pages;
     const int32_t to = group_.extents[2 * i_ + 1];
     for (int32_t entry = from + lane_; entry < to && entry < table_.first; entry += lanes_)
       row[entry] = -1;
@@ -129,7 +141,8 @@ class BatchPlace {
  private:
   KVCACHE_HD int64_t SlotOf(int32_t position) const {
     const auto [row, within] = group_.ratio.Divide(position);
-    if (position < table_.written_from || within + 1 != group_.ratio.divisor()) return -1;
+    const bool written = position >= table_.written_from || position < group_.keep_first;
+    if (!written || within + 1 != group_.ratio.divisor()) return -1;
     const auto [entry, in_page] = group_.rows_per_page.Divide(row);
     return int64_t{lasting_[entry]} * group_.rows_per_page.divisor() + in_page;
   }

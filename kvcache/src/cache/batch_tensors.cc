@@ -5,6 +5,7 @@
 
 #include "errors.h"
 #include "rounding.h"
+#include "tensor_checks.h"
 
 namespace kvcache::internal {
 namespace {
@@ -62,6 +63,9 @@ absl::Status BatchTensors::AddGroup(const CacheGroup& spec) {
   group.ratio = codec::Divider(spec.ratio);
   group.rows_per_page = codec::Divider(spec.keys.rows_per_page);
   group.columns = ColumnsOf(spec, max_length_);
+  group.keep_first = static_cast<int32_t>(spec.window.value_or(Window{}).keep_first);
+  group.first_pages = static_cast<int32_t>(
+      std::min(CeilDiv(group.keep_first, spec.keys.rows_per_page), group.columns));
   KVCACHE_RETURN_IF_ERROR(Make(group.lasting, {kRowsPerPlace * sequences, group.columns}, true));
   KVCACHE_RETURN_IF_ERROR(Make(group.extents, {sequences, 2}));
   KVCACHE_RETURN_IF_ERROR(Make(group.slots, {max_tokens_}, true));
@@ -162,7 +166,8 @@ int64_t BatchTensors::WordsFor(const StepPlan& plan, const MemoryMap& map) const
              2 * std::ssize(group.copy_to);
     for (size_t i = 0; i < seats_.size(); ++i) {
       const StepPlan::Table& table = group.tables[i];
-      words += table.end - (seats_[i].is_new ? table.first : table.changed);
+      words += table.end - (seats_[i].is_new ? table.first : table.changed) +
+               groups_[index].PagesBehindWindow(table.first);
     }
   }
   return words;
@@ -210,6 +215,7 @@ int32_t* BatchTensors::StageTables(const StepPlan& plan, int32_t* words) {
           pages,       table.written_from, seats_[i].row, table.rows};
       if (changed < table.end)
         next = std::copy(table.pages + changed, table.pages + table.end, next);
+      next = std::copy_n(table.pages, groups_[index].PagesBehindWindow(table.first), next);
       pages += table.end - table.first;
     }
     job_.csr_totals[index] = pages;
@@ -300,6 +306,28 @@ absl::StatusOr<Batch> BatchTensors::View(int64_t sequences, int64_t tokens) cons
                             view(group.last_page_rows, {sequences})});
   }
   return batch;
+}
+
+absl::StatusOr<TensorView> BatchTensors::SameSlotsIn(int to, int from, TensorView slots) const {
+  KVCACHE_RETURN_IF_ERROR(CheckShape("slots", slots));
+  if (slots.elements() == 0) return slots;
+  const uintptr_t start =
+      (reinterpret_cast<uintptr_t>(slots.data) - reinterpret_cast<uintptr_t>(groups_[from].slots));
+  const auto limit = static_cast<double>(max_tokens_);
+  const uintptr_t index = start / sizeof(int64_t);
+  auto least = static_cast<double>(index);
+  double most = least;
+  for (int axis = 0; axis < slots.rank; ++axis) {
+    (slots.strides[axis] < 0 ? least : most) +=
+        static_cast<double>(slots.shape[axis] - 1) * static_cast<double>(slots.strides[axis]);
+  }
+  if (slots.dtype != DType::kInt64 || slots.device != device_ || start % sizeof(int64_t) != 0 ||
+      least < 0 || most >= limit) {
+    return Invalid("slots: got a tensor of your own, but group ", from,
+                   " keeps exact rows; needs its slots in a Batch, or a view of them");
+  }
+  slots.data = groups_[to].slots + index;
+  return slots;
 }
 
 }  // namespace kvcache::internal

@@ -34,6 +34,8 @@ class BatchTensors {
   const Event& latest_end() const { return staging_.EndOf(turn_); }
 
   absl::StatusOr<Batch> View(int64_t sequences, int64_t tokens) const;
+  // `slots` is a view of the slots of group `from`. Returns the same view of those of group `to`.
+  absl::StatusOr<TensorView> SameSlotsIn(int to, int from, TensorView slots) const;
 
  private:
   // A lasting row of page ids on the device, in every group.

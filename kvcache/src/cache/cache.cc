@@ -25,6 +25,10 @@ uint64_t FingerprintOf(std::span<const CacheGroup> groups, const MemoryMap& map,
     if (const std::optional<Window>& window = group.window) {
       absl::StrAppend(&text, " window ", window->tokens, " ", window->stride, " ",
                       window->tail_only ? 1 : 0);
+      if (window->keep_first != 0) absl::StrAppend(&text, " ", window->keep_first);
+    }
+    if (internal::KeepsExactRows(group)) {
+      absl::StrAppend(&text, " exact ", group.keep_first, " ", group.keep_recent);
     }
     text += codings.FingerprintText(static_cast<int>(index), group.layers);
   }
@@ -39,13 +43,16 @@ Cache& Cache::operator=(Cache&&) noexcept = default;
 Cache::~Cache() = default;
 
 absl::StatusOr<int64_t> Cache::BytesNeeded(std::span<const CacheGroup> groups) try {
-  KVCACHE_ASSIGN_OR_RETURN(const MemoryMap map, MemoryMap::Of(groups, Tier::kDevice));
+  KVCACHE_ASSIGN_OR_RETURN(const std::vector<CacheGroup> all, WithExactGroups(groups));
+  KVCACHE_ASSIGN_OR_RETURN(const MemoryMap map, MemoryMap::Of(all, Tier::kDevice));
   return map.bytes;
 } catch (const std::bad_alloc&) {
   return internal::NoHostMemory();
 }
 
-absl::StatusOr<Cache> Cache::Create(const CacheConfig& config) try {
+absl::StatusOr<Cache> Cache::Create(const CacheConfig& given) try {
+  CacheConfig config = given;
+  KVCACHE_ASSIGN_OR_RETURN(config.groups, WithExactGroups(given.groups));
   KVCACHE_ASSIGN_OR_RETURN(MemoryMap map, MemoryMap::Of(config.groups, Tier::kDevice));
   KVCACHE_ASSIGN_OR_RETURN(MemoryMap host_map, MemoryMap::Of(config.groups, Tier::kHost));
   std::vector<PoolSpec> pools(config.groups.size());
@@ -68,9 +75,10 @@ absl::StatusOr<Cache> Cache::Create(const CacheConfig& config) try {
   KVCACHE_ASSIGN_OR_RETURN(FaultRecord faults, FaultRecord::Create(config.device));
 
   const uint64_t fingerprint = FingerprintOf(config.groups, map, codings);
-  auto state = std::make_unique<State>(State{
-      config.device, fingerprint, std::move(map), std::move(codings), pools, std::move(own_memory),
-      std::move(allocator), std::move(batch), std::move(faults), internal::Logger(config.log)});
+  auto state = std::make_unique<State>(
+      State{config.device, fingerprint, std::move(map), std::move(codings), pools,
+            internal::ExactRowsOf(given.groups), std::move(own_memory), std::move(allocator),
+            std::move(batch), std::move(faults), internal::Logger(config.log)});
   KVCACHE_ASSIGN_OR_RETURN(
       state->mover,
       internal::Mover::Create(config, state->map, std::move(host_map), state->allocator));
@@ -81,6 +89,29 @@ absl::StatusOr<Cache> Cache::Create(const CacheConfig& config) try {
                     absl::StrCat("cache on ", Name(config.device), ": ", state->map.bytes,
                                  " bytes of pages in ", pools.size(), " group(s)"));
   return Cache(std::move(state));
+} catch (const std::bad_alloc&) {
+  return internal::NoHostMemory();
+}
+
+absl::Status Cache::TakeOver(Cache& other) try {
+  State& to = *state_;
+  State& from = *other.state_;
+  KVCACHE_RETURN_IF_ERROR(to.broken);
+  KVCACHE_RETURN_IF_ERROR(from.broken);
+  if (from.device != to.device || from.fingerprint != to.fingerprint) {
+    return internal::Invalid(
+        "other: got a cache on another device or with another fingerprint, needs the same");
+  }
+  absl::Status retired = internal::Invalid("cache: got one that another has taken over");
+  KVCACHE_RETURN_IF_ERROR(from.ended->Wait());
+  KVCACHE_RETURN_IF_ERROR(from.mover->Finish());
+  KVCACHE_RETURN_IF_ERROR(to.allocator.TakeOver(from.allocator));
+  from.broken = std::move(retired);
+  return to.CarryOut([&] {
+    KVCACHE_RETURN_IF_ERROR(to.map.CopyFrom(from.map));
+    KVCACHE_RETURN_IF_ERROR(to.mover->host().CopyFrom(from.mover->host()));
+    return Synchronize(to.device);
+  });
 } catch (const std::bad_alloc&) {
   return internal::NoHostMemory();
 }

@@ -19,6 +19,11 @@ absl::StatusOr<Options> WithCoding(const Cache::Layer& layer, Options options) {
   return options;
 }
 
+// Exact rows take the steps that make a key, and none of those that only quantizing needs.
+EncodeOptions ForExactRows(const EncodeOptions& options) {
+  return {.norm = options.norm, .rope = options.rope};
+}
+
 absl::StatusOr<AttentionPages> AttentionPagesOf(const Cache& cache, Site site) {
   KVCACHE_ASSIGN_OR_RETURN(const Cache::Layer layer, cache.LayerAt(site));
   if (layer.coding != nullptr) return AttentionPages{layer.layout, layer.pages, *layer.coding};
@@ -46,28 +51,77 @@ absl::StatusOr<std::optional<int64_t>> WindowFor(const PoolSpec& pool, int group
   return wanted.value_or(kept->tokens);
 }
 
+// Of a group's own pages, with every row visible.
+absl::StatusOr<AttentionSource> SourceOf(const Cache& cache, int layer, int group,
+                                         const Batch& batch) {
+  AttentionSource source{.lengths = batch.lengths};
+  KVCACHE_ASSIGN_OR_RETURN(source.keys, AttentionPagesOf(cache, {layer, Part::kKeys, group}));
+  KVCACHE_ASSIGN_OR_RETURN(source.values, AttentionPagesOf(cache, {layer, Part::kValues, group}));
+  if (group >= std::ssize(batch.groups)) {
+    return internal::Invalid("batch: got one with ", batch.groups.size(),
+                             " groups, needs this cache's");
+  }
+  source.page_table = batch.page_table(group);
+  return source;
+}
+
+// The store before has already looked for duplicates among the same tokens.
+Launch AfterOwnStore(Launch launch) {
+  launch.check_duplicates = false;
+  return launch;
+}
+
 }  // namespace
+
+std::optional<int> Cache::ExactGroupOf(int group) const {
+  if (static_cast<size_t>(group) >= state_->exact.size()) return std::nullopt;
+  const std::optional<internal::ExactRows>& exact = state_->exact[group];
+  return exact.has_value() ? std::optional(exact->group) : std::nullopt;
+}
+
+absl::StatusOr<TensorView> Cache::ExactSlotsOf(int group, const TensorView& slots) const {
+  const std::optional<int> exact = ExactGroupOf(group);
+  if (!exact.has_value()) {
+    return internal::Invalid("group: got ", group, ", needs one that keeps exact rows");
+  }
+  return state_->batch.SameSlotsIn(*exact, group, slots);
+}
 
 absl::Status Cache::Store(Site site, const TensorView& slots, const TensorView& rows,
                           const Launch& launch, const EncodeOptions& options) const {
   KVCACHE_ASSIGN_OR_RETURN(const Layer layer, LayerAt(site));
   KVCACHE_ASSIGN_OR_RETURN(const EncodeOptions coded, WithCoding(layer, options));
-  return kvcache::Store(*layer.layout, layer.pages, slots, rows, state_->WithFaults(launch), coded);
+  const Launch on = state_->WithFaults(launch);
+  const std::optional<int> exact = ExactGroupOf(site.group);
+  if (!exact.has_value()) return kvcache::Store(*layer.layout, layer.pages, slots, rows, on, coded);
+  KVCACHE_ASSIGN_OR_RETURN(const TensorView exact_slots, ExactSlotsOf(site.group, slots));
+  KVCACHE_ASSIGN_OR_RETURN(const Layer wide, LayerAt({site.layer, site.part, *exact}));
+  KVCACHE_RETURN_IF_ERROR(kvcache::Store(*layer.layout, layer.pages, slots, rows, on, coded));
+  return kvcache::Store(*wide.layout, wide.pages, exact_slots, rows, AfterOwnStore(on),
+                        ForExactRows(options));
 }
 
 absl::Status Cache::StoreKv(Site site, const TensorView& slots, const TensorView& keys,
                             const TensorView& values, const Launch& launch,
                             const EncodeOptions& key_options,
                             const EncodeOptions& value_options) const {
-  KVCACHE_ASSIGN_OR_RETURN(const Layer key_layer, LayerAt({site.layer, Part::kKeys, site.group}));
-  KVCACHE_ASSIGN_OR_RETURN(const Layer value_layer,
-                           LayerAt({site.layer, Part::kValues, site.group}));
-  KVCACHE_ASSIGN_OR_RETURN(const EncodeOptions coded_keys, WithCoding(key_layer, key_options));
-  KVCACHE_ASSIGN_OR_RETURN(const EncodeOptions coded_values,
-                           WithCoding(value_layer, value_options));
-  return kvcache::StoreKv({*key_layer.layout, key_layer.pages, keys, coded_keys},
-                          {*value_layer.layout, value_layer.pages, values, coded_values}, slots,
-                          state_->WithFaults(launch));
+  const auto store = [&](int group, const TensorView& own_slots, const Launch& on,
+                         const EncodeOptions& for_keys,
+                         const EncodeOptions& for_values) -> absl::Status {
+    KVCACHE_ASSIGN_OR_RETURN(const Layer key_layer, LayerAt({site.layer, Part::kKeys, group}));
+    KVCACHE_ASSIGN_OR_RETURN(const Layer value_layer, LayerAt({site.layer, Part::kValues, group}));
+    KVCACHE_ASSIGN_OR_RETURN(const EncodeOptions coded_keys, WithCoding(key_layer, for_keys));
+    KVCACHE_ASSIGN_OR_RETURN(const EncodeOptions coded_values, WithCoding(value_layer, for_values));
+    return kvcache::StoreKv({*key_layer.layout, key_layer.pages, keys, coded_keys},
+                            {*value_layer.layout, value_layer.pages, values, coded_values},
+                            own_slots, state_->WithFaults(on));
+  };
+  const std::optional<int> exact = ExactGroupOf(site.group);
+  if (!exact.has_value()) return store(site.group, slots, launch, key_options, value_options);
+  KVCACHE_ASSIGN_OR_RETURN(const TensorView exact_slots, ExactSlotsOf(site.group, slots));
+  KVCACHE_RETURN_IF_ERROR(store(site.group, slots, launch, key_options, value_options));
+  return store(*exact, exact_slots, AfterOwnStore(launch), ForExactRows(key_options),
+               ForExactRows(value_options));
 }
 
 absl::Status Cache::Gather(Site site, const Selection& selection, const Planes& out,
@@ -87,17 +141,10 @@ absl::Status Cache::Dequantize(Site site, const Selection& selection, const Tens
 absl::Status Cache::Attend(Site site, const Batch& batch, const TensorView& query,
                            const TensorView& out, const Launch& launch,
                            const AttentionOptions& options, std::optional<int64_t> window) const {
-  AttentionSource source{.lengths = batch.lengths};
-  KVCACHE_ASSIGN_OR_RETURN(source.keys,
-                           AttentionPagesOf(*this, {site.layer, Part::kKeys, site.group}));
-  KVCACHE_ASSIGN_OR_RETURN(source.values,
-                           AttentionPagesOf(*this, {site.layer, Part::kValues, site.group}));
-  KVCACHE_ASSIGN_OR_RETURN(source.window, WindowFor(state_->pools[site.group], site.group, window));
-  if (site.group >= std::ssize(batch.groups)) {
-    return internal::Invalid("batch: got one with ", batch.groups.size(),
-                             " groups, needs this cache's");
-  }
-  source.page_table = batch.page_table(site.group);
+  KVCACHE_ASSIGN_OR_RETURN(AttentionSource own, SourceOf(*this, site.layer, site.group, batch));
+  const PoolSpec& pool = state_->pools[site.group];
+  KVCACHE_ASSIGN_OR_RETURN(own.window, WindowFor(pool, site.group, window));
+  own.keep_first = pool.window.value_or(Window{}).keep_first;
   if (options.offsets.has_value()) {
     return internal::Invalid("offsets: got some, but the batch has its own");
   }
@@ -106,14 +153,25 @@ absl::Status Cache::Attend(Site site, const Batch& batch, const TensorView& quer
   if (!whole.workspace.has_value()) {
     KVCACHE_ASSIGN_OR_RETURN(whole.workspace, AttentionWorkspace());
   }
-  return kvcache::Attend(source, query, out, state_->WithFaults(launch), whole);
+  const std::optional<internal::ExactRows>& exact = state_->exact[site.group];
+  if (!exact.has_value())
+    return kvcache::Attend(own, query, out, state_->WithFaults(launch), whole);
+  KVCACHE_ASSIGN_OR_RETURN(AttentionSource wide, SourceOf(*this, site.layer, exact->group, batch));
+  wide.window = own.window;
+  wide.keep_first = own.keep_first;
+  wide.only_first = own.skip_first = exact->first;
+  wide.only_recent = own.skip_recent = exact->recent;
+  // The longer source comes last, so that its first rows are fetched while the other ends.
+  return kvcache::Attend(std::array{wide, own}, query, out, state_->WithFaults(launch), whole);
 }
 
 absl::StatusOr<TensorView> Cache::AttentionWorkspace() const try {
   State::LazyWorkspace& workspace = *state_->workspace;
   const std::lock_guard lock(workspace.mutex);
   if (!workspace.tensor.has_value()) {
-    KVCACHE_ASSIGN_OR_RETURN(const int64_t bytes, AttentionWorkspaceBytes(device()));
+    const bool two =
+        std::ranges::any_of(state_->exact, [](auto& rows) { return rows.has_value(); });
+    KVCACHE_ASSIGN_OR_RETURN(const int64_t bytes, AttentionWorkspaceBytes(device(), two ? 2 : 1));
     KVCACHE_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Empty(DType::kUint8, {bytes}, device()));
     return workspace.tensor.emplace(std::move(tensor)).view();
   }

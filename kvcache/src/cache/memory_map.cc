@@ -64,6 +64,19 @@ void MemoryMap::PlaceIn(const TensorView& whole) {
   }
 }
 
+absl::Status MemoryMap::CopyFrom(const MemoryMap& smaller) const {
+  for (size_t group = 0; smaller.bytes > 0 && group < joined.size(); ++group) {
+    for (size_t part = 0; part < joined[group].size(); ++part) {
+      const TensorView& from = smaller.joined[group][part].pages;
+      const TensorView to = joined[group][part].pages.Slice(1, 0, from.shape[1]);
+      for (int64_t layer = 0; layer < from.shape[0]; ++layer) {
+        KVCACHE_RETURN_IF_ERROR(Copy(to.Select(0, layer), from.Select(0, layer)));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckMemory(const TensorView& memory, Device device, int64_t bytes) {
   KVCACHE_RETURN_IF_ERROR(CheckContiguous("memory", memory, device));
   if (memory.dtype != DType::kUint8 || memory.elements() < bytes) {

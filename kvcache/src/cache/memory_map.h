@@ -19,6 +19,10 @@ struct MemoryMap {
   // `whole` is uint8, contiguous and large enough.
   void PlaceIn(const TensorView& whole);
 
+  // Enqueues, on the default stream, copies of all the pages of a map with the same layouts and no
+  // more pages.
+  absl::Status CopyFrom(const MemoryMap& smaller) const;
+
   std::vector<std::vector<Region>> groups;
   // The same, with values as further layers of keys whose pages are as large. It saves launches.
   std::vector<std::vector<Region>> joined;

@@ -37,6 +37,9 @@ class Mover {
   bool CanWaitByLayer(Ticket ticket) const { return ticket > ended_ && ticket <= staged_ticket_; }
   absl::Status MakeWaitForLayer(Site site, Stream stream) const;
 
+  // The host waits until all transfers have ended.
+  absl::Status Finish() const { return Synchronize(device_, stream_); }
+
   const MemoryMap& host() const { return host_; }
 
  private:

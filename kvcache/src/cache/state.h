@@ -6,6 +6,7 @@
 
 #include "cache/batch_tensors.h"
 #include "cache/codings.h"
+#include "cache/exact_rows.h"
 #include "cache/mover.h"
 #include "cache/trace_range.h"
 #include "errors.h"
@@ -26,6 +27,7 @@ struct Cache::State {
   internal::MemoryMap map;
   internal::LayerCodings codings;
   std::vector<PoolSpec> pools;
+  std::vector<std::optional<internal::ExactRows>> exact;
   Tensor own_memory;
   PageAllocator allocator;
   internal::BatchTensors batch;

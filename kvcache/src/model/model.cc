@@ -6,6 +6,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "cache/exact_rows.h"
+#include "cache/window_pages.h"
 #include "errors.h"
 #include "model/config.h"
 #include "rounding.h"
@@ -73,6 +75,9 @@ class GroupList {
       rows.values = {options_.value_format.value_or(format), model_.value_dim, rows.keys.heads,
                      kRowsPerPage};
     }
+    rows.keep_first = options_.keep_first;
+    rows.keep_recent = options_.keep_recent;
+    rows.keep_format = options_.keep_format;
     CacheGroup window = rows;
     window.keys.format = options_.window_format.value_or(format);
     window.window = {model_.window};
@@ -140,20 +145,12 @@ struct Need {
 
 absl::StatusOr<Need> NeedOf(CacheGroup group, const Budget& budget, int64_t block_tokens) {
   group.num_pages = 1;
+  group.keep_first = group.keep_recent = 0;  // Exact rows have a group of their own.
   KVCACHE_ASSIGN_OR_RETURN(const int64_t page_bytes, Cache::BytesNeeded({&group, 1}));
   const int64_t page_tokens = group.ratio * group.keys.rows_per_page;
   if (!group.window.has_value()) return Need{page_bytes, 0, 1.0 / static_cast<double>(page_tokens)};
-  const Window& window = *group.window;
-  // A sequence's rows may straddle a page, and its step may begin another.
-  const int64_t held = CeilDiv(window.tokens + window.stride - 1, page_tokens) + 2;
-  const int64_t written =
-      window.tail_only
-          ? std::min(budget.batch_tokens, budget.sequences * (block_tokens + window.tokens))
-          : budget.batch_tokens;
-  const int64_t checkpoint = CeilDiv(window.tokens, page_tokens);
-  return Need{page_bytes, budget.sequences * held + CeilDiv(written, page_tokens),
-              static_cast<double>(checkpoint) /
-                  static_cast<double>(std::max(budget.checkpoint_tokens, block_tokens))};
+  const auto pages = internal::WindowPages::Of(*group.window, page_tokens, budget, block_tokens);
+  return Need{page_bytes, pages.fixed, pages.per_token};
 }
 
 absl::Status CheckBudget(const Budget& budget) {
@@ -225,14 +222,16 @@ absl::StatusOr<Site> Model::SiteOf(int layer, std::string_view name) const try {
 absl::StatusOr<Capacity> Model::Fit(const Budget& budget) const try {
   KVCACHE_RETURN_IF_ERROR(CheckBudget(budget));
   int64_t block_tokens = 1;
+  Capacity capacity;
   for (const ModelGroup& entry : groups_) {
     block_tokens = std::lcm(block_tokens, entry.group.ratio * entry.group.keys.rows_per_page);
+    capacity.groups.push_back(entry.group);
   }
-  Capacity capacity;
+  KVCACHE_ASSIGN_OR_RETURN(const std::vector<CacheGroup> all, WithExactGroups(capacity.groups));
   std::vector<Need> needs;
   double fixed_bytes = 0;
-  for (const ModelGroup& entry : groups_) {
-    KVCACHE_ASSIGN_OR_RETURN(const Need need, NeedOf(entry.group, budget, block_tokens));
+  for (const CacheGroup& group : all) {
+    KVCACHE_ASSIGN_OR_RETURN(const Need need, NeedOf(group, budget, block_tokens));
     needs.push_back(need);
     fixed_bytes += static_cast<double>(need.fixed) * static_cast<double>(need.page_bytes);
     capacity.bytes_per_token += need.per_token * static_cast<double>(need.page_bytes);
@@ -250,10 +249,15 @@ absl::StatusOr<Capacity> Model::Fit(const Budget& budget) const try {
         fixed_bytes > 0 ? ", or fewer sequences or batch tokens" : "");
   }
   capacity.fixed_bytes = static_cast<int64_t>(fixed_bytes);
-  for (size_t index = 0; index < groups_.size(); ++index) {
-    CacheGroup& group = capacity.groups.emplace_back(groups_[index].group);
-    group.num_pages = PagesFor(needs[index], capacity.tokens);
-    if (budget.host_memory > 0) group.host_pages = PagesFor(needs[index], capacity.host_tokens);
+  const auto share = [&](const Need& need, int64_t& pages, int64_t& host_pages) {
+    pages = PagesFor(need, capacity.tokens);
+    if (budget.host_memory > 0) host_pages = PagesFor(need, capacity.host_tokens);
+  };
+  for (size_t index = 0, exact = groups_.size(); index < groups_.size(); ++index) {
+    CacheGroup& group = capacity.groups[index];
+    share(needs[index], group.num_pages, group.host_pages);
+    if (internal::KeepsExactRows(group))
+      share(needs[exact++], group.keep_pages, group.keep_host_pages);
   }
   return capacity;
 } catch (const std::bad_alloc&) {

@@ -23,6 +23,11 @@ typedef struct {
   const kvcache_tensor_view* lengths;
   int64_t window; /* 0 for none. */
   int64_t not_causal;
+  int64_t keep_first;
+  int64_t only_first;
+  int64_t only_recent;
+  int64_t skip_first;
+  int64_t skip_recent;
 } kvcache_attention_source;
 
 typedef struct {

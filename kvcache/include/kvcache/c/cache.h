@@ -27,6 +27,11 @@ typedef struct {
   size_t key_coding_count;
   const kvcache_decode_options* const* value_coding;
   size_t value_coding_count;
+  int64_t keep_first;
+  int64_t keep_recent;
+  const char* keep_format; /* Null for "bf16". */
+  int64_t keep_pages;      /* 0 for the default, as is the next. */
+  int64_t keep_host_pages;
 } kvcache_cache_group;
 
 typedef struct {
@@ -103,6 +108,8 @@ kvcache_status kvcache_cache_attend(const kvcache_cache* cache, int32_t group, i
                                     const kvcache_attention_options* options, int64_t window);
 kvcache_status kvcache_cache_attention_workspace(const kvcache_cache* cache,
                                                  kvcache_tensor_view* workspace);
+/* The group that holds this one's exact rows, or -1. Such groups come after those of the config. */
+int32_t kvcache_cache_exact_group_of(const kvcache_cache* cache, int32_t group);
 /* For the kernels of paged.h, which know no coding. The layout, the pages and the fault record stay
  * the cache's. */
 kvcache_status kvcache_cache_layer_at(const kvcache_cache* cache, int32_t group, int32_t layer,

@@ -18,6 +18,9 @@ typedef struct {
   const char* indexer_format;
   int32_t state_dtype;     /* 0 for KVCACHE_FP32. */
   int32_t tensor_parallel; /* 0 for 1. */
+  int64_t keep_first;
+  int64_t keep_recent;
+  const char* keep_format; /* Null for "bf16". */
 } kvcache_model_options;
 
 typedef struct {

@@ -17,6 +17,7 @@ typedef struct {
   int64_t tokens;
   int64_t stride; /* 0 for 1. */
   int64_t tail_only;
+  int64_t keep_first;
 } kvcache_window;
 
 typedef struct {
@@ -41,6 +42,8 @@ kvcache_status kvcache_page_allocator_create(const kvcache_pool_spec* const* gro
                                              kvcache_page_allocator** allocator);
 /* Does nothing to a cache's. */
 void kvcache_page_allocator_destroy(kvcache_page_allocator* allocator);
+/* Both are allocators of their own, or both are caches'. */
+kvcache_status kvcache_take_over(kvcache_page_allocator* allocator, kvcache_page_allocator* other);
 
 kvcache_status kvcache_add_sequence(kvcache_page_allocator* allocator, const kvcache_prompt* prompt,
                                     uint64_t* sequence);
