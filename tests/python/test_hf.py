@@ -167,6 +167,9 @@ def test_calibration_mends_outlier_channels(device):
         ({"value_format": ""}, ValueError, "value_format: got ''"),
         ({"max_tokens": 0}, ValueError, "max_tokens: got 0"),
         ({"max_tokens": 1e3}, TypeError, "max_tokens: got float"),
+        ({"keep_first": -1}, ValueError, "keep_first: got -1"),
+        ({"keep_recent": "128"}, TypeError, "keep_recent: got str"),
+        ({"keep_format": "fp8_static"}, ValueError, "keep_format: got 'fp8_static'"),
         ({"search": True}, ValueError, "search: got True"),
         ({"rotate": 64}, TypeError, "rotate: got int"),
         ({"calibration": {}}, ValueError, "no tensor key_offset"),
@@ -205,8 +208,8 @@ def test_a_refused_pass_loses_nothing():
         cache.reorder_cache(torch.tensor([0, 2]))
     with pytest.raises(ValueError, match="tokens_to_remove: got 5"):
         cache.crop(5)
-    with pytest.raises(TypeError, match="prefill"):
-        copy.deepcopy(cache)
+    with pytest.raises(TypeError, match="deepcopy forks"):
+        copy.copy(cache)
     cache.update(*torch.ones(2, 2, 2, 3, 32), 0)
     with pytest.raises(ValueError, match="unfinished pass"):
         logits(model, ids[:, 20:30], cache)

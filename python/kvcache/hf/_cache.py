@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -11,11 +10,35 @@ from transformers.cache_utils import CacheLayerMixin
 
 from kvcache._arrays import integer
 from kvcache._cache import Cache
+from kvcache._layout import FORMATS
 from kvcache.hf import _prefix
+from kvcache.hf._attention import NAME
 from kvcache.hf._coding import Search, coding_of
-from kvcache.hf._model import cached_layers
+from kvcache.hf._model import cached_layers, sliding_windows
 from kvcache.hf._pages import Pages
+from kvcache.hf._plan import Keeping, plan_groups
+from kvcache.hf._pool import MOST_TOKENS
 from kvcache.hf._rows import Rows
+from kvcache.hf._unread import LayerPass, UnreadRows
+
+
+_NEEDS_OWN_ATTENTION = (
+    f'keep_first, keep_recent: got one, but they need model.set_attn_implementation("{NAME}"), '
+    "and that model's own config"
+)
+
+
+def _reads_in_place(config: transformers.PreTrainedConfig) -> bool:
+    return bool(config._attn_implementation == NAME)
+
+
+def _keeping(first: int, recent: int, format: str) -> Keeping:
+    for name, count in ("keep_first", first), ("keep_recent", recent):
+        if not 0 <= integer(name, count) <= MOST_TOKENS:
+            raise ValueError(f"{name}: got {count}, needs 0 to {MOST_TOKENS}")
+    if format not in (formats := [one for one in FORMATS if not one.endswith("_static")]):
+        raise ValueError(f"keep_format: got {format!r}, needs one of {', '.join(formats)}")
+    return Keeping(first, recent, format)
 
 
 class _Layer(CacheLayerMixin):
@@ -23,9 +46,9 @@ class _Layer(CacheLayerMixin):
 
     is_croppable = True
 
-    def __init__(self, rows: Rows, index: int) -> None:
+    def __init__(self, rows: Rows, index: int, config: transformers.PreTrainedConfig) -> None:
         super().__init__()
-        self._rows, self._index = rows, index
+        self._rows, self._index, self._config = rows, index, config
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self._rows.make_pages(key_states, value_states)
@@ -34,8 +57,17 @@ class _Layer(CacheLayerMixin):
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
+        in_place = _reads_in_place(self._config)
         self.lazy_initialization(key_states, value_states)
-        return self._rows.update(self._index, key_states, value_states)
+        keeping = self._rows.pages.keeping
+        if (keeping.first or keeping.recent) and not in_place:
+            self._rows.abort()
+            raise ValueError(_NEEDS_OWN_ATTENTION)
+        step = self._rows.update(self._index, key_states, value_states)
+        source = LayerPass(self._rows, self._index, step, (key_states, value_states))
+        if in_place:
+            return UnreadRows(source, 0), UnreadRows(source, 1)
+        return source.dense(0), source.dense(1)
 
     def get_seq_length(self) -> int:
         return self._rows.length(self._index)
@@ -51,48 +83,70 @@ class _Layer(CacheLayerMixin):
 class PagedCache(transformers.Cache):
     """Keeps a model's keys and values in quantized pages. Pass it as `past_key_values`.
 
+    After `model.set_attn_implementation("kvcache")`, decoding reads the pages in place, and sliding
+    layers give theirs back. `copy.deepcopy` gives a cache that shares the pool and the pages.
+
     max_tokens: the pool's size, over all rows and beams, in pages of 16 tokens. It is allocated by
-        the first forward pass, on the device of the keys.
+        the first forward pass, on the device of the keys. With None it grows as needed.
     value_format: that of the values, if it differs from `format`.
     rotate: whether quantized keys take a Hadamard rotation.
     search: how hard the nvfp4 formats look for block scales.
     calibration: from `calibrate`. Four-bit keys need it.
+    keep_first, keep_recent: each query reads this many of its row's first and latest tokens from a
+        second copy, in `keep_format`. They need the "kvcache" attention.
     """
 
     def __init__(
         self,
         config: transformers.PreTrainedConfig,
         format: str = "fp8",
-        max_tokens: int = 4096,
+        max_tokens: int | None = 4096,
         *,
         value_format: str | None = None,
         rotate: bool = True,
         search: Search = "thorough",
         calibration: Mapping[str, Tensor] | None = None,
+        keep_first: int = 0,
+        keep_recent: int = 0,
+        keep_format: str = "bf16",
     ) -> None:
         layers = cached_layers(config)
-        if not 0 < integer("max_tokens", max_tokens) <= 1 << 24:
-            raise ValueError(f"max_tokens: got {max_tokens}, needs 1 to {1 << 24}")
+        if max_tokens is not None and not 0 < integer("max_tokens", max_tokens) <= MOST_TOKENS:
+            raise ValueError(f"max_tokens: got {max_tokens}, needs 1 to {MOST_TOKENS}, or None")
+        keeping = _keeping(keep_first, keep_recent, keep_format)
         value_format = format if value_format is None else value_format
         codings = (
             coding_of("key", format, rotate, search, calibration, layers),
             coding_of("value", value_format, False, search, calibration, layers),
         )
-        self._formats = format, value_format
+        text_config = config.get_text_config(decoder=True)
+
+        def make_pages(keys: Tensor, values: Tensor) -> Pages:
+            # With any other attention a sliding layer keeps all its tokens, so any crop works.
+            windows = sliding_windows(config) if _reads_in_place(text_config) else [None] * layers
+            return Pages(plan_groups(windows, codings, keeping), keeping, max_tokens, keys, values)
+
+        self._formats, self._config = (format, value_format), text_config
         self._just_prefilled = False
         self._recording_paused = False
-        self._rows = Rows(layers, functools.partial(Pages, codings, layers, max_tokens))
-        super().__init__(layers=[_Layer(self._rows, index) for index in range(layers)])
+        self._rows = Rows(layers, make_pages)
+        super().__init__(layers=self._make_layers(layers))
+
+    def _make_layers(self, count: int) -> list[_Layer]:
+        return [_Layer(self._rows, index, self._config) for index in range(count)]
 
     @property
     def cache(self) -> Cache:
-        """The kvcache.Cache underneath, for its sizes, statistics and faults."""
+        """The kvcache.Cache underneath, for its sizes, statistics and faults. Growing replaces it."""
         return self._rows.pages.cache
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        """Stores a layer's new rows, and returns all of its rows as read back from pages."""
+        """Stores a layer's new rows, and returns all of its rows as read back from pages.
+
+        With the "kvcache" attention they are read only if something else uses them.
+        """
         if not 0 <= layer_idx < len(self.layers):
             raise ValueError(
                 f"layer: got {layer_idx}, needs one of the config's {len(self.layers)}"
@@ -131,13 +185,18 @@ class PagedCache(transformers.Cache):
                 f"cache: got one that holds {held} tokens, but assisted decoding would run them "
                 "again; call reset() first"
             )
+        self._rows.records_past = not self._recording_paused
 
     def reset(self) -> None:
         """Drops all rows. Prefixes stay cached until their pages are needed."""
         self._rows.replace([], 0)
+        self._rows.records_past = False
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Drops the last -tokens_to_remove tokens of every row."""
+        """Drops the last -tokens_to_remove tokens of every row.
+
+        Sliding layers that give pages back, and exact rows, limit that to about the last pass.
+        """
         if tokens_to_remove > 0:
             raise ValueError(f"tokens_to_remove: got {tokens_to_remove}, needs 0 or less")
         self._rows.drop_last(-int(tokens_to_remove))
@@ -160,8 +219,19 @@ class PagedCache(transformers.Cache):
     def batch_size(self) -> int:
         return len(self._rows.rows) or -1
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> PagedCache:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._rows = self._rows.copy()
+        twin.layers = twin._make_layers(len(self.layers))
+        for layer, own in zip(twin.layers, self.layers, strict=True):
+            layer.is_initialized = own.is_initialized
+        return twin
+
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a PagedCache cannot be copied or pickled; prefill reuses a prompt")
+        raise TypeError(
+            "a PagedCache cannot be pickled or shallowly copied; copy.deepcopy forks it"
+        )
 
     def __repr__(self) -> str:
         return (

@@ -21,13 +21,15 @@ ROWS_PER_PAGE = 16
 
 @dataclass(frozen=True)
 class Coding:
-    """`channels` is an offset and a scale of [layers, heads, dim]."""
+    """`channels` is an offset and a scale of [layers, heads, dim]. `plain` leaves out all but the
+    format, as for exact rows."""
 
     name: Literal["key", "value"]
     format: str
     rotate: bool
     search: Search
     channels: tuple[Tensor, Tensor] | None
+    plain: bool = False
 
     def layout(self, rows: Tensor) -> PageLayout:
         """For a model's rows of [batch, heads, tokens, dim]."""
@@ -44,7 +46,7 @@ class Coding:
     ) -> tuple[EncodeOptions, DecodeOptions]:
         """For a store and for a read."""
         read: DecodeOptions = {}
-        if self.format in _UNQUANTIZED:
+        if self.plain or self.format in _UNQUANTIZED:
             return {}, read
         if self.format.endswith("_static"):
             read["scale"] = 1.0

@@ -10,12 +10,22 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 
 from kvcache._arrays import expect
 
-# The model's own mask hides what a window leaves out.
 _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 
 
 def cached_layers(config: PreTrainedConfig) -> int:
     """How many layers write keys and values. Refuses a model that keeps any other state."""
+    return len(_layer_kinds(config))
+
+
+def sliding_windows(config: PreTrainedConfig) -> list[int | None]:
+    """For each of those layers."""
+    text = config.get_text_config(decoder=True)
+    kinds = _layer_kinds(config)
+    return [text.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def _layer_kinds(config: PreTrainedConfig) -> list[str]:
     expect("config", config, (PreTrainedConfig,), "a model's config")
     if config.is_encoder_decoder:
         raise ValueError(f"config: got {config.model_type}, needs a decoder-only model")
@@ -29,7 +39,7 @@ def cached_layers(config: PreTrainedConfig) -> int:
                 f"config: got {config.model_type} with {kind} layers, "
                 f"needs only {', '.join(_PLAIN_LAYERS)}"
             )
-    return len(kinds)
+    return kinds
 
 
 def forward(model: PreTrainedModel, ids: Tensor, cache: Cache, *, all_logits: bool) -> Tensor:

@@ -20,6 +20,8 @@ from kvcache._prefix import Prompt
 from kvcache.hf._model import forward
 from kvcache.hf._rows import Row, Rows
 
+_SPARE_CHECKPOINTS = 4
+
 # Unlike an id(), a name is never used again.
 _NAMES: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
 
@@ -98,16 +100,20 @@ def prefill(
     try:
         if not rows.has_pages:
             _run(model, cache, [0])  # Only to learn the pages' shape.
-        paged = rows.pages.cache
+        rows.pages.pool.make_room_for_checkpoints(len(prompts) + _SPARE_CHECKPOINTS)
         # Row by row and unpadded, so that a prefix is shared whatever comes before it.
         for ids in prompts:
             rows.replace([], 0)
             prompt = Prompt(ids, model=identity, salt=salt, max_hit=len(ids))
+            paged = rows.pages.cache
+            shared = paged.lookup(prompt).shared_tokens
             sequence = paged.add_sequence(prompt)
             hits.append(paged.length(sequence))
             rows.replace([Row(sequence)], hits[-1])
-            if hits[-1] < len(ids):
-                _run(model, cache, ids[hits[-1] :])
+            # A window has a checkpoint where a pass ends, so one ends where the prompts part.
+            for start, end in (hits[-1], shared), (shared, len(ids)):
+                if start < end:
+                    _run(model, cache, ids[start:end])
             done.append(Row(rows.take()[0].sequence, length - len(ids)))
     except BaseException:
         rows.replace(done, 0)
