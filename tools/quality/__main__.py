@@ -10,17 +10,15 @@ import dataclasses
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 # Run as a folder, Python puts the folder on the path, where its parent is needed.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from kvcache._text import read_text, windows_of
 from quality import report
 from quality.results import Results, Summary
 from quality.settings import DEFAULTS, Setting
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -54,27 +52,6 @@ def parse_arguments() -> argparse.Namespace:
     if arguments.tokens < 1:
         parser.error(f"--tokens: got {arguments.tokens}, needs 1 or more")
     return arguments
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeError as error:
-        raise ValueError(f"{path}: needs UTF-8 text ({error})") from None
-
-
-def windows_of(tokenizer: Any, path: Path, text: str, window: int, needed: int) -> Tensor:
-    """All whole windows, of which there must be `needed`. Each starts as a prompt would."""
-    import torch
-
-    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-    start = [id for id in tokenizer("a").input_ids[:1] if id == tokenizer.bos_token_id]
-    step = window - len(start)
-    if len(ids) < needed * step:
-        raise ValueError(
-            f"{path}: got {len(ids)} tokens, needs {needed * step}, or less --tokens or --window"
-        )
-    return torch.tensor([start + ids[i : i + step] for i in range(0, len(ids) - step + 1, step)])
 
 
 def run(arguments: argparse.Namespace) -> list[Summary]:
