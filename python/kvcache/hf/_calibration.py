@@ -2,37 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from kvcache._arrays import expect
-from kvcache.hf._model import cached_layers, forward
+from kvcache.hf._model import cached_layers
+from kvcache.hf._sensitivity import from_attention, from_gradients
 
 # A channel counts as at least this share of its head's mean, so that one that is idle in the
 # sample gets no extreme scale.
 _FLOOR = 1e-3
 
 
-class _Recorder(DynamicCache):
-    """Keeps each layer's keys and then its values, as tensors that take a gradient."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.rows: list[Tensor] = []
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        self.rows += [rows.clone().requires_grad_() for rows in (key_states, value_states)]
-        return self.rows[-2], self.rows[-1]
-
-
-def _moments(rows: Tensor, gradient: Tensor) -> Tensor:
-    """From [1, heads, tokens, dim], the six means of [heads, dim] that `_fit` takes."""
-    x, sensitivity = rows[0].detach().double(), gradient[0].double().square()
+def _moments(rows: Tensor, sensitivity: Tensor) -> Tensor:
+    """From two of [heads, tokens, dim], the six means of [heads, dim] that `_fit` takes."""
+    x = rows.double()
     weight = sensitivity.sum(-1, keepdim=True).expand_as(x) + 1e-30
     terms = (x, x * x, weight, weight * x, weight * x * x, sensitivity)
     return torch.stack([term.mean(1) for term in terms]).cpu()
@@ -56,12 +41,18 @@ def _fit(moments: Tensor) -> tuple[Tensor, Tensor]:
     return offset.float(), scale.clamp(min=1e-6).float()
 
 
-def calibrate(model: PreTrainedModel, input_ids: Tensor) -> dict[str, Tensor]:
-    """The `calibration` of a PagedCache, from unpadded text of [samples, tokens].
+def calibrate(
+    model: PreTrainedModel, input_ids: Tensor, *, backward: bool = True
+) -> dict[str, Tensor]:
+    """A calibration's tables, from unpadded text of [samples, tokens].
 
-    A few thousand tokens are enough. Each sample takes a forward and a backward pass, and the model
-    is left as it was. The result is key_offset, key_scale, value_offset and value_scale, each
-    float32 [layers, heads, dim], which torch.save and safetensors can keep.
+    A few thousand tokens are enough, and the model is left as it was. The result is key_offset,
+    key_scale, value_offset and value_scale, each float32 [layers, heads, dim]. PagedCache and
+    kvcache.Calibration take it, and Calibration.load reads it back from a safetensors file.
+
+    backward: whether each sample takes a backward pass as well as a forward one. Without it, the
+        fit goes by attention's weights and queries. It then runs the model with eager attention,
+        so no other thread may use the model meanwhile.
     """
     expect("model", model, (torch.nn.Module,), "a Transformers model")
     if not model.can_generate() or model.training:
@@ -72,18 +63,15 @@ def calibrate(model: PreTrainedModel, input_ids: Tensor) -> dict[str, Tensor]:
         raise ValueError(
             f"input_ids: got shape {list(input_ids.shape)}, needs [samples, 2 or more tokens]"
         )
+    expect("backward", backward, (bool,), "a bool")
     samples = []
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False):
         generator = torch.Generator(model.device).manual_seed(0)
         for ids in input_ids.to(model.device).clone():
-            recorder = _Recorder()
-            logits = forward(model, ids[None], recorder, all_logits=True)[0].float()
-            # With labels drawn from the model, squared gradients estimate the KL divergence's
-            # curvature.
-            labels = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)
-            loss = torch.nn.functional.cross_entropy(logits, labels[:, 0], reduction="sum")
-            gradients = torch.autograd.grad(loss, recorder.rows)
-            samples.append(list(map(_moments, recorder.rows, gradients)))
+            found = (
+                from_gradients(model, ids, generator) if backward else from_attention(model, ids)
+            )
+            samples.append([_moments(rows, sensitivity) for rows, sensitivity in found])
     fits = [_fit(torch.stack(moments).mean(0)) for moments in zip(*samples, strict=True)]
     return {
         f"{part}_{name}": torch.stack([fit[which] for fit in fits[first::2]])
