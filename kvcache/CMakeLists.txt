@@ -51,11 +51,19 @@ kvcache_add_module(kvcache_json SOURCES src/model/file_kind.cc src/model/json.cc
 target_include_directories(kvcache_json PUBLIC src)
 target_link_libraries(kvcache_json PUBLIC kvcache_errors kvcache_rapidjson)
 
+kvcache_add_module(kvcache_arrays
+  SOURCES src/arrays/file.cc src/arrays/safetensors.cc src/arrays/stored_array.cc)
+target_link_libraries(kvcache_arrays PUBLIC kvcache_json PRIVATE kvcache_quant)
+
+kvcache_add_module(kvcache_calibration SOURCES src/calibration/calibration.cc src/calibration/tables.cc)
+target_link_libraries(kvcache_calibration PRIVATE kvcache_arrays kvcache_paged)
+
 kvcache_add_module(kvcache_c_api
   SOURCES
     src/c_api/allocators.cc
     src/c_api/attention.cc
     src/c_api/caches.cc
+    src/c_api/calibrations.cc
     src/c_api/convert.cc
     src/c_api/fault_records.cc
     src/c_api/layouts.cc
@@ -74,7 +82,7 @@ kvcache_configure(kvcache)
 target_link_libraries(kvcache
   PUBLIC absl::status absl::statusor
   PRIVATE kvcache_errors kvcache_base kvcache_quant kvcache_allocator kvcache_json kvcache_paged
-          kvcache_attention kvcache_c_api)
+          kvcache_attention kvcache_arrays kvcache_calibration kvcache_c_api)
 target_compile_features(kvcache INTERFACE cxx_std_20)
 foreach(module base quant allocator kvcache)
   target_include_directories(kvcache INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${module}/include>)

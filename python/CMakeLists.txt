@@ -16,6 +16,7 @@ nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB
   src/arrays.cc
   src/attention.cc
   src/cache.cc
+  src/calibration.cc
   src/call.cc
   src/fault_record.cc
   src/layout.cc

@@ -11,14 +11,15 @@ SEARCHED = [f"{module}/{part}" for module in MODULES for part in ("include", "sr
 PUBLIC = [f"{module}/include" for module in MODULES]
 # quant's internal interface, which is the CMake target kvcache_rows.
 ROWS = ["quant/src/rows", "quant/src/dense/locator.h", "quant/src/dense/planes.h"]
-JSON = ["kvcache/src/model/json.h", "kvcache/src/model/file_kind.h"]
+# What the library and the command each link a copy of.
+READERS = ["kvcache/src/arrays", "kvcache/src/model/json.h", "kvcache/src/model/file_kind.h"]
 # The headers that each folder may include, beyond its own.
 ALLOWED = {
     "base": [],
     "quant": ["base"],
     "allocator": ["base/src/errors.h"],
     "kvcache": ["base", *PUBLIC, *ROWS],
-    "tools": [*PUBLIC, "base/src/errors.h", *JSON],
+    "tools": [*PUBLIC, "base/src/errors.h", *READERS],
     "python": PUBLIC,
 }
 

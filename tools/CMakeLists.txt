@@ -1,13 +1,7 @@
-add_library(kvcache_readers STATIC
-  readers/array.cc
-  readers/file.cc
-  readers/npy.cc
-  readers/safetensors.cc
-  readers/stored_array.cc
-  readers/trace.cc)
+add_library(kvcache_readers STATIC readers/array.cc readers/npy.cc readers/trace.cc)
 kvcache_configure(kvcache_readers)
 target_include_directories(kvcache_readers PUBLIC .)
-target_link_libraries(kvcache_readers PUBLIC kvcache::kvcache kvcache_json kvcache_errors)
+target_link_libraries(kvcache_readers PUBLIC kvcache::kvcache kvcache_arrays kvcache_json kvcache_errors)
 
 add_executable(kvcache_command
   bench/allocator_cases.cc

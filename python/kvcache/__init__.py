@@ -12,6 +12,7 @@ from kvcache._allocator import PageAllocator, PoolSpec, Window
 from kvcache._attention import AttentionSource, attend, attention_workspace_bytes, merge_attention
 from kvcache._batch import Batch, BatchGroup
 from kvcache._cache import Cache, Site
+from kvcache._calibration import Calibration
 from kvcache._coding import LayerCoding
 from kvcache._compress import compress, compress_store, first_state_position, state_layout_of
 from kvcache._core import FaultError, OutOfPagesError, cuda_device_count
@@ -74,6 +75,7 @@ __all__ = [
     "BatchGroup",
     "Cache",
     "CacheGroup",
+    "Calibration",
     "Capacity",
     "DecodeOptions",
     "EncodeOptions",

@@ -30,6 +30,7 @@ NB_MODULE(_core, module) {  // NOLINT
   BindFaultRecord(module);
   BindPageAllocator(module);
   BindCache(module);
+  BindCalibration(module);
   BindModel(module);
   BindOperations(module);
   BindAttention(module);

@@ -1,5 +1,8 @@
 #include "readers/array.h"
 
+#include <algorithm>
+
+#include "arrays/safetensors.h"
 #include "kvcache/codec/floats.h"
 #include "kvcache/quant/status_macros.h"
 #include "model/file_kind.h"
@@ -7,26 +10,10 @@
 namespace kvcache::tools {
 namespace {
 
-bool IsFiniteAt(const Tensor& tensor, int64_t i) {
-  if (tensor.view().dtype == DType::kFp32) return codec::IsFinite(tensor.data<float>()[i]);
-  const uint16_t half = tensor.data<uint16_t>()[i];
-  return codec::IsFinite(tensor.view().dtype == DType::kBf16 ? codec::FromBf16(half)
-                                                             : codec::FromFp16(half));
-}
-
-// Such as "[3, 17]".
-std::string PlaceOf(const TensorView& array, int64_t i) {
-  std::string place;
-  for (int axis = 0; axis < array.rank; ++axis) {
-    absl::StrAppend(&place, axis == 0 ? "[" : ", ", i / array.strides[axis] % array.shape[axis]);
-  }
-  return place + "]";
-}
-
 absl::StatusOr<NamedTensor> ReadArray(File& file, const std::string& name) {
   KVCACHE_ASSIGN_OR_RETURN(const std::string start, file.Start());
   // First, since it starts with a length, which can look like any other kind's mark.
-  if (IsSafetensors(start)) return ReadSafetensors(file, name);
+  if (input::IsSafetensors(start)) return ReadSafetensors(file, name);
   if (!IsNpy(start)) {
     const absl::Status other = input::RefuseOtherKinds(start, "a .npy or .safetensors file");
     return file.Error(other.ok() ? "not a .npy or .safetensors file" : other.message());
@@ -39,6 +26,18 @@ absl::StatusOr<NamedTensor> ReadArray(File& file, const std::string& name) {
 
 }  // namespace
 
+absl::StatusOr<NamedTensor> ReadSafetensors(File& file, const std::string& name) {
+  KVCACHE_ASSIGN_OR_RETURN(const input::StoredArrays arrays, input::ReadSafetensorsHeader(file));
+  const auto values = [](const auto& entry) {
+    return entry.second.bytes() / entry.second.value_bytes();
+  };
+  const std::string chosen =
+      name.empty() ? std::ranges::max_element(arrays, {}, values)->first : name;
+  KVCACHE_ASSIGN_OR_RETURN(const input::StoredArray array, input::FindTensor(file, arrays, chosen));
+  KVCACHE_ASSIGN_OR_RETURN(Tensor tensor, input::Load(file, array));
+  return NamedTensor{chosen, std::move(tensor)};
+}
+
 absl::StatusOr<NamedTensor> ReadFloats(File& file, const std::string& name) {
   KVCACHE_ASSIGN_OR_RETURN(NamedTensor named, ReadArray(file, name));
   const TensorView& view = named.tensor.view();
@@ -50,8 +49,8 @@ absl::StatusOr<NamedTensor> ReadFloats(File& file, const std::string& name) {
     return file.Error("got ", Describe(view), ", needs at least one row");
   }
   for (int64_t i = 0; i < elements; ++i) {
-    if (!IsFiniteAt(named.tensor, i)) {
-      return file.Error("the value at ", PlaceOf(view, i),
+    if (!codec::IsFinite(input::FloatAt(view, i))) {
+      return file.Error("the value at ", input::PlaceOf(view, i),
                         " is NaN, infinite or too large for float32");
     }
   }

@@ -10,8 +10,6 @@
 
 namespace kvcache::tools {
 
-inline constexpr int64_t kMaxArrayBytes = int64_t{4} << 30;
-
 bool IsNpy(std::string_view start);
 
 // Floats, int32, int64 or uint8, in either byte order and either axis order.
@@ -21,8 +19,6 @@ struct NamedTensor {
   std::string name;
   Tensor tensor;
 };
-
-bool IsSafetensors(std::string_view start);
 
 // The float tensor called `name` or, with no name, the largest.
 absl::StatusOr<NamedTensor> ReadSafetensors(File& file, const std::string& name);

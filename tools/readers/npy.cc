@@ -2,11 +2,14 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
+#include "arrays/stored_array.h"
 #include "kvcache/quant/status_macros.h"
-#include "readers/stored_array.h"
+#include "readers/array.h"
 
 namespace kvcache::tools {
 namespace {
+
+using input::StoredArray;
 
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr int64_t kStartBytes = 8;  // With the version.

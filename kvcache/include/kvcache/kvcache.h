@@ -5,6 +5,7 @@
 #include "kvcache/attention.h"
 #include "kvcache/byte_size.h"
 #include "kvcache/cache.h"
+#include "kvcache/calibration.h"
 #include "kvcache/compress.h"
 #include "kvcache/layout.h"
 #include "kvcache/model.h"

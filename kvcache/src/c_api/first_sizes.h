@@ -22,6 +22,7 @@ KVCACHE_FIRST_SIZE(kvcache_batch, 104);
 KVCACHE_FIRST_SIZE(kvcache_budget, 48);
 KVCACHE_FIRST_SIZE(kvcache_cache_config, 88);
 KVCACHE_FIRST_SIZE(kvcache_cache_group, 64);
+KVCACHE_FIRST_SIZE(kvcache_calibration_tables, 40);
 KVCACHE_FIRST_SIZE(kvcache_capacity, 56);
 KVCACHE_FIRST_SIZE(kvcache_compress_batch, 32);
 KVCACHE_FIRST_SIZE(kvcache_compressor, 24);

@@ -1,4 +1,4 @@
-#include "readers/file.h"
+#include "arrays/file.h"
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,7 +10,7 @@
 
 #include "model/file_kind.h"
 
-namespace kvcache::tools {
+namespace kvcache::input {
 namespace {
 
 constexpr int64_t kPieceBytes = int64_t{1} << 16;
@@ -93,7 +93,7 @@ absl::StatusOr<std::string> File::Read(int64_t offset, int64_t bytes, const char
 }
 
 absl::StatusOr<std::string> File::Start() {
-  return Read(0, std::min<int64_t>(size_, input::kFileKindBytes), "start");
+  return Read(0, std::min<int64_t>(size_, kFileKindBytes), "start");
 }
 
 absl::StatusOr<std::string> File::ReadAll(int64_t max_bytes) {
@@ -119,4 +119,4 @@ absl::StatusOr<uint64_t> File::ReadCount(int64_t offset, int64_t bytes, const ch
   return count;
 }
 
-}  // namespace kvcache::tools
+}  // namespace kvcache::input

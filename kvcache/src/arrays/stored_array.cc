@@ -1,4 +1,4 @@
-#include "readers/stored_array.h"
+#include "arrays/stored_array.h"
 
 #include <algorithm>
 #include <cstring>
@@ -6,7 +6,7 @@
 #include "kvcache/codec/floats.h"
 #include "kvcache/quant/status_macros.h"
 
-namespace kvcache::tools {
+namespace kvcache::input {
 namespace {
 
 constexpr int64_t kMaxSize = int64_t{1} << 50;
@@ -51,14 +51,14 @@ int64_t StoredArray::bytes() const {
   return product;
 }
 
-absl::StatusOr<std::vector<int64_t>> SizesOf(const input::Json& object, const char* name) {
-  const input::Json* list = input::Find(object, name);
+absl::StatusOr<std::vector<int64_t>> SizesOf(const Json& object, const char* name) {
+  const Json* list = Find(object, name);
   if (list == nullptr || !list->IsArray()) {
     return absl::InvalidArgumentError(absl::StrCat("its ", name, " is not a list"));
   }
   std::vector<int64_t> sizes;
-  for (const input::Json& size : list->GetArray()) {
-    KVCACHE_ASSIGN_OR_RETURN(sizes.emplace_back(), input::WholeNumber(name, size, 0, kMaxSize));
+  for (const Json& size : list->GetArray()) {
+    KVCACHE_ASSIGN_OR_RETURN(sizes.emplace_back(), WholeNumber(name, size, 0, kMaxSize));
   }
   return sizes;
 }
@@ -93,4 +93,18 @@ absl::StatusOr<Tensor> Load(File& file, const StoredArray& array) {
   return tensor;
 }
 
-}  // namespace kvcache::tools
+float FloatAt(const TensorView& array, int64_t i) {
+  if (array.dtype == DType::kFp32) return static_cast<const float*>(array.data)[i];
+  const uint16_t half = static_cast<const uint16_t*>(array.data)[i];
+  return array.dtype == DType::kBf16 ? codec::FromBf16(half) : codec::FromFp16(half);
+}
+
+std::string PlaceOf(const TensorView& array, int64_t i) {
+  std::string place;
+  for (int axis = 0; axis < array.rank; ++axis) {
+    absl::StrAppend(&place, axis == 0 ? "[" : ", ", i / array.strides[axis] % array.shape[axis]);
+  }
+  return place + "]";
+}
+
+}  // namespace kvcache::input

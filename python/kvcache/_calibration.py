@@ -1,0 +1,89 @@
+"""Each channel's offset and scale for a model's keys and values, and the codings that use them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kvcache import _arrays, _core
+from kvcache._arrays import Array
+from kvcache._coding import LayerCoding
+from kvcache._group import CacheGroup
+
+_TABLES = ("key_offset", "key_scale", "value_offset", "value_scale")
+
+
+class Calibration:
+    """A checked copy of a model's channel tables. It needs neither PyTorch nor Transformers.
+
+    tables: key_offset, key_scale, value_offset and value_scale, as `kvcache.hf.calibrate` gives
+        them: contiguous float arrays of [layers, heads, dim], on any device.
+    """
+
+    def __init__(self, tables: Mapping[str, Array]) -> None:
+        _arrays.expect("tables", tables, (Mapping,), "the result of calibrate")
+        for name in _TABLES:
+            if name not in tables:
+                raise ValueError(f"tables: got no {name}, needs {', '.join(_TABLES)}")
+        self._native = _core.Calibration(dict(tables))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Calibration:
+        """From a safetensors file, as `kvcache calibrate` writes.
+
+        A missing file raises FileNotFoundError, and any other bad one ValueError.
+        """
+        _arrays.expect("path", path, (str, os.PathLike), "a path")
+        os.stat(path)
+        calibration = cls.__new__(cls)
+        calibration._native = _core.load_calibration(os.fsencode(path))
+        return calibration
+
+    @property
+    def tables(self) -> dict[str, Array]:
+        """New copies of the four tables, as float32 NumPy arrays."""
+        return _with_copies(self._native.tables())
+
+    def apply(
+        self, group: CacheGroup, *, layers: Sequence[int] | None = None, first_head: int = 0
+    ) -> CacheGroup:
+        """`group` with its key_coding and value_coding replaced.
+
+        Each layer gets its channel tables, a scale of 1 if the format has a static one, and for
+        keys a Hadamard rotation. Pages of bf16, fp16 or fp32 get no coding.
+
+        layers: the model's layer for each of the group's, as in ModelGroup. By default the group
+            must have them all.
+        first_head: the group's heads are the model's from this one on.
+        """
+        _arrays.expect("group", group, (CacheGroup,), "a CacheGroup")
+        chosen = []
+        if layers is not None:
+            chosen = list(_arrays.expect("layers", layers, (list, tuple, range), "a list of int"))
+            if not chosen:
+                raise ValueError(
+                    f"layers: got none, needs one for each of the group's {group.layers}"
+                )
+        codings: dict[str, Any] = {
+            name: tuple(LayerCoding(**_with_copies(fields)) for fields in each) or None
+            for name, each in self._native.apply(group, chosen, first_head).items()
+        }
+        return replace(group, **codings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.tables,)
+
+    def __repr__(self) -> str:
+        tables = self.tables
+        keys, values = (list(tables[name].shape) for name in ("key_scale", "value_scale"))
+        return f"<Calibration: keys of {keys}, values of {values}>"
+
+
+def _with_copies(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The extension's tensors as NumPy copies, so that no caller can change the checked ones."""
+    return {
+        name: _arrays.adopt("numpy", field).copy() if isinstance(field, dict) else field
+        for name, field in fields.items()
+    }
