@@ -5,6 +5,7 @@ target_link_libraries(kvcache_readers PUBLIC kvcache::kvcache kvcache_arrays kvc
 
 add_executable(kvcache_command
   bench/allocator_cases.cc
+  channel_fit.cc
   chart.cc
   commands/bench.cc
   commands/contents.cc

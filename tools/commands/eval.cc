@@ -1,5 +1,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "channel_fit.h"
 #include "commands/commands.h"
 #include "readers/array.h"
 #include "workload.h"
@@ -13,8 +14,9 @@ struct Candidate {
   EncodeOptions options;
 };
 
-// Every format that takes this width, then the options that can help four bits.
-std::vector<Candidate> SettingsFor(const TensorView& rows, std::vector<std::string>& left_out) {
+// Every format that takes this width, the options that can help four bits, and what we recommend.
+std::vector<Candidate> SettingsFor(const TensorView& rows, const Channels& fitted,
+                                   std::vector<std::string>& left_out) {
   const int64_t dim = rows.sizes().back();
   std::vector<Candidate> settings;
   for (const FormatInfo& info : kFormats) {
@@ -31,10 +33,19 @@ std::vector<Candidate> SettingsFor(const TensorView& rows, std::vector<std::stri
       {"nvfp4 + thorough search", Format::kNvfp4, {.search = ScaleSearch::kThorough}});
   settings.push_back({"nvfp4" + rotated, Format::kNvfp4, {.rotation = {run}}});
   settings.push_back({"kvfp4" + rotated, Format::kKvfp4, {.rotation = {run}}});
+  settings.push_back({"fp8" + rotated, Format::kFp8, {.rotation = {run}}});
+  settings.push_back({"fp8 + calibrated", Format::kFp8, {.rotation = {run}, .channels = fitted}});
+  for (const auto& [suffix, search] :
+       {std::pair{"", ScaleSearch::kNone}, std::pair{" + quick search", ScaleSearch::kQuick},
+        std::pair{" + thorough search", ScaleSearch::kThorough}}) {
+    settings.push_back({absl::StrCat("nvfp4_static + calibrated", suffix),
+                        Format::kNvfp4Static,
+                        {.scale = 1.0, .search = search, .rotation = {run}, .channels = fitted}});
+  }
   return settings;
 }
 
-// Rows on the device, with room to decode them.
+// Rows of [tokens, heads, dim] on the device, with room to decode them.
 struct Rows {
   Tensor values;
   Tensor decoded;
@@ -43,19 +54,22 @@ struct Rows {
                                  Device device) {
     Rows rows;
     KVCACHE_ASSIGN_OR_RETURN(rows.values, Repeat(host, count, device));
-    KVCACHE_ASSIGN_OR_RETURN(rows.decoded, Tensor::Empty(decoded, {count, host.shape[1]}, device));
+    KVCACHE_ASSIGN_OR_RETURN(rows.decoded,
+                             Tensor::Empty(decoded, {count, host.shape[1], host.shape[2]}, device));
     return rows;
   }
 
   absl::StatusOr<QuantizedTensor> Room(Format format) const {
     const TensorView& view = values.view();
-    return QuantizedTensor::Empty({format}, {view.shape[0], view.shape[1]}, view.device);
+    return QuantizedTensor::Empty({format}, {view.shape[0], view.shape[1], view.shape[2]},
+                                  view.device);
   }
   absl::Status Encode(const Candidate& setting, const Quantized& planes) const {
     return Quantize(values, planes, {}, setting.options);
   }
   absl::Status Decode(const Candidate& setting, const Quantized& planes) const {
-    return Dequantize(planes, decoded, {}, {setting.options.scale, setting.options.rotation});
+    const EncodeOptions& options = setting.options;
+    return Dequantize(planes, decoded, {}, {options.scale, options.rotation, options.channels});
   }
 };
 
@@ -111,15 +125,16 @@ absl::StatusOr<Report> Eval(const EvalOptions& options) {
     return file.Error("got ", Describe(array),
                       ", needs a last axis that is a multiple of 16, up to ", kMaxDim);
   }
-  const TensorView host(array.data, array.dtype, {array.elements() / dim, dim});
+  const TensorView host = AsRows(array);
   KVCACHE_ASSIGN_OR_RETURN(const std::string back_end, BackEndName(options.device));
   KVCACHE_ASSIGN_OR_RETURN(const Rows whole,
                            Rows::Of(host, host.shape[0], DType::kFp32, options.device));
   KVCACHE_ASSIGN_OR_RETURN(const Rows timed, Rows::Of(host, CountToTime(host, options.device),
                                                       host.dtype, options.device));
 
+  KVCACHE_ASSIGN_OR_RETURN(const ChannelTables fitted, FitChannels(host, options.device));
   std::vector<std::string> left_out;
-  const std::vector<Candidate> settings = SettingsFor(host, left_out);
+  const std::vector<Candidate> settings = SettingsFor(host, fitted.view(), left_out);
   std::vector<std::vector<std::string>> table{{"format", "size", "bits", "MSE", "MAE", "PSNR",
                                                "relative", "cosine", "quantize", "dequantize"}};
   Json results = Json::array();
@@ -137,7 +152,9 @@ absl::StatusOr<Report> Eval(const EvalOptions& options) {
     absl::StrAppend(&text, "Tensor \"", Escaped(named.name), "\"; --tensor picks another.\n");
   }
   absl::StrAppend(&text, "\n", Table(table),
-                  "\nPSNR is in dB, and speeds are GB/s read and written.\n");
+                  "\nPSNR is in dB, and speeds are GB/s read and written.\n",
+                  "\"calibrated\" is each channel's offset and scale, fitted on these rows, and "
+                  "then the Hadamard rotation.\n");
   if (!left_out.empty()) {
     absl::StrAppend(&text, "Not for rows of ", dim, ": ", absl::StrJoin(left_out, ", "), ".\n");
   }
