@@ -13,6 +13,10 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kBadUsage = 2;
 
+constexpr const char* kCalibrateNeeds =
+    "calibrate runs a model, so it needs the Python package: `pip install 'kvcache[hf]'`, then "
+    "`python -m kvcache calibrate MODEL TEXT OUTPUT`";
+
 // Everything that the command line can say, as typed.
 struct Arguments {
   std::string device = "auto";
@@ -35,6 +39,7 @@ absl::StatusOr<LayoutSpec> LayoutOf(const Arguments& arguments) {
 }
 
 absl::StatusOr<Report> Run(const std::string& command, const Arguments& arguments) {
+  if (command == "calibrate") return absl::UnimplementedError(kCalibrateNeeds);
   KVCACHE_ASSIGN_OR_RETURN(const LayoutSpec spec, LayoutOf(arguments));
   if (command == "layout") return ShowLayout(spec);
   if (command == "plan") return Plan(arguments.plan);
@@ -117,6 +122,10 @@ void Describe(CLI::App& app, Arguments& arguments) {
   CLI::App* bench = app.add_subcommand(
       "bench", "Time the allocator, and the kernels beside the GPU's copy bandwidth");
   bench->add_option("FILTER", arguments.filter, "Run the cases whose names contain this");
+  // The Python package's entry point takes this one before it gets here.
+  CLI::App* calibrate =
+      app.add_subcommand("calibrate", "Write a model's calibration, fitted on a text");
+  calibrate->allow_extras()->footer(kCalibrateNeeds);
 
   for (CLI::App* command : {demo, eval}) {
     command->add_option("--tensor", arguments.tensor,
@@ -137,7 +146,7 @@ void Describe(CLI::App& app, Arguments& arguments) {
     command->add_option("--device", arguments.device, "auto, cpu, cuda or cuda:N")
         ->capture_default_str();
   }
-  for (CLI::App* command : {&app, demo, layout, eval, replay, plan, bench}) {
+  for (CLI::App* command : {&app, demo, layout, eval, replay, plan, bench, calibrate}) {
     command->add_flag("--json")->description("Print one JSON object, on failure too");
     for (CLI::Option* option : command->get_options()) {
       if (option->get_type_name() == "INT") option->transform(Decimal);

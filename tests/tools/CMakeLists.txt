@@ -10,6 +10,8 @@ kvcache_add_command_test(layout 0 "8448 bytes.*8192 \\+ 4 t" layout fp8 --dim 12
 kvcache_add_command_test("layout, bad width" 1 "dim: got 100" layout fp8 --dim 100)
 kvcache_add_command_test("layout, leading zero" 0 "x 64 values" layout fp8 --dim 064)
 kvcache_add_command_test(eval 0 "nvfp4_refined .* 0.999" eval ${keys})
+kvcache_add_command_test("eval, recommended settings" 0 "fp8 . calibrated .* 0.9998.*calibrated . thorough search .* 0.998" eval ${keys})
+kvcache_add_command_test("calibrate, with no Python" 1 "\"error\": .*pip install" calibrate model text out --tokens 9 --json)
 kvcache_add_command_test(replay 0 "\"prompt_tokens\": 2307,.*\"checked_bytes\": 386496,.*\"hit_rate\": 0.44" replay ${trace} --pages 24 --json)
 kvcache_add_command_test("replay, few pages" 1 "line 2: the request needs 17 pages" replay ${trace} --pages 4)
 kvcache_add_command_test("replay, no bytes" 0 "hit rate +0.444" replay ${trace} --pages 24 --metadata-only --policy lru)
