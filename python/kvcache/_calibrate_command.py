@@ -43,6 +43,12 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     add("--tokens", type=int, default=4096, help="from the text's start (default: %(default)s)")
     add("--window", type=int, help=f"tokens a pass (default: {_DEFAULT_WINDOW}, if the model can)")
     add(
+        "--max-sequence-tokens",
+        type=int,
+        metavar="N",
+        help="the longest sequence that you will serve, over which the windows are then spread",
+    )
+    add(
         "--fit",
         default="forward",
         choices=["forward", "backward"],
@@ -93,13 +99,13 @@ def _fit(arguments: argparse.Namespace, text: str) -> tuple[dict[str, Tensor], T
     """The tables, and the windows that they were fitted on."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    from kvcache.hf import calibrate
+    from kvcache.hf._calibration import calibrate, longest_context
     from kvcache.hf._model import cached_layers
 
     device = _device_of(arguments.device)
     config = AutoConfig.from_pretrained(arguments.model)
     cached_layers(config)
-    longest = getattr(config.get_text_config(decoder=True), "max_position_embeddings", sys.maxsize)
+    longest = longest_context(config)
     window = arguments.window or min(_DEFAULT_WINDOW, longest, arguments.tokens)
     if window > longest:
         raise ValueError(f"--window: got {window}, needs at most the model's {longest}")
@@ -109,7 +115,13 @@ def _fit(arguments: argparse.Namespace, text: str) -> tuple[dict[str, Tensor], T
     windows = windows_of(tokenizer, arguments.text, start, window, count)[:count]
     model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
     model.requires_grad_(False).to(device)
-    return calibrate(model, windows, backward=arguments.fit == "backward"), windows
+    tables = calibrate(
+        model,
+        windows,
+        backward=arguments.fit == "backward",
+        max_sequence_tokens=arguments.max_sequence_tokens,
+    )
+    return tables, windows
 
 
 def _replace(path: Path, contents: bytes) -> None:
@@ -144,6 +156,7 @@ def _run(arguments: argparse.Namespace) -> dict[str, Any]:
         "fit": arguments.fit,
         "tokens": windows.numel(),
         "window": windows.shape[1],
+        "max_sequence_tokens": arguments.max_sequence_tokens or windows.shape[1],
     }
     _replace(arguments.output, save(tables, {name: str(fact) for name, fact in facts.items()}))
     shapes = {f"{part}_shape": list(tables[f"{part}_scale"].shape) for part in ("key", "value")}

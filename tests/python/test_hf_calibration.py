@@ -81,6 +81,21 @@ def test_the_forward_fit_suits_other_architectures(kind, changes):
     assert 0 < calibrated < 1.2 * error_of(model, "nvfp4_static")
 
 
+@pytest.mark.parametrize(
+    ("samples", "options", "error", "words"),
+    [
+        (2, {"backward": "no"}, TypeError, "backward: got str"),
+        (2, {"max_sequence_tokens": 64.0}, TypeError, "max_sequence_tokens: got float"),
+        (2, {"max_sequence_tokens": 15}, ValueError, "got 15, needs a sample's 16"),
+        (2, {"max_sequence_tokens": 129}, ValueError, "got 129, .* the model's 128"),
+        (1, {"max_sequence_tokens": 64}, ValueError, "got one sample"),
+    ],
+)
+def test_bad_options_are_refused(samples, options, error, words):
+    with pytest.raises(error, match=words):
+        calibrate(tiny_model(max_position_embeddings=128), random_ids(samples, 16), **options)
+
+
 def test_a_model_whose_attention_cannot_be_watched_is_sent_to_the_backward_fit():
     model, ids = tiny_model(kind="gptj", rotary_dim=16), random_ids(1, 16)
     with pytest.raises(ValueError, match=r"got gptj, .* needs the backward fit"):

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from kvcache._arrays import expect
+from kvcache._arrays import expect, integer
 from kvcache.hf._model import cached_layers
 from kvcache.hf._sensitivity import from_attention, from_gradients
 
@@ -41,18 +46,56 @@ def _fit(moments: Tensor) -> tuple[Tensor, Tensor]:
     return offset.float(), scale.clamp(min=1e-6).float()
 
 
+def longest_context(config: PreTrainedConfig) -> int:
+    """In tokens. A model with no table of positions may name no limit."""
+    text_config = config.get_text_config(decoder=True)
+    return getattr(text_config, "max_position_embeddings", None) or 1 << 24
+
+
+def _starts(model: PreTrainedModel, samples: int, tokens: int, longest: int | None) -> list[int]:
+    """Each sample's first position, evenly spaced so that the last sample ends at `longest`."""
+    if longest is None:
+        return [0] * samples
+    most = longest_context(model.config)
+    if not tokens <= integer("max_sequence_tokens", longest) <= most:
+        raise ValueError(
+            f"max_sequence_tokens: got {longest}, needs a sample's {tokens} to the model's {most}"
+        )
+    if samples == 1 and longest > tokens:
+        raise ValueError("max_sequence_tokens: got one sample to spread over it, needs several")
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        raise ValueError("max_sequence_tokens: got one, but the model takes no positions")
+    return [(longest - tokens) * sample // max(samples - 1, 1) for sample in range(samples)]
+
+
+@contextlib.contextmanager
+def _starting_at(model: PreTrainedModel, start: int, tokens: int) -> Iterator[None]:
+    positions = torch.arange(start, start + tokens, device=model.device)[None]
+    extra = {"position_ids": positions} if start else {}
+    with model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {**kwargs, **extra}), with_kwargs=True
+    ):
+        yield
+
+
 def calibrate(
-    model: PreTrainedModel, input_ids: Tensor, *, backward: bool = True
+    model: PreTrainedModel,
+    input_ids: Tensor,
+    *,
+    backward: bool = True,
+    max_sequence_tokens: int | None = None,
 ) -> dict[str, Tensor]:
     """A calibration's tables, from unpadded text of [samples, tokens].
 
-    A few thousand tokens are enough, and the model is left as it was. The result is key_offset,
-    key_scale, value_offset and value_scale, each float32 [layers, heads, dim]. PagedCache and
-    kvcache.Calibration take it, and Calibration.load reads it back from a safetensors file.
+    A few thousand tokens are enough. The model is left as it was, but no other thread may use it
+    meanwhile. The result is key_offset, key_scale, value_offset and value_scale, each float32
+    [layers, heads, dim]. PagedCache and kvcache.Calibration take it, and Calibration.load reads it
+    back from a safetensors file.
 
     backward: whether each sample takes a backward pass as well as a forward one. Without it, the
-        fit goes by attention's weights and queries. It then runs the model with eager attention,
-        so no other thread may use the model meanwhile.
+        fit goes by attention's weights and queries, and so runs the model's eager attention.
+    max_sequence_tokens: the longest sequence that you will serve. RoPE turns a key's bias with its
+        position, so the samples are spread over that many positions. By default each starts at 0.
     """
     expect("model", model, (torch.nn.Module,), "a Transformers model")
     if not model.can_generate() or model.training:
@@ -64,14 +107,17 @@ def calibrate(
             f"input_ids: got shape {list(input_ids.shape)}, needs [samples, 2 or more tokens]"
         )
     expect("backward", backward, (bool,), "a bool")
+    count, tokens = input_ids.shape
+    starts = _starts(model, count, tokens, max_sequence_tokens)
     samples = []
     with torch.inference_mode(False):
         generator = torch.Generator(model.device).manual_seed(0)
-        for ids in input_ids.to(model.device).clone():
-            found = (
-                from_gradients(model, ids, generator) if backward else from_attention(model, ids)
-            )
-            samples.append([_moments(rows, sensitivity) for rows, sensitivity in found])
+        observe = (
+            functools.partial(from_gradients, generator=generator) if backward else from_attention
+        )
+        for ids, start in zip(input_ids.to(model.device).clone(), starts, strict=True):
+            with _starting_at(model, start, tokens):
+                samples.append([_moments(*found) for found in observe(model, ids)])
     fits = [_fit(torch.stack(moments).mean(0)) for moments in zip(*samples, strict=True)]
     return {
         f"{part}_{name}": torch.stack([fit[which] for fit in fits[first::2]])
