@@ -64,6 +64,7 @@ kvcache_add_tests(kvcache_tests
   kvcache/c_api_test.cc
   kvcache/cache_program_test.cc
   kvcache/cache_test.cc
+  kvcache/calibration_test.cc
   kvcache/choice_test.cc
   kvcache/compress_test.cc
   kvcache/compress_store_test.cc

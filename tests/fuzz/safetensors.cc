@@ -15,13 +15,7 @@ void Read(const std::string& bytes) {
 
 void Fuzz(const std::string& bytes) {
   Read(bytes);
-  // Again with the length mended, so that a header can grow and shrink.
-  uint64_t length = bytes.rfind("}}");
-  if (length == std::string::npos || length < sizeof(length)) return;
-  length -= sizeof(length) - 2;
-  std::string mended = bytes;
-  std::memcpy(mended.data(), &length, sizeof(length));
-  Read(mended);
+  Read(WithMendedLength(bytes));
 }
 
 }  // namespace kvcache::fuzz

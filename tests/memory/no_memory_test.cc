@@ -162,6 +162,16 @@ TEST_CASE("Reading a model survives any failed allocation", "[memory]") {
   });
 }
 
+TEST_CASE("A calibration survives any failed allocation", "[memory]") {
+  const std::string path = KVCACHE_SOURCE_DIR "/tests/fuzz/seeds/calibration/counting.safetensors";
+  const CacheGroup group{.keys = {Format::kFp8, 32}, .layers = 2};
+  FailEachAllocation(20, [&](Ration& run) {
+    const Calibration loaded = run([&] { return Calibration::Load(path); });
+    const Calibration copy = run([&] { return Calibration::Create(loaded.tables()); });
+    CHECK(run([&] { return copy.Apply(group); }).key_coding.size() == 2);
+  });
+}
+
 // Pages of one row, so that a step and a transfer each outgrow their first staging.
 BACKEND_TEST("A cache serves the right rows after any failed allocation", "[memory]") {
   constexpr int64_t kTokens = 9000;
