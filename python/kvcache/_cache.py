@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
@@ -9,6 +10,7 @@ from kvcache import _arrays, _attention, _checks, _core, _launch, _paged
 from kvcache._arrays import Array
 from kvcache._batch import Batch, Extent
 from kvcache._bookkeeping import Bookkeeping, Eviction, Growths, growths_of
+from kvcache._calibration import Calibration, calibration_from
 from kvcache._coding import Codings, LayerCoding, options_of_each, with_coding
 from kvcache._faults import FaultRecord
 from kvcache._group import CacheGroup, window_for, window_of, with_exact_groups
@@ -63,12 +65,26 @@ def _for_exact_rows(options: Mapping[str, Any]) -> Any:
     return {name: value for name, value in options.items() if name not in _QUANTIZING}
 
 
+def _calibrated(
+    groups: tuple[CacheGroup, ...], calibration: Calibration | str | os.PathLike[str]
+) -> tuple[CacheGroup, ...]:
+    if len(groups) != 1:
+        raise ValueError(
+            f"calibration: got one for {len(groups)} groups, needs Calibration.apply on each, "
+            "with its layers"
+        )
+    if groups[0].key_coding is not None or groups[0].value_coding is not None:
+        raise ValueError("calibration: got one beside a key_coding or value_coding, needs either")
+    return (calibration_from(calibration).apply(groups[0]),)
+
+
 class Cache(Bookkeeping):
     """Owns many layers of pages, and the page tables of the sequences in them.
 
     Give a layout with `num_pages` and any other fields of a CacheGroup, or a list of
     CacheGroup. `memory` is your own uint8 array of `bytes_needed`, and sets the device. `eviction`,
-    `checkpoint_tokens` and `max_events` are PageAllocator's.
+    `checkpoint_tokens` and `max_events` are PageAllocator's. `calibration`, or its file, gives the
+    codings of a cache of one group.
 
     Its arrays are those of `library`: "torch", "cupy" or "numpy". The default is that of `memory`;
     else NumPy for "cpu", and PyTorch for a torch.device or a GPU, unless only CuPy is imported.
@@ -101,6 +117,7 @@ class Cache(Bookkeeping):
         keep_recent: int = 0,
         keep_format: str = "bf16",
         keep_pages: int = 0,
+        calibration: Calibration | str | os.PathLike[str] | None = None,
     ) -> None:
         if isinstance(layout, PageLayout):
             layout = [
@@ -140,6 +157,8 @@ class Cache(Bookkeeping):
             )
         _arrays.expect("layout", layout, (list, tuple), "a PageLayout or a list of CacheGroup")
         self.groups = _checks.tuple_of("groups", layout, CacheGroup)
+        if calibration is not None:
+            self.groups = _calibrated(self.groups, calibration)
         if device is None:
             device = "cpu" if memory is None else _core.device_of(memory)
         self.device, self.library = _arrays.place(

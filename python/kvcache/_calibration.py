@@ -81,6 +81,12 @@ class Calibration:
         return f"<Calibration: keys of {keys}, values of {values}>"
 
 
+def calibration_from(given: Calibration | str | os.PathLike[str]) -> Calibration:
+    """For the argument `calibration`."""
+    _arrays.expect("calibration", given, (Calibration, str, os.PathLike), "a Calibration or a path")
+    return given if isinstance(given, Calibration) else Calibration.load(given)
+
+
 def _with_copies(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The extension's tensors as NumPy copies, so that no caller can change the checked ones."""
     return {

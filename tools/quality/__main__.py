@@ -18,7 +18,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from kvcache._text import read_text, windows_of
 from quality import report
 from quality.results import Results, Summary
-from quality.settings import DEFAULTS, Setting
+from quality.settings import DEFAULTS, SYNTAX, Setting
+
+_LEAST_RECALL_WINDOW = 1024
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -29,8 +31,7 @@ def parse_arguments() -> argparse.Namespace:
         "settings",
         nargs="*",
         metavar="setting",
-        help="KEYS[/VALUES][+rotate][+search][+calibrate], such as fp8/nvfp4+search "
-        "(default: those of docs/accuracy.md)",
+        help=f"{SYNTAX}, such as fp8/nvfp4+search (default: those of docs/accuracy.md)",
     )
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--tokens", type=int, default=20480, help="how many to score (default: %(default)s)")
@@ -41,6 +42,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="FILE",
         help="its last window calibrates (default: that of the text, which is never scored)",
     )
+    add("--recall", action="store_true", help="scores facts recalled from far back, not the text")
     add("--device", default="cpu", help="cpu or cuda")
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     add("--results", type=Path, metavar="FILE", help="keeps scores, so that a rerun skips them")
@@ -49,6 +51,10 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_intermixed_args()
     if arguments.window < 2:
         parser.error(f"--window: got {arguments.window}, needs 2 or more")
+    if arguments.recall and arguments.window < _LEAST_RECALL_WINDOW:
+        parser.error(
+            f"--window: got {arguments.window}, needs {_LEAST_RECALL_WINDOW} with --recall"
+        )
     if arguments.tokens < 1:
         parser.error(f"--tokens: got {arguments.tokens}, needs 1 or more")
     return arguments
@@ -66,17 +72,19 @@ def run(arguments: argparse.Namespace) -> list[Summary]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from quality.measure import Experiment
+    from quality.tasks import NextTokens, Recall
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     count = -(-arguments.tokens // window)
-    holds_sample = other is None and any("calibrate" in setting.steps for setting in settings)
+    holds_sample = other is None and any(setting.is_calibrated for setting in settings)
     windows = windows_of(tokenizer, path, text, window, count + holds_sample)
     sample = windows if other is None else windows_of(tokenizer, other, other_text, window, 1)
     model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
     longest = getattr(model.config, "max_position_embeddings", window)
     if window > longest:
         raise ValueError(f"--window: got {window}, needs at most the model's {longest}")
-    experiment = Experiment(model.to(arguments.device), windows[:count], sample[-1:])
+    task = Recall(tokenizer) if arguments.recall else NextTokens()
+    experiment = Experiment(model.to(arguments.device), windows[:count], sample[-1:], task)
     return experiment.run(settings, results)
 
 

@@ -2,28 +2,55 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
-from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
+import kvcache
 from kvcache.hf import PagedCache, calibrate
 from quality.results import Results, Score, Summary, summarize
 from quality.settings import Setting
+from quality.tasks import NextTokens, Prediction, Recall
+
+# A longer window calibrates in pieces, since a backward pass keeps every activation.
+_LONGEST_SAMPLE = 2048
 
 
 def _digest(ids: Tensor) -> str:
     return hashlib.sha256(ids.numpy().tobytes()).hexdigest()[:16]
 
 
+def _layouts(group: kvcache.CacheGroup) -> list[kvcache.PageLayout]:
+    return [layout for layout in (group.keys, group.values) if layout is not None]
+
+
+def _bytes_in_use(cache: kvcache.Cache) -> int:
+    """Of all the pages that its sequences hold, those of exact rows included."""
+    return sum(
+        (group.num_pages - cache.free_pages(index)) * group.layers * layout.page_bytes
+        for index, group in enumerate(cache.groups)
+        for layout in _layouts(group)
+    )
+
+
+def _whole_pages(paged: PagedCache) -> int:
+    """Its length, rounded up to whole pages."""
+    rows = paged.cache.groups[0].keys.rows_per_page
+    return -(-int(paged.get_seq_length()) // rows) * rows
+
+
 class Experiment:
     """`windows` and the calibration `sample` are token ids of [windows, tokens]."""
 
-    def __init__(self, model: PreTrainedModel, windows: Tensor, sample: Tensor) -> None:
-        self._model, self._windows, self._sample = model, windows, sample
+    def __init__(
+        self, model: PreTrainedModel, windows: Tensor, sample: Tensor, task: NextTokens | Recall
+    ) -> None:
+        model.set_attn_implementation("kvcache")
+        self._model, self._windows, self._sample, self._task = model, windows, sample, task
+        self._calibrations: dict[bool, dict[str, Tensor]] = {}
 
     def run(self, settings: list[Setting], results: Results) -> list[Summary]:
         """Measures what `results` lacks."""
@@ -36,7 +63,7 @@ class Experiment:
                 if not wanted:
                     continue
                 progress.set_description("unquantized")
-                reference = self._predict(ids, DynamicCache())
+                reference = self._task.predict(self._model, ids, DynamicCache())
                 for setting in wanted:
                     progress.set_description(str(setting))
                     results.add(self._key(setting, ids), self._score(setting, ids, reference))
@@ -47,46 +74,49 @@ class Experiment:
         ]
 
     def _key(self, setting: Setting, ids: Tensor) -> str:
-        sample = _digest(self._sample) if "calibrate" in setting.steps else "-"
-        return f"{self._model.name_or_path} {self._model.dtype} {_digest(ids)} {sample} {setting}"
+        sample = _digest(self._sample) if setting.is_calibrated else "-"
+        model = f"{self._model.name_or_path} {self._model.dtype}"
+        return f"{model} {_digest(ids)} {sample} {setting}{self._task.name}"
 
-    @functools.cached_property
-    def _calibration(self) -> dict[str, Tensor]:
-        return calibrate(self._model, self._sample)
-
-    def _predict(self, ids: Tensor, cache: Cache) -> Tensor:
-        """Log probabilities of [tokens - 1, vocabulary]."""
-        with torch.no_grad():
-            out = self._model(
-                ids[None].to(self._model.device), past_key_values=cache, use_cache=True
+    def _calibration(self, backward: bool) -> dict[str, Tensor]:
+        if backward not in self._calibrations:
+            tokens = self._sample.shape[1]
+            count = -(-tokens // _LONGEST_SAMPLE)
+            samples = self._sample[0, : tokens // count * count].view(count, -1)
+            self._calibrations[backward] = calibrate(
+                self._model, samples, backward=backward, max_sequence_tokens=tokens
             )
-        logits: Tensor = out.logits[0, :-1]
-        return logits.float().log_softmax(-1)
+        return self._calibrations[backward]
 
-    def _score(self, setting: Setting, ids: Tensor, reference: Tensor) -> Score:
+    def _score(self, setting: Setting, ids: Tensor, reference: Prediction) -> Score:
+        backward = "calibrate" in setting.steps
         paged = PagedCache(
             self._model.config,
             setting.keys,
-            len(ids),
+            None,
             value_format=setting.values,
             rotate="rotate" in setting.steps,
-            search="thorough" if "search" in setting.steps else "none",
-            calibration=self._calibration if "calibrate" in setting.steps else None,
+            search=setting.search,
+            calibration=self._calibration(backward) if setting.is_calibrated else None,
+            keep_first=setting.first,
+            keep_recent=setting.recent,
         )
-        predicted = self._predict(ids, paged)
+        predicted = self._task.predict(self._model, ids, paged)
         paged.cache.faults.check()
-        group = paged.cache.groups[0]
-        layouts = [layout for layout in (group.keys, group.values) if layout is not None]
-        layer_bytes = sum(layout.bytes_per_token for layout in layouts)
-        targets = ids[1:, None].to(reference.device)
+        bytes_per_token = _bytes_in_use(paged.cache) / _whole_pages(paged)
+        first = paged.cache.groups[0]
+        values = sum(layout.heads * layout.dim for layout in _layouts(first)) * len(paged.layers)
+        targets = reference.targets[:, None]
         # In slices, since a whole window's terms are as large as its logits.
-        slices = zip(torch.split(reference, 16), torch.split(predicted, 16), strict=True)
+        slices = zip(torch.split(reference.logs, 16), torch.split(predicted.logs, 16), strict=True)
         kl = torch.cat([(p.exp() * (p - q)).sum(-1) for p, q in slices])
         return Score(
-            bytes_per_token=group.layers * layer_bytes,
-            bits=8 * layer_bytes / sum(layout.heads * layout.dim for layout in layouts),
-            reference_loss=-reference.gather(1, targets).mean().item(),
-            loss=-predicted.gather(1, targets).mean().item(),
+            bytes_per_token=round(bytes_per_token),
+            bits=8 * bytes_per_token / values,
+            reference_loss=-reference.logs.gather(1, targets).mean().item(),
+            loss=-predicted.logs.gather(1, targets).mean().item(),
             kl=kl.mean().item(),
-            top1=(reference.argmax(-1) == predicted.argmax(-1)).float().mean().item(),
+            top1=(reference.logs.argmax(-1) == predicted.logs.argmax(-1)).float().mean().item(),
+            reference_recalled=reference.recalled(),
+            recalled=predicted.recalled(),
         )

@@ -8,22 +8,31 @@ from pathlib import Path
 from quality.results import Summary
 from quality.settings import Setting
 
-_MARKERS = {"plain": "o", "rotate": "^", "search": "v", "rotate+search": "s", "calibrated": "*"}
+_MARKERS = {
+    "plain": "o",
+    "rotate": "^",
+    "search": "v",
+    "rotate+search": "s",
+    "calibrated": "*",
+    "exact rows": "D",
+}
 
 
 def table(summaries: list[Summary]) -> str:
     """In Markdown, with the largest setting first."""
-    lines = [
-        f"Unquantized perplexity: {summaries[0].reference_perplexity:.3f}",
-        "",
-        "| Setting | Bits a value | Bytes a token | Perplexity | Change, % | KL, nats | Top-1, % |",
-        "|---|---|---|---|---|---|---|",
-    ]
+    columns = ["Setting", "Bits a value", "Bytes a token", "Perplexity", "Change, %", "KL, nats"]
+    columns.append("Top-1, %")
+    lines = [f"Unquantized perplexity: {summaries[0].reference_perplexity:.3f}"]
+    if summaries[0].reference_recalled is not None:
+        lines.append(f"Unquantized recall: {100 * summaries[0].reference_recalled:.1f}%")
+        columns.append("Recalled, %")
+    lines += ["", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
     for s in sorted(summaries, key=lambda s: (-s.bits, Setting.parse(s.setting).formats, -s.kl)):
         error = "" if s.change_error is None else f" ± {100 * s.change_error:.2f}"
         lines.append(
             f"| `{s.setting}` | {s.bits:.2f} | {s.bytes_per_token:,} | {s.perplexity:.3f} "
             f"| {100 * s.change:+.2f}{error} | {s.kl:.5f} | {100 * s.top1:.1f} |"
+            + ("" if s.recalled is None else f" {100 * s.recalled:.1f} |")
         )
     return "\n".join(lines)
 
@@ -37,7 +46,10 @@ def check_plot(path: Path) -> None:
 
 
 def _kind(setting: Setting) -> str:
-    return "calibrated" if "calibrate" in setting.steps else "+".join(setting.steps) or "plain"
+    if setting.first or setting.recent:
+        return "exact rows"
+    steps = "+".join(setting.steps).replace("quick", "search")
+    return "calibrated" if setting.is_calibrated else steps or "plain"
 
 
 def plot(summaries: list[Summary], model: str, path: Path) -> None:

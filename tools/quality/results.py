@@ -19,6 +19,8 @@ class Score:
     loss: float
     kl: float
     top1: float
+    reference_recalled: float | None = None
+    recalled: float | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,13 @@ class Summary:
     change_error: float | None
     kl: float
     top1: float
+    reference_recalled: float | None
+    recalled: float | None
+
+
+def _mean_if_given(values: list[float | None]) -> float | None:
+    given = [value for value in values if value is not None]
+    return statistics.fmean(given) if given else None
 
 
 def summarize(setting: str, scores: list[Score]) -> Summary:
@@ -49,6 +58,8 @@ def summarize(setting: str, scores: list[Score]) -> Summary:
         ratio * statistics.stdev(rises) / math.sqrt(len(rises)) if len(rises) > 1 else None,
         statistics.fmean(score.kl for score in scores),
         statistics.fmean(score.top1 for score in scores),
+        _mean_if_given([score.reference_recalled for score in scores]),
+        _mean_if_given([score.recalled for score in scores]),
     )
 
 

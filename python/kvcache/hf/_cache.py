@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -10,6 +11,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from kvcache._arrays import integer
 from kvcache._cache import Cache
+from kvcache._calibration import Calibration, calibration_from
 from kvcache._layout import FORMATS
 from kvcache.hf import _prefix
 from kvcache.hf._attention import NAME
@@ -91,7 +93,7 @@ class PagedCache(transformers.Cache):
     value_format: that of the values, if it differs from `format`.
     rotate: whether quantized keys take a Hadamard rotation.
     search: how hard the nvfp4 formats look for block scales.
-    calibration: from `calibrate`. Four-bit keys need it.
+    calibration: from `calibrate`, or a Calibration or its file. Four-bit keys need it.
     keep_first, keep_recent: each query reads this many of its row's first and latest tokens from a
         second copy, in `keep_format`. They need the "kvcache" attention.
     """
@@ -105,7 +107,7 @@ class PagedCache(transformers.Cache):
         value_format: str | None = None,
         rotate: bool = True,
         search: Search = "thorough",
-        calibration: Mapping[str, Tensor] | None = None,
+        calibration: Mapping[str, Tensor] | Calibration | str | os.PathLike[str] | None = None,
         keep_first: int = 0,
         keep_recent: int = 0,
         keep_format: str = "bf16",
@@ -115,6 +117,9 @@ class PagedCache(transformers.Cache):
             raise ValueError(f"max_tokens: got {max_tokens}, needs 1 to {MOST_TOKENS}, or None")
         keeping = _keeping(keep_first, keep_recent, keep_format)
         value_format = format if value_format is None else value_format
+        if calibration is not None and not isinstance(calibration, Mapping):
+            tables = calibration_from(calibration).tables
+            calibration = {name: torch.from_numpy(table) for name, table in tables.items()}
         codings = (
             coding_of("key", format, rotate, search, calibration, layers),
             coding_of("value", value_format, False, search, calibration, layers),

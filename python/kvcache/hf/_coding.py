@@ -93,7 +93,6 @@ def coding_of(
         raise ValueError(f"search: got {search!r}, needs one of none, quick, thorough")
     if calibration is None:
         return Coding(name, format, rotate, search, None)
-    expect("calibration", calibration, (Mapping,), "the result of calibrate")
     offset, scale = (_table(calibration, f"{name}_{kind}", layers) for kind in ("offset", "scale"))
     if offset.shape != scale.shape:
         raise ValueError(
