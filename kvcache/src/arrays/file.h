@@ -38,6 +38,10 @@ class File {
   absl::Status Error(const Pieces&... pieces) const {
     return internal::Invalid(path_, ": ", pieces...);
   }
+  // A failure with the path before its message, and the same code.
+  absl::Status Named(const absl::Status& status) const {
+    return status.ok() ? status : internal::Prefixed(status, path_, ": ");
+  }
 
  private:
   // Reads a pipe until it has given `end` bytes, or has ended.

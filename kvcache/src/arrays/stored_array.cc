@@ -70,7 +70,7 @@ absl::StatusOr<Tensor> Load(File& file, const StoredArray& array) {
   }
   KVCACHE_RETURN_IF_ERROR(file.Require(array.offset, bytes, "data"));
   absl::StatusOr<Tensor> made = Tensor::Empty(array.dtype, array.shape);
-  if (!made.ok()) return file.Error(made.status().message());
+  if (!made.ok()) return file.Named(made.status());
   Tensor tensor = *std::move(made);
   if (bytes == 0) return tensor;
   if (!array.is_float64 && !array.big_endian && !array.fortran_order) {

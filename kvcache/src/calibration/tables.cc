@@ -55,10 +55,6 @@ absl::StatusOr<Tensor> CheckedFloats(size_t table, const TensorView& host) {
   return floats;
 }
 
-absl::Status InFile(const input::File& file, const absl::Status& status) {
-  return absl::IsInvalidArgument(status) ? file.Error(status.message()) : status;
-}
-
 }  // namespace
 
 absl::StatusOr<OwnedTables> CopyTables(const std::array<TensorView, 4>& tables) {
@@ -81,7 +77,7 @@ absl::StatusOr<OwnedTables> CopyTables(const std::array<TensorView, 4>& tables) 
 absl::StatusOr<OwnedTables> ReadTables(input::File& file) {
   KVCACHE_ASSIGN_OR_RETURN(const std::string start, file.Start());
   if (!input::IsSafetensors(start)) {
-    KVCACHE_RETURN_IF_ERROR(InFile(file, input::RefuseOtherKinds(start, "a .safetensors file")));
+    KVCACHE_RETURN_IF_ERROR(file.Named(input::RefuseOtherKinds(start, "a .safetensors file")));
     return file.Error("not a .safetensors file; `kvcache calibrate` writes one");
   }
   KVCACHE_ASSIGN_OR_RETURN(const input::StoredArrays arrays, input::ReadSafetensorsHeader(file));
@@ -91,12 +87,12 @@ absl::StatusOr<OwnedTables> ReadTables(input::File& file) {
     KVCACHE_ASSIGN_OR_RETURN(stored[table], input::FindTensor(file, arrays, kTableNames[table]));
     shapes[table] = stored[table].shape;
   }
-  KVCACHE_RETURN_IF_ERROR(InFile(file, CheckTableShapes(shapes)));
+  KVCACHE_RETURN_IF_ERROR(file.Named(CheckTableShapes(shapes)));
   OwnedTables owned;
   for (size_t table = 0; table < stored.size(); ++table) {
     KVCACHE_ASSIGN_OR_RETURN(const Tensor host, input::Load(file, stored[table]));
     absl::StatusOr<Tensor> floats = CheckedFloats(table, host);
-    if (!floats.ok()) return InFile(file, floats.status());
+    if (!floats.ok()) return file.Named(floats.status());
     owned[table] = *std::move(floats);
   }
   return owned;
