@@ -29,14 +29,14 @@ def biased_model(device, turn, queries):
             keys = layer.self_attn.k_proj
             deviation = keys.weight.norm(dim=1).mean()
             keys.bias[channels] = deviation * torch.tensor([16, -32, 48, -64])
-            if queries == "quiet":
+            if queries == "small":
                 # In both halves of each head, since RoPE mixes them.
                 layer.self_attn.q_proj.weight.unflatten(0, (-1, DIM // 2))[:, channels] /= 16
     return model.to(device)
 
 
 @pytest.mark.parametrize("turn", TURNS)
-@pytest.mark.parametrize("queries", ["quiet", "ordinary"])
+@pytest.mark.parametrize("queries", ["small", "ordinary"])
 def test_a_calibration_does_no_harm_where_rotation_alone_can(device, queries, turn):
     model, ids = biased_model(device, turn, queries), random_ids(1, TOKENS)
     exact = logits(model, ids).log_softmax(-1)
@@ -60,9 +60,9 @@ def test_a_calibration_does_no_harm_where_rotation_alone_can(device, queries, tu
         kl = {name: divergence(format, options) for name, options in settings.items()}
         print(f"\n| `{format}` | {queries} | {turn} |", *(f"{x:.4f} |" for x in kl.values()))
         # Plain fp8 loses nothing to a bias that queries ignore, so a tie is the best there is.
-        margin = 1.1 if (format, queries) == ("fp8", "quiet") else 0.5
+        margin = 1.1 if (format, queries) == ("fp8", "small") else 0.5
         assert max(kl["forward"], kl["backward"]) < margin * kl["plain"]
-        if queries == "quiet":
+        if queries == "small":
             assert kl["rotated"] > 2 * kl["plain"]
         elif turn == "slow":
             assert kl["not spread"] > 2 * kl["forward"]
