@@ -12,7 +12,9 @@ namespace {
 constexpr const char* kCalibrationPath =
     KVCACHE_SOURCE_DIR "/tests/fuzz/seeds/calibration/counting.safetensors";
 
-float FirstOf(const TensorView& table) { return *static_cast<const float*>(table.data); }
+float FirstOf(const std::optional<TensorView>& table) {
+  return table.has_value() ? *static_cast<const float*>(table->data) : 0;
+}
 
 CacheGroup TwoHeadGroup(Format format, int layers) {
   return {.keys = {.format = format, .dim = 32, .heads = 2},
@@ -31,9 +33,9 @@ TEST_CASE("A calibration gives each format its coding", "[calibration]") {
     const LayerCoding& values = group.value_coding[0];
     CHECK(std::holds_alternative<double>(keys.scale) == (format != Format::kFp8));
     CHECK((keys.rotation.size == 32 && values.rotation.size == 0));
-    CHECK(Describe(*keys.channels.scale) == "float32[2, 32]");
-    CHECK(FirstOf(*keys.channels.offset) == 1 + (3 + 1) * 32);
-    CHECK(FirstOf(*values.channels.scale) == 1 + (3 + 1) * 16);
+    CHECK(Describe(keys.channels.scale.value_or(TensorView())) == "float32[2, 32]");
+    CHECK(FirstOf(keys.channels.offset) == 1 + (3 + 1) * 32);
+    CHECK(FirstOf(values.channels.scale) == 1 + (3 + 1) * 16);
   }
   CacheGroup wide = Must(calibration.Apply(TwoHeadGroup(Format::kFp8, 2)));
   wide.keys.format = Format::kBf16;

@@ -51,7 +51,7 @@ def never_called(*args, **kwargs):
     raise AssertionError("The fit has an attention of its own")
 
 
-@pytest.mark.parametrize("implementation", ["sdpa", "flex_attention", "never_called"])
+@pytest.mark.parametrize("implementation", ["sdpa", "flex_attention", "kvcache", "never_called"])
 def test_any_attention_gives_the_same_fit_and_is_put_back(implementation):
     transformers.AttentionInterface.register("never_called", never_called)
     model, ids = tiny_model(), random_ids(1, 32)
