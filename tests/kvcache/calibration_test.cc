@@ -52,7 +52,7 @@ TEST_CASE("A huge table is refused from the header alone", "[calibration]") {
     header += std::string(header.empty() ? "{\"" : ",\"") + name +
               R"(":{"dtype":"F32","shape":[512,512,512],"data_offsets":[0,536870912]})";
   }
-  header += "}";
+  header += '}';
   const uint64_t length = header.size();
   const std::filesystem::path path = "huge_calibration.safetensors";
   std::ofstream(path, std::ios::binary).write(reinterpret_cast<const char*>(&length), sizeof length)
