@@ -26,6 +26,7 @@ kvcache_add_tests(allocator_tests
   allocator/page_allocator_test.cc
   allocator/prefix_test.cc
   allocator/program_test.cc
+  allocator/take_over_test.cc
   support/failing_new.cc)
 target_link_libraries(allocator_tests PRIVATE kvcache_allocator kvcache_errors)
 
@@ -56,6 +57,7 @@ kvcache_add_tests(kvcache_tests
   attention/c_test.cc
   attention/cache_test.cc
   attention/choice_test.cc
+  attention/exact_rows_test.cc
   attention/faults_test.cc
   attention/merge_test.cc
   attention/property_test.cc

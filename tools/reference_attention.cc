@@ -7,7 +7,10 @@
 namespace kvcache::tools {
 namespace {
 
-absl::StatusOr<Tensor> HostRowsOf(const AttentionPages& part, const PaddedSequences& sequence) {
+absl::StatusOr<Tensor> HostRowsOf(const AttentionSource& source, const AttentionPages& part,
+                                  int64_t index, int64_t length) {
+  const PaddedSequences sequence{source.page_table.Slice(0, index, 1),
+                                 source.lengths.Slice(0, index, 1), length};
   const LayoutSpec& spec = part.layout->spec();
   KVCACHE_ASSIGN_OR_RETURN(
       const Tensor rows, Tensor::Empty(DType::kFp32, {1, sequence.max_length, spec.heads, spec.dim},
@@ -34,11 +37,14 @@ const float* DataOf(const QuantizedTensor& floats) {
 
 absl::StatusOr<double> AttentionError(const AttentionSource& source, int64_t sequence,
                                       int64_t length, const TensorView& query,
-                                      const TensorView& out) {
-  const PaddedSequences selection{source.page_table.Slice(0, sequence, 1),
-                                  source.lengths.Slice(0, sequence, 1), length};
-  KVCACHE_ASSIGN_OR_RETURN(const Tensor keys, HostRowsOf(source.keys, selection));
-  KVCACHE_ASSIGN_OR_RETURN(const Tensor values, HostRowsOf(source.values, selection));
+                                      const TensorView& out, const AttentionSource* exact) {
+  std::array<Tensor, 2> keys;  // The source's, and the exact ones.
+  std::array<Tensor, 2> values;
+  for (size_t i = 0; const AttentionSource* one : {&source, exact}) {
+    if (one == nullptr) break;
+    KVCACHE_ASSIGN_OR_RETURN(keys[i], HostRowsOf(*one, one->keys, sequence, length));
+    KVCACHE_ASSIGN_OR_RETURN(values[i++], HostRowsOf(*one, one->values, sequence, length));
+  }
   KVCACHE_ASSIGN_OR_RETURN(const QuantizedTensor queries, HostFloatsOf(query));
   KVCACHE_ASSIGN_OR_RETURN(const QuantizedTensor results, HostFloatsOf(out));
   const int64_t heads = source.keys.layout->spec().heads;
@@ -52,15 +58,18 @@ absl::StatusOr<double> AttentionError(const AttentionSource& source, int64_t seq
     const int64_t head = i % query_heads / (query_heads / heads);
     const float* one_query = DataOf(queries) + i * dim;
     std::vector<double> scores(length - tokens + i / query_heads + 1);
+    const auto copy_of = [&](int64_t row) {
+      return row < source.skip_first || row >= std::ssize(scores) - source.skip_recent ? 1 : 0;
+    };
     for (int64_t row = 0; row < std::ssize(scores); ++row) {
-      const float* key = keys.data<float>() + (row * heads + head) * dim;
+      const float* key = keys[copy_of(row)].data<float>() + (row * heads + head) * dim;
       scores[row] = std::inner_product(key, key + dim, one_query, 0.0) / std::sqrt(dim);
     }
     const double greatest = std::ranges::max(scores);
     double total = 0;
     std::vector<double> sums(value_dim);
     for (int64_t row = 0; row < std::ssize(scores); ++row) {
-      const float* value = values.data<float>() + (row * heads + head) * value_dim;
+      const float* value = values[copy_of(row)].data<float>() + (row * heads + head) * value_dim;
       const double weight = std::exp(scores[row] - greatest);
       total += weight;
       for (int64_t c = 0; c < value_dim; ++c) sums[c] += weight * value[c];

@@ -33,13 +33,17 @@ void LazyDevice::Enqueue(const StepPlan& plan, const std::vector<Past>& pasts) {
       std::copy(table.pages + table.changed, table.pages + table.end,
                 mirror.begin() + table.changed);
       Pages& pages = member.tables.emplace_back(mirror.begin(), mirror.begin() + table.end);
-      std::fill_n(pages.begin(), table.first, -1);
+      const int64_t page_rows = pools_[group].rows_per_page;
+      for (int64_t entry = 0; entry < table.first; ++entry) {
+        const bool kept = entry * page_rows < pools_[group].window.value_or(Window{}).keep_first;
+        pages[entry] = kept ? table.pages[entry] : -1;
+      }
       if (!std::equal(pages.begin(), pages.end(), table.pages)) FAIL("a plan left out a change");
       member.written_from.push_back(table.written_from);
-      for (int64_t entry =
-               FirstRowNeeded(pools_[group], member.planned.start) / pools_[group].rows_per_page;
-           entry < table.end; ++entry) {
-        step->touched.insert({group, pages[entry]});
+      for (int64_t row = 0; row < table.end * page_rows; ++row) {
+        if (IsNeeded(pools_[group], row, member.planned.start)) {
+          step->touched.insert({group, pages[row / page_rows]});
+        }
       }
     }
   }
@@ -102,7 +106,8 @@ void LazyDevice::Advance(Machine& machine, bool to_the_end) {
 void LazyDevice::Read(const Machine& machine, size_t group, const Pages& table, const Past& past,
                       int64_t length) const {
   const PoolSpec& pool = pools_[group];
-  for (int64_t row = FirstRowNeeded(pool, length); row < length / pool.ratio; ++row) {
+  for (int64_t row = 0; row < length / pool.ratio; ++row) {
+    if (!IsNeeded(pool, row, length)) continue;
     const PageId page = table.at(row / pool.rows_per_page);
     if (page < 0 ||
         machine.device[group][page][row % pool.rows_per_page] != ValueOf(past, pool, row)) {
@@ -128,7 +133,9 @@ void LazyDevice::Run(Machine& machine, const Step& step) const {
             std::max(from, FirstRowNeeded(pool, member.planned.length - member.planned.unsettled));
       }
       if (from != member.written_from[group]) FAIL("a plan has the wrong first position to write");
-      for (int64_t row = from / pool.ratio; row < member.planned.length / pool.ratio; ++row) {
+      for (int64_t row = member.planned.start / pool.ratio;
+           row < member.planned.length / pool.ratio; ++row) {
+        if (row < from / pool.ratio && row >= pool.window.value_or(Window{}).keep_first) continue;
         pages.at(member.tables[group][row / pool.rows_per_page])[row % pool.rows_per_page] =
             ValueOf(member.past, pool, row);
       }

@@ -38,6 +38,11 @@ inline int64_t FirstRowNeeded(const PoolSpec& spec, int64_t length) {
   return std::max<int64_t>(length - length % spec.window->stride - spec.window->tokens, 0);
 }
 
+// Whether a sequence of that length, or any longer one, may still read a row.
+inline bool IsNeeded(const PoolSpec& spec, int64_t row, int64_t length) {
+  return row >= FirstRowNeeded(spec, length) || row < spec.window.value_or(Window{}).keep_first;
+}
+
 inline std::vector<PoolSpec> Shaped(const std::string& shape, bool host) {
   std::vector<PoolSpec> pools{{28, 4}};
   if (shape == "v4") {
@@ -50,6 +55,11 @@ inline std::vector<PoolSpec> Shaped(const std::string& shape, bool host) {
     pools = {{40, 3}, {22, 2, 3}, {50, 2, 1, Window{13}}, {30, 4, 1, Window{3, 3, true}}};
   } else if (shape == "window") {
     pools = {{24, 4, 1, Window{9}}};
+  } else if (shape == "sinks") {
+    pools = {{40, 4},
+             {50, 2, 1, Window{.tokens = 5, .keep_first = 3}},
+             {30, 4, 1, Window{.tokens = 1, .keep_first = 4}},
+             {44, 2, 1, Window{.tokens = 3, .tail_only = true, .keep_first = 5}}};
   }
   for (PoolSpec& pool : pools) pool.host_pages = host ? pool.num_pages - 3 : 0;
   return pools;

@@ -124,7 +124,7 @@ class Simulated {
 };
 
 void RunProgram(bool failing, int64_t operations) {
-  const std::string shape = GENERATE("plain", "v4", "odd", "window");
+  const std::string shape = GENERATE("plain", "v4", "odd", "window", "sinks");
   const bool host = GENERATE(false, true);
   CAPTURE(shape, host);
   if (const char* asked = std::getenv("KVCACHE_OPERATIONS")) operations = std::stoll(asked);

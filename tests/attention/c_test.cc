@@ -124,5 +124,65 @@ BACKEND_TEST("A C cache stores, reads and attends with its layers' codings", "[a
         KVCACHE_INVALID_ARGUMENT, "group: got -1");
 }
 
+BACKEND_TEST("A C model's cache keeps exact rows, and a larger one takes it over",
+             "[attention][c]") {
+  Structs c;
+  const kvcache_model_options options{.size = sizeof options,
+                                      .format = "mxfp4",
+                                      .keep_first = 2,
+                                      .keep_recent = 38,
+                                      .keep_format = "fp32"};
+  const char* json =
+      R"({"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 64})";
+  kvcache_model* model = nullptr;
+  Ok(kvcache_model_from_config(json, 0, &options, &model));
+  const std::shared_ptr<kvcache_model> model_owner(model, kvcache_model_destroy);
+  const auto fitted = [&](int64_t memory) {
+    const kvcache_budget budget{
+        .size = sizeof budget, .memory = memory, .sequences = 1, .batch_tokens = 64};
+    kvcache_capacity capacity{.size = sizeof capacity};
+    Ok(kvcache_model_fit(model, &budget, &capacity));
+    const kvcache_cache_config config{.size = sizeof config,
+                                      .groups = capacity.groups,
+                                      .group_count = capacity.group_count,
+                                      .device = device.cuda_index};
+    kvcache_cache* made = nullptr;
+    Ok(kvcache_cache_create(&config, &made));
+    return std::shared_ptr<kvcache_cache>(made, kvcache_cache_destroy);
+  };
+  const std::array caches{fitted(1 << 17), fitted(1 << 18)};
+  CHECK(kvcache_cache_exact_group_of(caches[0].get(), 0) == 1);
+  CHECK(kvcache_cache_exact_group_of(caches[0].get(), 1) == -1);
+
+  // Every row is exact, and a query of zeros gives the mean of the values up to it.
+  Floats given(40L * 64);
+  for (size_t i = 0; i < given.size(); ++i) given[i] = static_cast<float>(i);
+  const Tensor values = UploadFloats(given, DType::kFp32, {40, 1, 64}, device);
+  const Tensor zeros = Must(Tensor::Zeros(DType::kFp32, {20, 1, 64}, device));
+  const Tensor out = Poisoned(DType::kFp32, {20, 1, 64}, device);
+  kvcache_growth growth{.tokens = 20};
+  Ok(kvcache_add_sequence(kvcache_cache_allocator(caches[0].get()), nullptr, &growth.sequence));
+  for (const int64_t half : {0, 1}) {
+    kvcache_cache* cache = caches[half].get();
+    kvcache_page_allocator* allocator = kvcache_cache_allocator(cache);
+    if (half == 1) Ok(kvcache_take_over(allocator, kvcache_cache_allocator(caches[0].get())));
+    std::array<kvcache_tensor_view, 4> views{};
+    for (kvcache_tensor_view& view : views) view.size = sizeof view;
+    const kvcache_batch batch{.size = sizeof batch,
+                              .slots = views.data(),
+                              .page_table = &views[1],
+                              .lengths = &views[2],
+                              .offsets = &views[3]};
+    uint64_t step = 0;
+    Ok(kvcache_cache_reserve(cache, &growth, 1, nullptr, KVCACHE_LOADS_BEFORE_STEP, &step));
+    Ok(kvcache_cache_batch(cache, 0, &batch));
+    Ok(kvcache_cache_store_kv(cache, 0, 0, batch.slots, c(zeros),
+                              c(values.view().Slice(0, 20 * half, 20)), nullptr, nullptr, nullptr));
+    Ok(kvcache_cache_attend(cache, 0, 0, &batch, c(zeros), c(out), nullptr, nullptr, 0));
+    Ok(kvcache_commit(allocator, step, nullptr, 0));
+  }
+  CHECK(std::abs(Download<float>(out).back() - (63 + 64 * 19.5)) < 0.01);
+}
+
 }  // namespace
 }  // namespace kvcache::test

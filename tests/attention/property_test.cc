@@ -122,6 +122,47 @@ BACKEND_TEST("Several sources are one softmax", "[attention]") {
   }
 }
 
+BACKEND_TEST("A source has just the ends of its rows, all but them, or sinks behind its window",
+             "[attention]") {
+  using enum Format;
+  Random random(24);
+  for (int trial = 0; trial < 60; ++trial) {
+    const int64_t heads = OneOf({1, 2, 8}, random);
+    AttentionPlan plan = RandomBatch(heads * OneOf({1, 4}, random), random);
+    const PartPlan part{OneOf({kNvfp4Static, kBf16, kFp8, kFp32}, random),
+                        OneOf({64, 128}, random)};
+    SourcePlan source = RandomSource(plan, part, part, heads, random);
+    source.causal = true;
+    source.first = OneOf({0, 1, 4, 16, 37}, random);
+    source.recent = OneOf({0, 1, 2, 32, 50}, random);
+    if (Chance(0.4, random)) source.keep_first = source.first + OneOf({0, 3, 40}, random);
+    source.only_ends = trial % 3 != 0 && source.first + source.recent > 0;
+    plan.sources = {source};
+    if (trial % 3 == 2 && source.only_ends) {
+      source.only_ends = false;
+      source.keys = source.values = RandomPart(kNvfp4Static, part.dim, random);
+      plan.sources.push_back(source);
+    }
+    INFO("trial " << trial);
+    RunAndCheck(plan, device, ToleranceOn(device), random);
+  }
+}
+
+BACKEND_TEST("Blocks share long ends that have a gap between them", "[attention]") {
+  Random random(25);
+  const PartPlan part{GENERATE(Format::kNvfp4, Format::kBf16, Format::kFp32), 64};
+  for (const int splits : {0, 1, 3}) {
+    const SourcePlan source{.lengths = {3000, 1203, 1100},
+                            .keys = part,
+                            .heads = 4,
+                            .first = 500,
+                            .recent = 700,
+                            .only_ends = true};
+    RunAndCheck({.sources = {source}, .queries = {1, 5, 2}, .max_splits = splits}, device,
+                ToleranceOn(device), random);
+  }
+}
+
 BACKEND_TEST("A batch of more tokens than a round attends whole", "[attention]") {
   Random random(17);
   const PartPlan part{GENERATE(Format::kNvfp4, Format::kFp32), 64};

@@ -146,10 +146,9 @@ class OnCache {
     later_.emplace_back([=] {
       for (size_t i = 0; i < growths.size(); ++i) {
         const int64_t start = lengths[i] - growths[i].tokens;
-        for (int64_t row = FirstRowNeeded(pool, start); row < lengths[i] / pool.ratio; ++row) {
-          if (pool.window.has_value() && pool.window->tail_only && row >= start &&
-              row < FirstRowNeeded(pool, lengths[i]))
-            continue;
+        for (int64_t row = 0; row < lengths[i] / pool.ratio; ++row) {
+          const bool tail_only = pool.window.value_or(Window{}).tail_only;
+          if (!IsNeeded(pool, row, tail_only && row >= start ? lengths[i] : start)) continue;
           if (static_cast<float*>(out.data)[(i * kLongest + row + 1) * kDim - 1] !=
               ValueAt(site, pasts[i], pool, row)) {
             FAIL("row " << row << " of group " << site.group << " is wrong at length "
@@ -212,7 +211,8 @@ class OnCache {
     }
     Expect("page_table", own.page_table, dense, -1, stream);
     Expect("the slots' padding", own.slots.Slice(0, batch.positions.shape[0], 64), {}, -1, stream);
-    if (pool.window.has_value() && pool.window->tail_only) return;  // Its tables have gaps.
+    const Window window = pool.window.value_or(Window{});
+    if (window.tail_only || window.keep_first > 0) return;  // Its tables have gaps.
     Expect("csr_offsets", own.csr_offsets, csr_offsets, csr_offsets.back(), stream);
     Expect("csr_pages", own.csr_pages, csr_pages, {}, stream);
     Expect("last_page_rows", own.last_page_rows, last_page_rows, 0, stream);
@@ -239,7 +239,7 @@ void RunProgram(Device device, const std::string& shape, int64_t operations) {
 }
 
 BACKEND_TEST("Nothing changes the bytes that a cache's sequences read", "[cache][large]") {
-  RunProgram(device, GENERATE("plain", "v4", "odd", "window"), 2500);
+  RunProgram(device, GENERATE("plain", "v4", "odd", "window", "sinks"), 2500);
 }
 
 // Short enough for compute-sanitizer.

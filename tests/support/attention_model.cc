@@ -107,16 +107,22 @@ void AttentionModel::AddSource(const SourcePlan& source, Random& random) {
   Shape positions;
   for (int64_t sequence = 0, taken = 0; sequence < sequences; ++sequence) {
     const int64_t length = source.lengths[sequence];
-    // No query's window reaches the rows before this one, so they stay NaN too.
-    const int64_t first_seen =
-        length - plan_.queries[sequence] + 1 - source.window.value_or(length);
+    // Rows that no query sees stay NaN too.
+    const int64_t first_query = length - plan_.queries[sequence];
+    const auto is_seen = [&](int64_t row) {
+      if (row >= source.keep_first && row <= first_query - source.window.value_or(length))
+        return false;
+      if (source.only_ends) return row < source.first || row > first_query - source.recent;
+      return row >= source.first &&
+             (plan_.tree || row < length - std::min(source.recent, source.window.value_or(length)));
+    };
     stored.first_rows.push_back(std::ssize(slots));
     for (int64_t row = 0; row < length; ++row) {
       int64_t& page = stored.table[sequence * stored.columns + row / page_rows];
       if (row % page_rows == 0) {
         page = std::bernoulli_distribution(source.holes)(random) ? -1 : order[++taken];
       }
-      slots.push_back(page < 0 || row < first_seen ? -1 : page * page_rows + row % page_rows);
+      slots.push_back(page < 0 || !is_seen(row) ? -1 : page * page_rows + row % page_rows);
       positions.push_back(row);
     }
   }
@@ -128,7 +134,10 @@ void AttentionModel::AddSource(const SourcePlan& source, Random& random) {
       {keys, values,
        Keep(UploadIndices(stored.table, device_, {sequences, stored.columns}, plan_.index_dtype)),
        Keep(UploadIndices(source.lengths, device_, {}, plan_.index_dtype)), source.window,
-       source.causal});
+       source.causal, source.keep_first});
+  AttentionSource& added = sources.back();
+  (source.only_ends ? added.only_first : added.skip_first) = source.first;
+  (source.only_ends ? added.only_recent : added.skip_recent) = source.recent;
 }
 
 void AttentionModel::SetPage(size_t source, int64_t sequence, int64_t entry, int64_t page) {
@@ -160,9 +169,12 @@ std::vector<int64_t> AttentionModel::RowsSeen(size_t source, int64_t sequence,
     rows.push_back(earlier + i);
   }
   for (int64_t row = earlier - 1; row >= 0; --row) rows.push_back(row);
-  rows.resize(std::min<size_t>(rows.size(), plan.window.value_or(rows.size())));
+  int64_t age = -1;
   std::erase_if(rows, [&](int64_t row) {
-    if (row < 0) return true;
+    const bool in_window = ++age < plan.window.value_or(INT64_MAX);
+    const bool at_an_end = row < plan.first || (age < plan.recent && in_window);
+    if (row < 0 || (!in_window && row >= plan.keep_first) || at_an_end != plan.only_ends)
+      return true;
     const int64_t page = stored.table[sequence * stored.columns + row / plan.rows_per_page];
     return page < 0 || page >= stored.num_pages;
   });

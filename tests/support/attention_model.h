@@ -30,6 +30,11 @@ struct SourcePlan {
   HeadOrder order = HeadOrder::kNhd;
   std::optional<int64_t> window{};
   bool causal = true;
+  int64_t keep_first = 0;
+  // The source has only these ends of each query's rows, or all but them.
+  int64_t first = 0;
+  int64_t recent = 0;
+  bool only_ends = false;
   double holes = 0;  // The share of pages that are padding.
 };
 
