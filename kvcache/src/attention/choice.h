@@ -142,7 +142,7 @@ inline std::optional<Stage> StageFor(const SourceJob& source, const Tiling& tili
 inline uint32_t GuessedRows(const QueryJob& queries, const SourceJob& source,
                             const Tiling& tiling) {
   constexpr uint32_t kBytes = 80 << 10;  // What the bus brings a block while prepare runs.
-  if (source.filter.only_ends || source.filter.keep_first != 0) return 0;
+  if (source.filter.only_ends || source.filter.may_leave_gap()) return 0;
   uint32_t token_bytes = 0;
   for (const StoredRows* rows : {&source.keys, &source.values}) {
     for (int i = 0; i < kPlaneKinds; ++i) {
@@ -180,8 +180,10 @@ inline std::optional<AttendChoice> ChooseTuned(const QueryJob& queries, const So
     Tiling tiling{.blocks = card.multiprocessors};
     tiling.block_heads = source.heads <= warps ? source.heads : std::gcd(source.heads, warps);
     tiling.head_warps = warps / tiling.block_heads;
-    const bool one_tile = int64_t{queries.tokens} * queries.heads <=
-                          int64_t{kTileColumns} * queries.sequences * source.heads;
+    // The kernel that jumps over gaps is built for one tile of columns alone.
+    const bool one_tile = source.filter.may_leave_gap() ||
+                          int64_t{queries.tokens} * queries.heads <=
+                              int64_t{kTileColumns} * queries.sequences * source.heads;
     TileQueries(queries, source,
                 kTileColumns * (one_tile ? 1 : MostColumnTiles(source.keys.coding.dim)), tiling);
     // Four-bit codes go faster two tiles at a time.

@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(32, kGeneralBlocksPerMultiprocessor)
     GeneralAttendKernel(const __grid_constant__ SourceRound work, cuda::Release release) {
   extern __shared__ StepRows step_rows[];
   cuda::AwaitPreviousKernel(release);
-  ForEachSegment(work.round, [&](const Segment& segment) {
+  ForEachSegment<true>(work.round, [&](const Segment& segment) {
     AttendSegment(work, segment, step_rows[0], reinterpret_cast<float*>(step_rows + 1));
   });
 }

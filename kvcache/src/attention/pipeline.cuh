@@ -238,6 +238,7 @@ class Pace {
 };
 
 // The whole work of a copying warp.
+template <bool kGaps>
 __device__ __forceinline__ void FillStages(const TunedRound& tuned, const Pipeline& pipeline,
                                            StageRing& ring, uint32_t warp) {
   const Stage& stage = tuned.stage;
@@ -245,12 +246,12 @@ __device__ __forceinline__ void FillStages(const TunedRound& tuned, const Pipeli
   const PageTable& table = tuned.work.source.table;
   const uint32_t lane = threadIdx.x % 32;
   Pace pace;
-  ForEachSegment(round, [&](const Segment& segment) {
+  ForEachSegment<kGaps>(round, [&](const Segment& segment) {
     const RowsInUse& rows = segment.span.rows;
     const uint32_t alignment = round.tiling.row_alignment;
     const auto look_up = [&](uint32_t position) -> Indices::Halves {
       if (lane >= stage.chunks || position >= rows.end ||
-          rows.PastGap(position, alignment) != position) {
+          (kGaps && rows.PastGap(position, alignment) != position)) {
         return {-1, -1};
       }
       return table.entries.Begin(segment.span.sequence,
@@ -262,7 +263,8 @@ __device__ __forceinline__ void FillStages(const TunedRound& tuned, const Pipeli
     for (uint32_t step = 0; step < segment.steps; ++step) {
       const int64_t page = table.entries.Value(next);
       const uint32_t row = table.rows_per_page.Divide(position).remainder;
-      position = rows.PastGap(position - in_step + round.tiling.step_rows, alignment) + in_step;
+      position += round.tiling.step_rows;
+      if (kGaps) position = rows.PastGap(position - in_step, alignment) + in_step;
       const bool hurry = stage.paced && pace.IsBehind(round);
       next = look_up(position);
       ring.AwaitRoom(stage.in_flight + (hurry ? 1 : 0));

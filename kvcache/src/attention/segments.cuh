@@ -16,8 +16,8 @@ struct Segment {
   bool starts_span;
 };
 
-// Calls visit(segment) for each of this block's segments.
-template <class Visitor>
+// Calls visit(segment) for each of this block's segments. Without kGaps, no span has a gap.
+template <bool kGaps, class Visitor>
 __device__ __forceinline__ void ForEachSegment(const Round& round, const Visitor& visit) {
   const Tiling& tiling = round.tiling;
   BlockStart at = round.block_starts[blockIdx.x];
@@ -30,7 +30,7 @@ __device__ __forceinline__ void ForEachSegment(const Round& round, const Visitor
       const auto skipped = static_cast<uint32_t>(first - span.start);
       const auto [head_tile, head_block] = tiling.by_head_blocks.Divide(at.slice);
       auto row = static_cast<int32_t>(span.FirstStepRow(tiling) + skipped * tiling.step_rows);
-      if (row >= span.rows.gap_first) row += span.JumpedRows(tiling);
+      if (kGaps && row >= span.rows.gap_first) row += span.JumpedRows(tiling);
       visit(Segment{span, head_block, head_tile * tiling.tile_heads, row,
                     static_cast<uint32_t>(steps), skipped == 0});
     }

@@ -10,7 +10,7 @@ namespace kvcache::internal::attention {
 
 // The way of a tile that is capped, lies at the edge of its span, or has a new greatest score.
 // `position` is that of its first row.
-template <class Attention>
+template <bool kGaps, class Attention>
 __device__ __forceinline__ void ScoreCarefully(const SourceRound& work, const Segment& segment,
                                                uint32_t warp, int32_t position,
                                                Attention& attention,
@@ -28,7 +28,7 @@ __device__ __forceinline__ void ScoreCarefully(const SourceRound& work, const Se
   if (span.first_common_row > position || span.end_common_row - position < int32_t{kTileRows}) {
     const auto in_span = [&](int32_t row) {
       return row >= span.rows.first - position && row < span.rows.end - position &&
-             !span.rows.InGap(position + row);
+             !(kGaps && span.rows.InGap(position + row));
     };
     // Rows outside the span may hold NaN, which even a weight of zero would let through.
 #pragma unroll
@@ -48,7 +48,7 @@ __device__ __forceinline__ void ScoreCarefully(const SourceRound& work, const Se
 #pragma unroll
       for (int y = 0; y < 2; ++y) {
         const int32_t row = Attention::KeyRow(y);
-        if (!(in_span(row) & visible.Sees(position + row)))
+        if (!(in_span(row) & visible.Sees<kGaps>(position + row)))
           scores[i / 2][2 * y + i % 2] = -INFINITY;
       }
     }
@@ -60,7 +60,7 @@ __device__ __forceinline__ void ScoreCarefully(const SourceRound& work, const Se
 template <class Codec, int kDim>
 inline constexpr bool kPaired = Codec::kTraits.code_bits == 4 && kDim <= 128;
 
-template <class Codec, int kDim, int kColumnTiles>
+template <class Codec, int kDim, int kColumnTiles, bool kGaps>
 __device__ __forceinline__ void AttendSegment(const TunedRound& tuned, const Segment& segment,
                                               uint32_t warp, StageRing& ring) {
   using Attention = WarpAttention<Codec, kDim, kColumnTiles>;
@@ -117,14 +117,14 @@ __device__ __forceinline__ void AttendSegment(const TunedRound& tuned, const Seg
       typename Attention::Tile tile[1];
       attention.Multiply(keys, values, value_scales, {ring.stage(), index}, tile[0]);
       if (!(attention.TryReferences(tile) & plain)) {
-        ScoreCarefully(tuned.work, segment, warp, position + row, attention, tile[0]);
+        ScoreCarefully<kGaps>(tuned.work, segment, warp, position + row, attention, tile[0]);
       }
       attention.Add(tile[0]);
     }
     ring.Release();
     position += step_rows;
     // Common rows come after any gap.
-    if (!plain) position = span.rows.PastGap(position, tiling.row_alignment);
+    if (kGaps && !plain) position = span.rows.PastGap(position, tiling.row_alignment);
   }
   attention.WritePartials(round, segment, warp);
 }
@@ -162,7 +162,8 @@ __device__ __forceinline__ void SkipInit() {
   asm volatile("barrier.arrive 1, %0;" ::"n"(kTunedThreads) : "memory");
 }
 
-template <class Codec, int kDim, int kColumnTiles>
+// Jumping over gaps costs a long launch up to 2%, so only the sources that may have one pay for it.
+template <class Codec, int kDim, int kColumnTiles, bool kGaps = false>
 __global__ void __launch_bounds__((Registers<kDim, kColumnTiles>::kThreadsBound), 1)
     TunedAttendKernel(const __grid_constant__ TunedRound tuned, cuda::Release release) {
   extern __shared__ __align__(128) char shared[];
@@ -180,15 +181,15 @@ __global__ void __launch_bounds__((Registers<kDim, kColumnTiles>::kThreadsBound)
     }
     AwaitInit();
     cuda::AwaitPreviousKernel(release);
-    FillStages(tuned, pipeline, ring, warp - kTunedWarps);
+    FillStages<kGaps>(tuned, pipeline, ring, warp - kTunedWarps);
   } else {
     InitPipeline(tuned, pipeline);
     AwaitInit();
     Registers<kDim, kColumnTiles>::Take();
     cuda::AwaitPreviousKernel(release);
     if (warp >= round.tiling.warps()) return;
-    ForEachSegment(round, [&](const Segment& segment) {
-      AttendSegment<Codec, kDim, kColumnTiles>(tuned, segment, warp, ring);
+    ForEachSegment<kGaps>(round, [&](const Segment& segment) {
+      AttendSegment<Codec, kDim, kColumnTiles, kGaps>(tuned, segment, warp, ring);
     });
   }
 }
@@ -203,6 +204,9 @@ int LaunchTunedKernel(const TunedRound& tuned, cuda::Queue queue) {
 
 template <class Codec, int kDim>
 int LaunchTunedWidth(const TunedRound& tuned, cuda::Queue queue) {
+  if (tuned.work.source.filter.may_leave_gap()) {
+    return LaunchTunedKernel<TunedAttendKernel<Codec, kDim, 1, true>>(tuned, queue);
+  }
   return tuned.work.round.tiling.columns() <= kTileColumns
              ? LaunchTunedKernel<TunedAttendKernel<Codec, kDim, 1>>(tuned, queue)
              : LaunchTunedKernel<TunedAttendKernel<Codec, kDim, MostColumnTiles(kDim)>>(tuned,

@@ -18,6 +18,7 @@ struct RowFilter {
   bool only_ends = false;
 
   KVCACHE_HD bool is_plain() const { return (keep_first | first | recent) == 0; }
+  KVCACHE_HD bool may_leave_gap() const { return keep_first != 0 || (only_ends && first != 0); }
 };
 
 // One query's rows: [first, end) and [lead_first, lead_end), less those that a tree of drafts
@@ -58,9 +59,10 @@ struct VisibleRows {
     return rows;
   }
 
+  template <bool kMayHaveLead = true>
   KVCACHE_HD bool Sees(int32_t row) const {
     const uint32_t bit = static_cast<uint32_t>(row) - static_cast<uint32_t>(tree_start);
-    return ((row >= first && row < end) || (row >= lead_first && row < lead_end)) &&
+    return ((row >= first && row < end) || (kMayHaveLead && row >= lead_first && row < lead_end)) &&
            (bit >= kMostTreeTokens || ((hidden >> bit) & 1) == 0);
   }
 
