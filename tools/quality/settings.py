@@ -9,7 +9,6 @@ from typing import Literal
 import kvcache
 
 SYNTAX = "KEYS[/VALUES][+rotate][+quick or +search][+calibrate or +forward][+firstN][+recentN]"
-RECOMMENDED = "nvfp4_static+rotate+quick+calibrate+first4+recent128"
 
 # Of the steps in one tuple, a setting takes one.
 _CHOICES = (("rotate",), ("quick", "search"), ("calibrate", "forward"))
@@ -79,6 +78,6 @@ DEFAULTS = (
     *(format + "+rotate+search+calibrate" for format in (*_NVFP4, "fp8/nvfp4_static")),
     "nvfp4_static+rotate+quick+calibrate",
     "nvfp4_static+rotate+quick+first4+recent128",
+    "nvfp4_static+rotate+quick+calibrate+first4+recent128",
     "nvfp4_static+rotate+quick+forward+first4+recent128",
-    RECOMMENDED,
 )

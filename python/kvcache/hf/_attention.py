@@ -53,7 +53,6 @@ def attention(
     """A short causal pass reads a PagedCache in place. Any other dequantizes, and any other cache
     gets PyTorch's attention."""
     mask, recent = attention_mask, None
-    sinks = None if s_aux is None else s_aux.detach()
     is_causal = options.get("is_causal")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     source = _pass_of(key, value) if options.get("position_bias") is None else None
@@ -63,7 +62,7 @@ def attention(
         if source.layer == 0 and mask is not None and mask.dtype == torch.bool:
             source.step = source.rows.leave_out_padding(source.step, mask, *source.new)
         if is_causal and not dropout and _reads_in_place(source, mask):
-            scores = {"softmax_scale": scaling, "softcap": softcap, "sink_logits": sinks}
+            scores = {"softmax_scale": scaling, "softcap": softcap, "sink_logits": s_aux}
             return pages.attend(source.layer, source.step, query, scores), None
         parts = [(source.layer, source.step, part, new) for part, new in enumerate(source.new)]
         key, value = (pages.read(*part) for part in parts)

@@ -40,17 +40,22 @@ def _softmax_attention(
 ) -> Tensor:
     """`bias` is added to the scores. Its batch and head axes may be 1."""
     rows, heads = keys.shape[:2]
-    grouped = query.unflatten(1, (heads, -1))
-    bias = bias.unflatten(1, (heads, -1)) if bias.shape[1] > 1 else bias[:, :, None]
+    grouped = torch.unflatten(query, 1, (heads, -1))
+    bias = torch.unflatten(bias, 1, (heads, -1)) if bias.shape[1] > 1 else bias[:, :, None]
     if scoring.is_plain:
         # KV heads join the batch axis, so that their rows reach the query heads with no copy.
         if bias.shape[:2] != (1, 1):
             bias = bias.expand(rows, heads, -1, -1, -1)
-        shared = (
+        keys, values = (
             x.flatten(0, 1)[:, None].expand(-1, grouped.shape[2], -1, -1) for x in (keys, values)
         )
         out = torch.nn.functional.scaled_dot_product_attention(
-            grouped.flatten(0, 1), *shared, bias.flatten(0, 1), scoring.dropout, scale=scoring.scale
+            grouped.flatten(0, 1),
+            keys,
+            values,
+            bias.flatten(0, 1),
+            scoring.dropout,
+            scale=scoring.scale,
         )
         return out.reshape(*query.shape[:3], -1)
     scale = query.shape[3] ** -0.5 if scoring.scale is None else scoring.scale
@@ -85,8 +90,9 @@ def attend_in_blocks(
     scoring: Scoring,
     recent: RecentRows | None = None,
 ) -> Tensor:
-    """From [batch, heads, tokens, dim] to [batch, tokens, heads, dim]. Queries are the last columns.
+    """From [batch, heads, tokens, dim] to [batch, tokens, heads, dim].
 
+    The queries are the last columns.
     mask: [batch, 1 or heads, tokens, columns], of bools or a bias. With one, `is_causal` is unused.
     """
     rows, heads, tokens, _ = query.shape

@@ -23,7 +23,6 @@ from kvcache.hf._pool import MOST_TOKENS
 from kvcache.hf._rows import Rows
 from kvcache.hf._unread import LayerPass, UnreadRows
 
-
 _NEEDS_OWN_ATTENTION = (
     f'keep_first, keep_recent: got one, but they need model.set_attn_implementation("{NAME}"), '
     "and that model's own config"
@@ -48,9 +47,11 @@ class _Layer(CacheLayerMixin):
 
     is_croppable = True
 
-    def __init__(self, rows: Rows, index: int, config: transformers.PreTrainedConfig) -> None:
+    def __init__(
+        self, rows: Rows, index: int, config: transformers.PreTrainedConfig, keeps_rows: bool
+    ) -> None:
         super().__init__()
-        self._rows, self._index, self._config = rows, index, config
+        self._rows, self._index, self._config, self._keeps_rows = rows, index, config, keeps_rows
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self._rows.make_pages(key_states, value_states)
@@ -59,15 +60,15 @@ class _Layer(CacheLayerMixin):
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        in_place = _reads_in_place(self._config)
-        self.lazy_initialization(key_states, value_states)
-        keeping = self._rows.pages.keeping
-        if (keeping.first or keeping.recent) and not in_place:
-            self._rows.abort()
-            raise ValueError(_NEEDS_OWN_ATTENTION)
-        step = self._rows.update(self._index, key_states, value_states)
-        source = LayerPass(self._rows, self._index, step, (key_states, value_states))
-        if in_place:
+        rows = self._rows
+        if self._index == 0:
+            rows.in_place = _reads_in_place(self._config)
+            if self._keeps_rows and not rows.in_place:
+                raise ValueError(_NEEDS_OWN_ATTENTION)
+        step = rows.update(self._index, key_states, value_states)
+        self.is_initialized = True
+        source = LayerPass(rows, self._index, step, (key_states, value_states))
+        if rows.in_place:
             return UnreadRows(source, 0), UnreadRows(source, 1)
         return source.dense(0), source.dense(1)
 
@@ -91,7 +92,8 @@ class PagedCache(transformers.Cache):
     max_tokens: the pool's size, over all rows and beams, in pages of 16 tokens. It is allocated by
         the first forward pass, on the device of the keys. With None it grows as needed.
     value_format: that of the values, if it differs from `format`.
-    rotate: whether quantized keys take a Hadamard rotation.
+    rotate: whether quantized keys take a Hadamard rotation. It can harm fp8 keys that have a large
+        bias, unless they are calibrated.
     search: how hard the nvfp4 formats look for block scales.
     calibration: from `calibrate`, or a Calibration or its file. Four-bit keys need it.
     keep_first, keep_recent: each query reads this many of its row's first and latest tokens from a
@@ -128,21 +130,23 @@ class PagedCache(transformers.Cache):
 
         def make_pages(keys: Tensor, values: Tensor) -> Pages:
             # With any other attention a sliding layer keeps all its tokens, so any crop works.
-            windows = sliding_windows(config) if _reads_in_place(text_config) else [None] * layers
+            slides = _reads_in_place(text_config)
+            windows = [window if slides else None for window in sliding_windows(config)]
             return Pages(plan_groups(windows, codings, keeping), keeping, max_tokens, keys, values)
 
         self._formats, self._config = (format, value_format), text_config
+        self._keeps_rows = bool(keep_first or keep_recent)
         self._just_prefilled = False
         self._recording_paused = False
         self._rows = Rows(layers, make_pages)
         super().__init__(layers=self._make_layers(layers))
 
     def _make_layers(self, count: int) -> list[_Layer]:
-        return [_Layer(self._rows, index, self._config) for index in range(count)]
+        return [_Layer(self._rows, index, self._config, self._keeps_rows) for index in range(count)]
 
     @property
     def cache(self) -> Cache:
-        """The kvcache.Cache underneath, for its sizes, statistics and faults. Growing replaces it."""
+        """The kvcache.Cache underneath, with its statistics and faults. Growing replaces it."""
         return self._rows.pages.cache
 
     def update(
@@ -226,7 +230,7 @@ class PagedCache(transformers.Cache):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PagedCache:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__ = dict(vars(self))
         twin._rows = self._rows.copy()
         twin.layers = twin._make_layers(len(self.layers))
         for layer, own in zip(twin.layers, self.layers, strict=True):

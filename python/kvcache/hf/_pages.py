@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvcache import _paged
-from kvcache._attention import AttentionSource, attend
+from kvcache._attention import AttentionSource, attention_workspace_bytes, fields_of
 from kvcache._cache import Cache, Part
 from kvcache._coding import LayerCoding
 from kvcache._group import CacheGroup
+from kvcache._launch import launch
 from kvcache._options import DecodeOptions, EncodeOptions
 from kvcache._selection import Positions
 from kvcache.hf._coding import ROWS_PER_PAGE
@@ -29,6 +29,14 @@ class _Options(NamedTuple):
     store: EncodeOptions
     read: DecodeOptions
     coding: LayerCoding
+
+
+class _Calls(NamedTuple):
+    """The arguments of a layer's stores and attention that no step changes, as the extension takes
+    them. A decode step is bound by the host, where making them anew would add a third to it."""
+
+    stores: list[tuple[Any, ...]]
+    sources: list[tuple[Any, ...]]
 
 
 def _shapes(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
@@ -68,6 +76,10 @@ class Pages:
         ]
         self._layouts = [(group.keys, group.values or group.keys) for group in groups]
         self.pool = Pool(groups, keys.device, max_tokens)
+        self._launch_options = {"faults": self.cache.faults}
+        self._workspace_bytes = attention_workspace_bytes(keys.device)
+        self._bound: list[_Calls] = []
+        self._bound_to: tuple[Cache, int] | None = None
         self._options: dict[tuple[int, int, int], _Options] = {}
         for group, one in enumerate(plans):
             for part, rows in enumerate((keys, values)):
@@ -85,35 +97,26 @@ class Pages:
             raise ValueError(
                 f"layer {layer}: got {_describe(got)}, needs {_describe(self._shapes)}"
             )
-        place = self.layers[layer]
-        keys, values = keys.detach().transpose(1, 2), values.detach().transpose(1, 2)
-        for group in (place.group, place.exact_group):
-            if group is not None:
-                self.cache.store_kv(
-                    place.index,
-                    step.slots[group],
-                    keys,
-                    values,
-                    group=group,
-                    key_options=self._options[group, place.index, 0].store,
-                    value_options=self._options[group, place.index, 1].store,
-                )
+        keys, values = keys.transpose(1, 2), values.transpose(1, 2)
+        for group, key_pages, key_options, value_pages, value_options in self._calls(step)[
+            layer
+        ].stores:
+            parts = *key_pages, keys, key_options, *value_pages, values, value_options
+            launch("store_kv", *parts, step.slots[group], self._launch_options)
 
-    def attend(self, layer: int, step: Step, query: Tensor, options: Mapping[str, Any]) -> Tensor:
+    def attend(self, layer: int, step: Step, query: Tensor, settings: dict[str, Any]) -> Tensor:
         """Causal attention in place, as [batch, tokens, heads, dim]. The step is not ragged, and
-        has written all its rows."""
-        place = self.layers[layer]
-        first, recent = self.keeping.first, self.keeping.recent
-        if place.exact_group is None:
-            sources = [self._source(place, place.group, step)]
-        else:
-            sources = [
-                self._source(place, place.exact_group, step, only_first=first, only_recent=recent),
-                self._source(place, place.group, step, skip_first=first, skip_recent=recent),
-            ]
-        by_token = query.detach().transpose(1, 2)
-        out: Tensor = attend(sources, by_token.flatten(0, 1), faults=self.cache.faults, **options)
-        return out.unflatten(0, by_token.shape[:2])
+        has written all its rows. `settings` are those of kvcache.attend."""
+        rows, heads, tokens, _ = query.shape
+        sources = self._calls(step)[layer].sources
+        out = query.new_empty((rows, tokens, heads, self._shapes[3]))
+        if self._workspace_bytes:
+            size = len(sources) * self._workspace_bytes
+            settings["workspace"] = query.new_empty(size, dtype=torch.uint8)
+        by_token = query.select(2, 0) if tokens == 1 else query.transpose(1, 2).flatten(0, 1)
+        settings["max_splits"] = 0
+        launch("attend", sources, by_token, out.flatten(0, 1), settings, self._launch_options)
+        return out
 
     def read(self, layer: int, step: Step, part: int, new: Tensor) -> Tensor:
         """All of a layer's keys (part 0) or values, given the step's. Its first rows are exact, and
@@ -140,19 +143,44 @@ class Pages:
         first = max(step.past - self.keeping.recent + 1, 0)
         return self._read(place, place.exact_group, step, part, new, first)
 
-    def _source(self, place: LayerPlan, group: int, step: Step, **ends: Any) -> AttentionSource:
-        return AttentionSource(
-            self._layouts[group][0],
-            self.cache.pages(place.index, group=group),
-            self.cache.pages(place.index, group=group, part="values"),
-            step.page_tables[group],
-            step.lengths,
-            value_layout=self._layouts[group][1],
-            key_coding=self._options[group, place.index, 0].coding,
-            value_coding=self._options[group, place.index, 1].coding,
-            window=place.window,
-            **ends,
-        )
+    def _calls(self, step: Step) -> list[_Calls]:
+        """For each layer. A batch's tables keep their addresses, so these serve until the cache or
+        the number of rows changes."""
+        if self._bound_to != (self.pool.cache, len(step.padding)):
+            self._bound = [self._bind(place, step) for place in self.layers]
+            self._bound_to = self.pool.cache, len(step.padding)
+        return self._bound
+
+    def _bind(self, place: LayerPlan, step: Step) -> _Calls:
+        first, recent = self.keeping.first, self.keeping.recent
+        ends: dict[int, dict[str, Any]] = {place.group: {}}
+        if place.exact_group is not None:
+            ends = {
+                place.exact_group: {"only_first": first, "only_recent": recent},
+                place.group: {"skip_first": first, "skip_recent": recent},
+            }
+        calls = _Calls([], [])
+        for group, own in ends.items():
+            layouts = self._layouts[group]
+            pages = [self.cache.pages(place.index, group=group, part=part) for part in _PARTS]
+            keys, values = (self._options[group, place.index, part] for part in (0, 1))
+            calls.stores.append(
+                (group, (layouts[0], pages[0]), keys.store, (layouts[1], pages[1]), values.store)
+            )
+            source = AttentionSource(
+                layouts[0],
+                pages[0],
+                pages[1],
+                step.page_tables[group],
+                step.lengths,
+                value_layout=layouts[1],
+                key_coding=keys.coding,
+                value_coding=values.coding,
+                window=place.window,
+                **own,
+            )
+            calls.sources.append(fields_of(source))
+        return calls
 
     def _read(
         self, place: LayerPlan, group: int, step: Step, part: int, new: Tensor, first: int

@@ -28,7 +28,7 @@ class GroupPlan:
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """Where a layer is: at `index` in its own group, and in that of its exact rows if it has one."""
+    """Where a layer is: at `index` in its own group, and in any group of its exact rows."""
 
     index: int
     group: int

@@ -27,6 +27,7 @@ class Rows:
     """All rows have one length, padding included. The first keys decide the pages' shape.
 
     records_past: whether a pass of any length can be cropped, whatever the windows.
+    in_place: whether the latest pass was under the attention that reads pages.
     """
 
     def __init__(self, layers: int, make_pages: Callable[[Tensor, Tensor], Pages]) -> None:
@@ -37,6 +38,7 @@ class Rows:
         self._length = 0
         self.rows: list[Row] = []
         self.records_past = False
+        self.in_place = False
 
     def __del__(self) -> None:
         # A copy may go on using the pool.
