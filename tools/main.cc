@@ -79,6 +79,10 @@ CLI::App* DescribePlan(CLI::App& app, PlanOptions& options) {
       ->capture_default_str();
   plan->add_option("--tensor-parallel", options.tensor_parallel, "GPUs that share the heads")
       ->capture_default_str();
+  plan->add_option("--keep-first", options.keep_first, "First tokens that are also kept in bf16")
+      ->capture_default_str();
+  plan->add_option("--keep-recent", options.keep_recent, "Latest tokens that are also kept in bf16")
+      ->capture_default_str();
   plan->add_option("--state-dtype", options.state_dtype, "Of the compressors' inputs")
       ->check(CLI::IsMember({"float32", "bfloat16", "float16"}))
       ->capture_default_str();

@@ -7,7 +7,12 @@ namespace {
 TEST_CASE("One captured graph attends every step, whatever its lengths", "[attention][gpu]") {
   const Device device = Gpu();
   const LayoutSpec spec{GENERATE(Format::kNvfp4, Format::kKvfp4), 128, 2};
-  CacheConfig config{.groups = {{.keys = spec, .values = spec, .num_pages = 32}},
+  const bool exact = GENERATE(false, true);
+  CacheConfig config{.groups = {{.keys = spec,
+                                 .values = spec,
+                                 .num_pages = 32,
+                                 .keep_first = exact ? 4 : 0,
+                                 .keep_recent = exact ? 24 : 0}},
                      .max_batch_sequences = 4,
                      .max_batch_tokens = 64,
                      .max_sequence_tokens = 1024};
@@ -26,7 +31,7 @@ TEST_CASE("One captured graph attends every step, whatever its lengths", "[atten
   SideStream side;
   // The workspace is first needed here.
   const std::vector<bool> kernels = side.Capture([&] { forward(cache, rows, out, side.stream); });
-  CHECK(kernels == std::vector<bool>(4, true));
+  CHECK(kernels == std::vector<bool>(exact ? 6 : 4, true));
 
   Random random(1);
   std::vector<SequenceId> sequences;

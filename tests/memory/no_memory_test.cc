@@ -149,6 +149,31 @@ BACKEND_TEST("Codings and attention survive any failed allocation", "[memory]") 
   });
 }
 
+BACKEND_TEST("Exact rows and taking over survive any failed allocation", "[memory]") {
+  const Tensor rows = UploadFloats(Floats(64, 1.5F), DType::kFp32, {4, 1, 16}, device);
+  const Tensor out = Poisoned(DType::kFp32, {4, 1, 16}, device);
+  const LayoutSpec spec{Format::kFp8, 16};
+  const CacheConfig config{
+      .groups = {{.keys = spec, .values = spec, .num_pages = 1, .keep_first = 1, .keep_recent = 2}},
+      .device = device,
+      .max_batch_sequences = 1,
+      .max_batch_tokens = 4,
+      .max_sequence_tokens = 64};
+  FailEachAllocation(20, [&](Ration& run) {
+    Cache first = run([&] { return Cache::Create(config); });
+    Cache second = Must(Cache::Create(config));
+    const SequenceId sequence = Must(first.AddSequence());
+    for (Cache* cache : {&first, &second}) {
+      if (cache == &second) run([&] { return second.TakeOver(first); });
+      const Batch batch = Must(cache->Reserve({{sequence, 4}}));
+      run([&] { return cache->StoreKv({}, batch.slots(), rows, rows); });
+      run([&] { return cache->Attend({}, batch, rows, out); });
+      Must(cache->Commit(batch.step));
+    }
+    CHECK(Must(MeasureError(rows, out)).mae < 1e-6);
+  });
+}
+
 TEST_CASE("Reading a model survives any failed allocation", "[memory]") {
   FailEachAllocation(50, [](Ration& run) {
     const Model model = run([] {

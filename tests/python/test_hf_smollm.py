@@ -78,12 +78,24 @@ def test_the_quality_script_ranks_settings_and_resumes(tmp_path):
         output = subprocess.check_output([*command, *arguments])
         return {row["setting"]: row for row in json.loads(output)}
 
-    rows = run("fp32", "fp8", "nvfp4_static", best)
+    exact = best + "+first4+recent32"
+    rows = run("fp32", "fp8", "nvfp4_static", best, exact)
     assert (rows["fp32"]["kl"], rows["fp32"]["top1"], rows["fp32"]["change"]) == (0, 1, 0)
     assert 0 < rows["fp8"]["kl"] < rows[best]["kl"] < rows["nvfp4_static"]["kl"] / 2
     assert (rows[best]["bytes_per_token"], rows[best]["bits"]) == (30 * 2 * 3 * 36, 4.5)
+    assert rows[exact]["kl"] < rows[best]["kl"] / 2
+    assert rows[exact]["bits"] == 4.5 + 16 * (16 + 32) / 128
 
     saved = json.loads(results.read_text())
     results.write_text(json.dumps({key: {**score, "kl": 7} for key, score in saved.items()}))
     assert run("fp8", f"--plot={tmp_path / 'plot.svg'}")["fp8"]["kl"] == 7
     assert ">fp8<" in (tmp_path / "plot.svg").read_text()
+
+
+def test_the_quality_script_finds_facts_from_far_back():
+    text = ROOT / "LICENSE"
+    options = ["--tokens=1024", "--window=1024", "--recall", "--json"]
+    command = [sys.executable, ROOT / "tools/quality", text, "bf16+recent16", *options]
+    (row,) = json.loads(subprocess.check_output(command))
+    assert row["recalled"] == row["reference_recalled"] > 0.25
+    assert 0 < row["kl"] < 0.001

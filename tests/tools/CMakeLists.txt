@@ -19,6 +19,7 @@ kvcache_add_command_test("replay, bad policy" 1 "needs adaptive or lru" replay $
 kvcache_add_command_test("replay, plot" 0 "\"plot\".*\"pages\": 16,.*\"lru\": 0.44" replay ${trace} --pages 64 --metadata-only --plot hits.svg --json)
 kvcache_add_command_test(plan 0 "hca_state +20.*nvfp4 +2888" plan v4-flash --memory 60GiB)
 kvcache_add_command_test("plan FILE" 0 "\"bytes_per_token\": 4224" plan ${CMAKE_CURRENT_SOURCE_DIR}/config.json --memory "1.5 GB" --json)
+kvcache_add_command_test("plan, exact rows" 0 "nvfp4_static +39168" plan gqa --memory 60GiB --keep-first 4 --keep-recent 128)
 kvcache_add_command_test("plan, bad size" 1 "--memory: got \"lots\"" plan gqa --memory lots)
 kvcache_add_command_test("plan, size in two words" 0 "gqa in 60.0 GiB" plan --memory 60 GiB gqa)
 kvcache_add_command_test("replay, bad plot path" 1 "--plot: no/a.svg: No such file" replay ${trace} --plot no/a.svg)

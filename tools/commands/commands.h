@@ -41,6 +41,8 @@ struct PlanOptions {
   std::string memory;
   std::string state_dtype = "float32";
   int tensor_parallel = 1;
+  int64_t keep_first = 0;
+  int64_t keep_recent = 0;
   Budget budget;
 };
 absl::StatusOr<Report> Plan(const PlanOptions& options);

@@ -55,7 +55,9 @@ absl::StatusOr<Report> Plan(const PlanOptions& options) {
   Budget budget = options.budget;
   KVCACHE_ASSIGN_OR_RETURN(budget.memory, ParseByteSize(options.memory, "--memory"));
   KVCACHE_ASSIGN_OR_RETURN(const std::optional<std::string> config, ConfigOf(options.model));
-  ModelOptions choice{.tensor_parallel = options.tensor_parallel};
+  ModelOptions choice{.tensor_parallel = options.tensor_parallel,
+                      .keep_first = options.keep_first,
+                      .keep_recent = options.keep_recent};
   KVCACHE_ASSIGN_OR_RETURN(choice.state_dtype, ParseDType(options.state_dtype));
   const auto make = [&] {
     return config.has_value() ? Model::FromConfig(*config, choice)
