@@ -146,6 +146,22 @@ def test_a_model_that_changes_its_keys_gets_them_dequantized(device):
     assert cache.get_seq_length() == 0
 
 
+def test_layers_that_share_keys_read_them_in_place(device):
+    sharing = {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "vocab_size_per_layer_input": 200,
+        "hidden_size_per_layer_input": 16,
+        "activation_sparsity_pattern": [0.0] * 4,
+    }
+    model = in_place(device, "gemma3n_text", **SLIDING, **sharing)
+    inputs = left_padded([random_ids(45), random_ids(7)], device)
+    cache = PagedCache(model.config, "fp32", keep_first=2, keep_recent=8, keep_format="fp32")
+    with torch.inference_mode():
+        assert generate(model, inputs, cache) == generate(model, inputs)
+
+
 def test_keys_that_outlive_their_pass_are_refused():
     cache = PagedCache(in_place(num_hidden_layers=1).config, "fp32")
     rows = torch.randn(2, 1, 2, 3, 32)

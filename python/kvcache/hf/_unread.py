@@ -61,6 +61,11 @@ class UnreadRows(Tensor):
         rows.source, rows.part = source, part
         return rows
 
+    def to(self, *arguments: Any, **keywords: Any) -> Tensor:
+        """Layers that share keys move them to the device that they are on, which needs no read."""
+        new = self.source.new[self.part]
+        return self if new.to(*arguments, **keywords) is new else super().to(*arguments, **keywords)
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
