@@ -1,4 +1,4 @@
-// What a Cache costs the host in a step, and how fast its host tier moves pages.
+// What a Cache costs the host in a step, and how fast it stores and its host tier moves pages.
 
 #include <cuda_runtime_api.h>
 
@@ -138,9 +138,58 @@ class RoundTrips {
   SequenceId sequence_{};
 };
 
+// Cache::StoreKv in the recommended setting. It writes both copies, and must read its rows once.
+absl::StatusOr<double> RecommendedStore(Harness& harness) {
+  constexpr int64_t kTokens = 131072;
+  const LayoutSpec spec{Format::kNvfp4Static, 128, 8};
+  std::vector<float> table(spec.heads * spec.dim);
+  for (size_t i = 0; i < table.size(); ++i) table[i] = 0.5F + static_cast<float>(i % 13) / 12;
+  const TensorView tables(table.data(), DType::kFp32, {1, spec.heads, spec.dim});
+  KVCACHE_ASSIGN_OR_RETURN(const Calibration calibration,
+                           Calibration::Create({tables, tables, tables, tables}));
+  KVCACHE_ASSIGN_OR_RETURN(const CacheGroup group,
+                           calibration.Apply({.keys = spec,
+                                              .values = spec,
+                                              .num_pages = kTokens / spec.rows_per_page,
+                                              .keep_first = 4,
+                                              .keep_recent = 128,
+                                              .keep_pages = kTokens / 16}));
+  KVCACHE_ASSIGN_OR_RETURN(
+      Cache cache,
+      Cache::Create({.groups = {group}, .device = harness.device(), .max_batch_tokens = kTokens}));
+  KVCACHE_ASSIGN_OR_RETURN(const SequenceId sequence, cache.AddSequence());
+  KVCACHE_ASSIGN_OR_RETURN(const Batch batch, cache.Reserve({{sequence, kTokens}}));
+  KVCACHE_ASSIGN_OR_RETURN(const Tensor rows,
+                           harness.Normal(DType::kBf16, {2, kTokens, spec.heads, spec.dim}));
+  KVCACHE_RETURN_IF_ERROR(WaitForAllStreams());
+
+  const EncodeOptions quick{.search = ScaleSearch::kQuick};
+  const int64_t bytes = 2 * rows.view().elements() + cache.memory().elements() + 2 * kTokens * 8;
+  KVCACHE_ASSIGN_OR_RETURN(const double share,
+                           harness.ShareOfCopy(bytes, 2, [&](int, const Launch& on) {
+                             return cache.StoreKv({}, batch.slots(), rows.view().Select(0, 0),
+                                                  rows.view().Select(0, 1), on, quick, quick);
+                           }));
+
+  constexpr int64_t kChecked = 4096;
+  KVCACHE_ASSIGN_OR_RETURN(
+      const Tensor read,
+      Tensor::Empty(DType::kBf16, {kChecked, spec.heads, spec.dim}, harness.device()));
+  for (const Site site : {Site{}, {0, Part::kValues}, {0, Part::kKeys, 1}, {0, Part::kValues, 1}}) {
+    KVCACHE_RETURN_IF_ERROR(cache.Dequantize(
+        site, batch.slots(site.group).Slice(0, kTokens - kChecked, kChecked), read));
+    const TensorView given = rows.view().Select(0, static_cast<int>(site.part));
+    KVCACHE_ASSIGN_OR_RETURN(const ErrorMetrics error,
+                             MeasureError(given.Slice(0, kTokens - kChecked, kChecked), read));
+    KVCACHE_RETURN_IF_ERROR(ExpectRight(site.group == 1 ? error.mse == 0 : error.cosine > 0.98));
+  }
+  return share;
+}
+
 }  // namespace
 
 void AddCacheCases(std::vector<Case>& cases) {
+  cases.push_back({"store_kv.nvfp4_static.recommended", Unit::kCopy, 0, RecommendedStore});
   const auto add = [&](const std::string& suffix, const CacheGroup& group, int64_t pages,
                        double target) {
     for (const bool inward : {false, true}) {
