@@ -56,7 +56,7 @@ absl::StatusOr<int64_t> CheckRows(const QueryJob& queries, const SourceJob& sour
     return OutOfRange("lengths: got ", length, " at index ", sequence, ", needs at most the ",
                       source.table.tokens, " rows that the page table reaches");
   }
-  RowsInUse rows;
+  RowsInUse rows = RowsInUse::None();
   for (uint32_t token = first; token < end; ++token) {
     rows.Add(queries.RowsSeen(source, length, first, end, token));
   }
@@ -163,7 +163,7 @@ class TaskRunner {
   void AddRows(const Task& task, const SourceJob& source, uint32_t head) {
     const QueryJob& queries = job_.queries;
     const int64_t length = source.lengths.At(0, task.sequence);
-    RowsInUse rows;
+    RowsInUse rows = RowsInUse::None();
     for (uint32_t i = 0; i < task.tokens; ++i) {
       visible_[i] = queries.RowsSeen(source, length, queries.Offset(task.sequence),
                                      queries.Offset(task.sequence + 1), task.first_token + i);

@@ -63,7 +63,7 @@ __device__ __forceinline__ Span SpanOf(const SourceRound& work, const Sequence& 
       token - tiling.by_tile_tokens.Divide(token - max(first, round.first_token)).remainder;
   const uint32_t to = min(min(from + tiling.tile_tokens, end), round.first_token + round.tokens);
   const auto reach = static_cast<int32_t>(source.table.tokens);
-  Span span{0, 0, sequence.index, from - round.first_token, to - from, {}, 0, reach};
+  Span span{0, 0, sequence.index, from - round.first_token, to - from, RowsInUse::None(), 0, reach};
 #pragma unroll 1
   for (uint32_t i = from; i < to; ++i) {
     const VisibleRows visible = queries.RowsSeen(source, sequence.length, first, end, i);

@@ -101,10 +101,13 @@ struct VisibleRows {
 
 // The rows that some of a few neighbouring queries see: [first, end), less [gap_first, gap_end).
 struct RowsInUse {
-  int32_t first = INT32_MAX;
-  int32_t end = 0;
-  int32_t gap_first = 0;
-  int32_t gap_end = INT32_MAX;
+  int32_t first;
+  int32_t end;
+  int32_t gap_first;
+  int32_t gap_end;
+
+  // Before the first Add.
+  KVCACHE_HD static RowsInUse None() { return {INT32_MAX, 0, 0, INT32_MAX}; }
 
   KVCACHE_HD void Add(const VisibleRows& rows) {
     if (rows.first >= rows.end) return;
