@@ -8,6 +8,7 @@ from tiny_models import logits, random_ids, tiny_model
 
 import kvcache
 import kvcache.torch_ops
+from kvcache import stores
 
 LAYOUT = kvcache.PageLayout("mxfp4", 32, heads=2, rows_per_page=16)
 KEEPING = {"keep_first": 3, "keep_recent": 20, "keep_format": "fp32"}
@@ -67,6 +68,25 @@ def test_chunks_hits_and_a_larger_cache_read_the_same_rows(lib, rng):
     np.testing.assert_allclose(got, expected[64:], atol=2e-5)
     cache.faults.check()
     cache.audit()
+
+
+def test_a_store_carries_exact_rows_to_another_cache(lib, rng, tmp_path):
+    rows = rng.standard_normal((3, 100, 2, 32), np.float32)
+    prompt, origin = kvcache.Prompt(np.arange(81)), stores.RecordOrigin("model")
+    store = stores.open_store(tmp_path.as_uri())
+    with stores.StoreTier(make_cache(lib, **KEEPING), store, origin) as tier:
+        sequence = tier.cache.add_sequence(prompt)
+        run(lib, tier.cache, sequence, rows, [81])
+        tier.save(sequence)
+        tier.flush()
+    for keeping, hit in ({**KEEPING, "keep_first": 4}, 0), (KEEPING, 80):
+        with stores.StoreTier(make_cache(lib, **keeping), store, origin) as tier:
+            fetch = tier.fetch(prompt)
+            fetch.wait()
+            tier.import_fetched(fetch)
+        assert tier.cache.lookup(prompt).tokens == hit
+    got = run(lib, tier.cache, tier.cache.add_sequence(prompt), rows, [20])
+    np.testing.assert_allclose(got, reference(*rows)[80:], atol=2e-5)
 
 
 def test_a_window_keeps_its_first_rows(lib, rng):
