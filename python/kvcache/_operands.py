@@ -140,6 +140,7 @@ ENCODING = DECODING | {
     "rope_cos": "Tensor?",
     "rope_sin": "Tensor?",
     "positions": "Tensor?",
+    "rope_pairing": "str?",
 }
 
 

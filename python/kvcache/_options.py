@@ -39,6 +39,8 @@ class EncodeOptions(DecodeOptions, total=False):
     clip_mask: an output of uint8 [..., dim / 8], set where a scaled magnitude is under 6.
     norm_weight, norm_epsilon: RMS norm, before all else.
     rope, positions: (cos, sin) tables of [positions, pairs], and each token's position.
+    rope_pairing: "adjacent" rotates a row's last 2 * pairs values, as DeepSeek does, and is the
+        default. "halves" rotates its first, value i with value i + pairs, as Llama does.
     """
 
     ties: Literal["even", "toward_zero", "away_from_zero"] | None
@@ -48,3 +50,4 @@ class EncodeOptions(DecodeOptions, total=False):
     norm_epsilon: float | None
     rope: tuple[Array, Array] | None
     positions: Array | None
+    rope_pairing: Literal["adjacent", "halves"] | None

@@ -72,6 +72,8 @@ bool Call::SetEncodeOption(std::string_view name, nb::handle value, EncodeOption
     if (given) norm_epsilon_ = Cast<double>(name, value);
   } else if (name == "positions") {
     positions_ = Optional(name, value);
+  } else if (name == "rope_pairing") {
+    if (given) rope_pairing_ = Check(ParseRopePairing(Cast<std::string_view>(name, value)));
   } else if (name == "rope") {
     const bool pair = (nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value)) &&
                       nb::len(value) == 2;
@@ -87,6 +89,7 @@ EncodeOptions Call::OptionsOf(const nb::dict& options, Takes takes) {
   EncodeOptions result;
   norm_epsilon_ = RmsNorm{}.epsilon;
   positions_.reset();
+  rope_pairing_.reset();
   for (const auto& [key, value] : options) {
     const std::string_view name = Cast<std::string_view>("option", key);
     if (name == "faults") {
@@ -112,8 +115,11 @@ EncodeOptions Call::OptionsOf(const nb::dict& options, Takes takes) {
   if (result.norm.has_value()) result.norm->epsilon = norm_epsilon_;
   if (result.rope.has_value()) {
     result.rope->positions = positions_;
+    result.rope->pairing = rope_pairing_.value_or(RopePairing::kAdjacent);
   } else if (positions_.has_value()) {
     throw nb::value_error("positions: got some, but no rope");
+  } else if (rope_pairing_.has_value()) {
+    throw nb::value_error("rope_pairing: got one, but no rope");
   }
   return result;
 }

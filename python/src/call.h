@@ -44,6 +44,7 @@ class Call : public Arrays {
   Launch launch_;
   double norm_epsilon_ = RmsNorm{}.epsilon;
   std::optional<TensorView> positions_;
+  std::optional<RopePairing> rope_pairing_;
 };
 
 inline const PageLayout& LayoutOf(nb::handle layout, const char* name = "layout") {

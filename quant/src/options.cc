@@ -99,4 +99,9 @@ absl::StatusOr<ScaleSearch> ParseScaleSearch(std::string_view name) {
   return Parse<ScaleSearch>("search", name, kNames);
 }
 
+absl::StatusOr<RopePairing> ParseRopePairing(std::string_view name) {
+  constexpr std::array<std::string_view, 2> kNames{"adjacent", "halves"};
+  return Parse<RopePairing>("rope_pairing", name, kNames);
+}
+
 }  // namespace kvcache

@@ -163,9 +163,13 @@ EncodeOptions From(const kvcache_encode_options* options) {
     RmsNorm& norm = result.norm.emplace(RmsNorm{From("norm_weight", given.norm_weight)});
     if (given.norm_epsilon != 0) norm.epsilon = given.norm_epsilon;
   }
-  if (given.rope_cos != nullptr || given.rope_sin != nullptr || given.positions != nullptr) {
+  if (given.rope_cos != nullptr || given.rope_sin != nullptr || given.positions != nullptr ||
+      given.rope_pairing != nullptr) {
     result.rope = Rope{From("rope_cos", given.rope_cos), From("rope_sin", given.rope_sin),
                        Optional("positions", given.positions)};
+    if (given.rope_pairing != nullptr) {
+      result.rope->pairing = Check(ParseRopePairing(given.rope_pairing));
+    }
   }
   return result;
 }

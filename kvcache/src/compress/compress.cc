@@ -49,6 +49,9 @@ absl::Status Plan(const TensorView& kv, const TensorView& gate, const Compressor
   if (options.rope.has_value() && options.rope->positions.has_value()) {
     return Invalid("positions: got some, but the compressor knows its own");
   }
+  if (options.rope.has_value() && options.rope->pairing == RopePairing::kHalves) {
+    return Invalid("rope_pairing: got halves, but the compressor takes adjacent pairs");
+  }
   KVCACHE_ASSIGN_OR_RETURN(job.coding, CodingOf(row, shape, launch, options));
   KVCACHE_ASSIGN_OR_RETURN(job.shaping, ShapingOf(options, row.dim, device));
   job.kv = kv_rows.rows;

@@ -97,12 +97,18 @@ void ShapeRow(std::span<float> row, const Shaping& shaping, int64_t position) {
     for (uint32_t distance = 1; distance < chunks; distance *= 2) {
       for (uint32_t i = 0; i < chunks; i += 2 * distance) sums[i] += sums[i + distance];
     }
-    for (uint32_t i = 0; i < chunks; ++i) {
-      shaping.Normalize(&row[column(i)], column(i), sums[0], dim);
-    }
+    const float inverse_rms = shaping.InverseRms(sums[0], dim);
+    for (uint32_t i = 0; i < chunks; ++i) shaping.Normalize(&row[column(i)], column(i), inverse_rms);
   }
   for (uint32_t i = 0; shaping.has_rope() && i < chunks; ++i) {
     shaping.ApplyRope(&row[column(i)], column(i), position);
+  }
+  for (uint32_t first = 0; first < shaping.rope_half; first += codec::kPieceValues) {
+    const uint32_t second = shaping.PartnerOf(first);
+    std::array<float, codec::kPieceValues> before{};
+    std::copy_n(&row[first], before.size(), before.begin());
+    shaping.ApplyRopeToHalf(&row[first], &row[second], first, position);
+    shaping.ApplyRopeToHalf(&row[second], before.data(), second, position);
   }
 }
 

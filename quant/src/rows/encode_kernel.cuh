@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kMaxThreads, kLeastBlocks<Spec, kMode>)
     LoadLane<kMode, kValues, Row::kKeepsNan>(job.source, source, in_row ? column : 0,
                                              coding.rotator, lane.x);
     if constexpr (kGeneral) {
-      ShapeChunk(lane.x, column, position, seat, job.shaping, coding);
+      ShapeLane<kChunks, true>(lane.x, job, source, column, position, seat);
       usable_channels = !in_row || !job.channels.given() ||
                         job.channels.template Apply<kValues, false>(lane.x, seat.id.head, column);
       Rotate<kValues, false>(lane.x, coding.rotator);

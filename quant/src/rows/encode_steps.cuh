@@ -8,25 +8,58 @@
 
 namespace kvcache::internal {
 
-// Norm and RoPE of the chunk at `column`, which may be past the end of the row. With a norm, the
-// row's lanes are a power of two and the whole block calls this once.
-__device__ __forceinline__ void ShapeChunk(float* x, uint32_t column, int64_t position,
-                                           const RowLanes& seat, const Shaping& shaping,
-                                           const Coding& coding) {
-  const bool in_row = column < coding.dim;
+// RMSNorm and RoPE in adjacent pairs, on the chunks from `column`, which may be past the end of the
+// row. With a norm, the row's lanes are a power of two and the whole block calls this once. It
+// returns the norm's factor.
+template <int kChunks>
+__device__ __forceinline__ float ShapeChunks(float* x, uint32_t column, int64_t position,
+                                             const RowLanes& seat, const Shaping& shaping,
+                                             uint32_t dim) {
+  constexpr int kStep = codec::kChunkValues;
+  const bool in_row = column < dim;
+  float inverse_rms = 1;
   if (shaping.has_norm()) {
-    const float squares = SumInRow(in_row ? Shaping::SumOfSquares(x) : 0, seat);
-    if (in_row) shaping.Normalize(x, column, squares, coding.dim);
+    float squares = Shaping::SumOfSquares(x);
+    if constexpr (kChunks == 2) squares += Shaping::SumOfSquares(x + kStep);
+    inverse_rms = shaping.InverseRms(SumInRow(in_row ? squares : 0, seat), dim);
+#pragma unroll
+    for (int i = 0; i < kChunks * kStep; i += kStep) {
+      if (in_row) shaping.Normalize(x + i, column + i, inverse_rms);
+    }
   }
-  if (in_row && shaping.Covers(position)) shaping.ApplyRope(x, column, position);
+  if (in_row && shaping.Covers(position)) {
+#pragma unroll
+    for (int i = 0; i < kChunks * kStep; i += kStep) shaping.ApplyRope(x + i, column + i, position);
+  }
+  return inverse_rms;
 }
 
-// That, and then rotation.
+// That, and RoPE in split halves. A value's partner can be in another warp or block, so the lane
+// loads it again from `row`.
+template <int kChunks, bool kAnyStride, class Job>
+__device__ __forceinline__ void ShapeLane(float* x, const Job& job, const char* row,
+                                          uint32_t column, int64_t position, const RowLanes& seat) {
+  const Shaping& shaping = job.shaping;
+  const float inverse_rms =
+      ShapeChunks<kChunks>(x, column, position, seat, shaping, job.coding.dim);
+  if (!shaping.InHalves(column) || !shaping.Covers(position)) return;
+#pragma unroll
+  for (int i = 0; i < kChunks * codec::kChunkValues; i += codec::kPieceValues) {
+    if (!shaping.InHalves(column + i)) break;
+    const uint32_t partner = shaping.PartnerOf(column + i);
+    float partners[codec::kPieceValues];
+    LoadValues<codec::kPieceValues, kAnyStride, false>(job.source, row, partner, partners);
+    if (shaping.has_norm()) shaping.Normalize<codec::kPieceValues>(partners, partner, inverse_rms);
+    shaping.ApplyRopeToHalf(x + i, partners, column + i, position);
+  }
+}
+
+// ShapeChunks on one chunk, and then rotation.
 template <bool kAnyMatrix = true>
 __device__ __forceinline__ void TransformChunk(float* x, uint32_t column, int64_t position,
                                                const RowLanes& seat, const Shaping& shaping,
                                                const Coding& coding) {
-  ShapeChunk(x, column, position, seat, shaping, coding);
+  ShapeChunks<1>(x, column, position, seat, shaping, coding.dim);
   if constexpr (kAnyMatrix) {
     Rotate<codec::kChunkValues, false>(x, coding.rotator);
   } else if (coding.rotator.size != 0) {

@@ -205,6 +205,10 @@ absl::StatusOr<Shaping> ShapingOf(const EncodeOptions& options, int64_t dim, Dev
                      ", needs shape [positions, pairs], with pairs a multiple of 8 up to ",
                      dim / 2);
     }
+    if (rope->pairing > RopePairing::kHalves) {
+      return Invalid("rope_pairing: got ", static_cast<int>(rope->pairing),
+                     ", needs a value of kvcache::RopePairing");
+    }
     const RowShape shape{table.sizes().first(1), {}, device};
     KVCACHE_ASSIGN_OR_RETURN(const ValueRows cos, VectorRowsOf("cos", table, shape, pairs));
     KVCACHE_ASSIGN_OR_RETURN(const ValueRows sin, VectorRowsOf("sin", rope->sin, shape, pairs));
@@ -215,7 +219,9 @@ absl::StatusOr<Shaping> ShapingOf(const EncodeOptions& options, int64_t dim, Dev
     shaping.sin = sin.rows.data;
     shaping.table_stride = cos.rows.inner;
     shaping.table_rows = static_cast<uint32_t>(table.shape[0]);
-    shaping.rope_start = static_cast<uint32_t>(dim - 2 * pairs);
+    const bool halves = rope->pairing == RopePairing::kHalves;
+    shaping.rope_start = static_cast<uint32_t>(halves ? dim : dim - 2 * pairs);
+    shaping.rope_half = static_cast<uint32_t>(halves ? pairs : 0);
     shaping.table_dtype = cos.dtype;
   }
   return shaping;

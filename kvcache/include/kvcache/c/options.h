@@ -33,6 +33,7 @@ typedef struct {
   const kvcache_tensor_view* positions;
   const kvcache_tensor_view* channel_offset;
   const kvcache_tensor_view* channel_scale;
+  const char* rope_pairing; /* "adjacent", the default, or "halves" as in Llama. */
 } kvcache_encode_options;
 
 typedef struct {

@@ -41,13 +41,19 @@ struct RmsNorm {
   double epsilon = 1e-6;
 };
 
-// Turns the last 2 * pairs values of a row, in adjacent pairs. A position past the tables is a
-// fault.
+// Which 2 * pairs values of a row RoPE rotates, and how they pair up. The rest pass through.
+enum class RopePairing : uint8_t {
+  kAdjacent,  // The last ones, each even value with the next, as in DeepSeek's models.
+  kHalves,    // The first ones, value i with value i + pairs, as in Llama and GPT-NeoX.
+};
+
+// Rotary position embedding. A position past the tables is a fault.
 struct Rope {
   TensorView cos;  // [table positions, pairs], with pairs a multiple of 8: 32 in DeepSeek's models.
   TensorView sin;
   // int32 or int64, on the token axes. The compressor knows its own positions, and takes none.
   std::optional<TensorView> positions{};
+  RopePairing pairing = RopePairing::kAdjacent;  // The compressor takes no other.
 };
 
 // Evens out channels: a store takes (x - offset) / scale, and a read gives y * scale + offset. Each
@@ -102,9 +108,10 @@ KVCACHE_API absl::StatusOr<Device> ParseDevice(std::string_view name);
 // The inverse of Name, such as "bfloat16".
 KVCACHE_API absl::StatusOr<DType> ParseDType(std::string_view name);
 
-// Each takes the lower-case name, such as "fp8_pow2", "toward_zero" or "quick".
+// Each takes the lower-case name, such as "fp8_pow2", "toward_zero", "quick" or "halves".
 KVCACHE_API absl::StatusOr<Format> ParseFormat(std::string_view name);
 KVCACHE_API absl::StatusOr<Ties> ParseTies(std::string_view name);
 KVCACHE_API absl::StatusOr<ScaleSearch> ParseScaleSearch(std::string_view name);
+KVCACHE_API absl::StatusOr<RopePairing> ParseRopePairing(std::string_view name);
 
 }  // namespace kvcache
