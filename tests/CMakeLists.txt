@@ -85,7 +85,9 @@ kvcache_add_tests(kvcache_tests
   quant/codec_test.cc
   quant/dense_test.cc
   quant/matmul_test.cc
+  quant/rope_test.cc
   quant/rotation_test.cc
+  quant/tuned_test.cc
   tools/readers_test.cc)
 target_include_directories(kvcache_tests PRIVATE ${PROJECT_SOURCE_DIR}/quant/src)
 target_link_libraries(kvcache_tests PRIVATE tier_cases)

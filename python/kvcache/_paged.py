@@ -44,7 +44,7 @@ def store_kv(
     value_options: EncodeOptions | None = None,
     **options: Unpack[LaunchOptions],
 ) -> None:
-    """Stores keys and values to the same slots: in one launch if they have the same format."""
+    """Stores keys and values to the same slots: in one launch if format and search are equal."""
     key_part = (layout, key_pages, keys, _options("key_options", key_options))
     value_layout = layout if value_layout is None else value_layout
     value_part = (value_layout, value_pages, values, _options("value_options", value_options))

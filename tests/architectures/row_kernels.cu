@@ -1,5 +1,5 @@
 // Row kernels that between them have every path of the codecs that depends on the architecture: the
-// conversions to and from E4M3 and E2M1, the rotation on tensor cores, and PDL.
+// conversions to and from E4M3 and E2M1, the rotations on tensor cores, and PDL.
 
 #include "paged/locators.h"
 #include "rows/instances.cuh"
@@ -7,6 +7,6 @@
 namespace kvcache::internal {
 
 KVCACHE_ROW_KERNELS(kFp8, SlotLocator, SelectionLocator);
-KVCACHE_ROW_KERNELS(kNvfp4, SlotLocator, SelectionLocator);
+KVCACHE_ROW_KERNELS(kNvfp4Static, SlotLocator, SelectionLocator);
 
 }  // namespace kvcache::internal

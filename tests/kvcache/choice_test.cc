@@ -23,8 +23,8 @@ internal::Coding CodingFor(Format format, uint32_t dim) {
 }
 
 StoreJob AlignedStore(Format format, uint32_t dim, uint32_t rows = 1000) {
-  return {.grid = {rows},
-          .source = {.vectorized = true},
+  return {.grid = {rows, codec::Divider(rows)},
+          .source = {.dtype = DType::kBf16, .vectorized = true},
           .coding = CodingFor(format, dim),
           .planes_aligned = true};
 }
@@ -33,27 +33,48 @@ internal::EncodeChoice ChoiceFor(const std::vector<StoreJob>& jobs) {
   return internal::ChooseEncode(std::span(jobs), kH100Threads);
 }
 
-TEST_CASE("A store gets a tuned kernel unless an option needs the general one", "[choice]") {
-  const auto mode_with = [](const auto& change) {
-    StoreJob job = AlignedStore(Format::kNvfp4, 128);
-    change(job);
+TEST_CASE("A store gets a tuned kernel unless its options need the general one", "[choice]") {
+  using enum EncodeMode;
+  using Change = void (*)(StoreJob&);
+  const Change hadamard = [](StoreJob& job) { job.coding.rotator.size = 128; };
+  const Change matrix = [](StoreJob& job) { job.coding.rotator = {"", DType::kBf16, 128}; };
+  const Change search = [](StoreJob& job) { job.coding.rules.search = ScaleSearch::kQuick; };
+  const Change channels = [](StoreJob& job) { job.channels.scale.data = ""; };
+  const Change norm = [](StoreJob& job) { job.shaping.weight = ""; };
+  const Change rope = [](StoreJob& job) { job.shaping.table_rows = 1; };
+  const Change strided = [](StoreJob& job) { job.source.vectorized = false; };
+  const Change unaligned = [](StoreJob& job) { job.planes_aligned = false; };
+  const Change fp32 = [](StoreJob& job) { job.source.dtype = DType::kFp32; };
+  const Change masked = [](StoreJob& job) { job.clip_mask.data = reinterpret_cast<char*>(&job); };
+  const auto mode_of = [](std::initializer_list<Change> changes, uint32_t dim = 128,
+                          Format format = Format::kNvfp4Static) {
+    StoreJob job = AlignedStore(format, dim);
+    for (const Change change : changes) change(job);
     return ChoiceFor({job}).mode;
   };
-  CHECK(mode_with([](StoreJob&) {}) == EncodeMode::kPlain);
-  CHECK(mode_with([](StoreJob& job) { job.coding.rotator.size = 128; }) == EncodeMode::kHadamard);
-  for (void (*change)(StoreJob&) : {
-           +[](StoreJob& job) { job.source.vectorized = false; },
-           +[](StoreJob& job) { job.planes_aligned = false; },
-           +[](StoreJob& job) { job.coding.dim = 80; },
-           +[](StoreJob& job) { job.coding.dim = 16384; },
-           +[](StoreJob& job) { job.coding.rules.search = ScaleSearch::kQuick; },
-           +[](StoreJob& job) { job.coding.rotator = {"", DType::kFp32, 16}; },
-           +[](StoreJob& job) { job.shaping.weight = ""; },
-           +[](StoreJob& job) { job.shaping.table_rows = 1; },
-           +[](StoreJob& job) { job.channels.scale.data = ""; },
-       }) {
-    CHECK(mode_with(change) == EncodeMode::kGeneral);
-  }
+  CHECK(mode_of({}) == kPlain);
+  CHECK(mode_of({hadamard}) == kHadamard);
+  CHECK(mode_of({hadamard, [](StoreJob& job) { job.exact_hadamard = true; }}) == kWalking);
+  CHECK(mode_of({unaligned}, 80) == kOddChunks);
+  CHECK(mode_of({norm, rope}, 512, Format::kDsv4Fp8) == kShaped);
+  CHECK(mode_of({rope}) == kShaped);
+  CHECK(mode_of({channels, hadamard, search}) == kWalking);
+  CHECK(mode_of({channels}, 192) == kWalking);
+  CHECK(mode_of({search}, 512, Format::kNvfp4) == kWalking);
+  CHECK(mode_of({matrix}, 4096) == kMatrix);
+
+  CHECK(mode_of({strided}) == kGeneral);
+  CHECK(mode_of({unaligned}) == kGeneral);
+  CHECK(mode_of({masked}) == kGeneral);
+  CHECK(mode_of({}, 16384, Format::kNvfp4) == kGeneral);
+  CHECK(mode_of({}, 528) == kGeneral);
+  CHECK(mode_of({rope, channels}) == kGeneral);
+  CHECK(mode_of({channels, fp32}) == kGeneral);
+  CHECK(mode_of({channels}, 80) == kGeneral);
+  CHECK(mode_of({channels}, 192, Format::kNvfp4) == kGeneral);
+  CHECK(mode_of({channels}, 128, Format::kKvfp4) == kGeneral);
+  CHECK(mode_of({matrix, fp32}) == kGeneral);
+  CHECK(mode_of({matrix, search}) == kGeneral);
 }
 
 TEST_CASE("Keys and values share a launch when one kernel serves both", "[choice]") {
@@ -66,6 +87,50 @@ TEST_CASE("Keys and values share a launch when one kernel serves both", "[choice
   CHECK(ChoiceFor({keys, values}).shape.blocks.z == 2);
   values.coding.rotator.size = 128;
   CHECK(ChoiceFor({keys, values}).mode == EncodeMode::kGeneral);
+  CHECK(ChoiceFor({AlignedStore(Format::kFp8, 128), values}).mode == EncodeMode::kWalking);
+  values.coding.rules.search = ScaleSearch::kQuick;
+  CHECK(!ShareLaunch(keys.coding, values.coding));
+}
+
+TEST_CASE("A walk's threads take each chunk of each row once", "[choice]") {
+  Random random(2);
+  for (int round = 0; round < 200; ++round) {
+    const auto draw = [&](int64_t most) { return static_cast<uint32_t>(Between(1, most, random)); };
+    const uint32_t inner = draw(70);
+    const uint32_t heads = draw(3);
+    const uint32_t chunks = draw(9);
+    const uint32_t stride = draw(2);
+    const uint32_t longest = stride * draw(16);
+    const internal::RowGrid grid{draw(3) * inner * heads, codec::Divider(inner),
+                                 codec::Divider(heads)};
+    const auto walk = internal::Walk::For(grid, 16 * chunks, stride, longest, draw(100));
+    CAPTURE(grid.rows, inner, heads, chunks, walk.length);
+    REQUIRE((walk.length <= longest && walk.length % stride == 0));
+    std::vector<int> taken(size_t{grid.rows} * chunks);
+    for (uint32_t thread = 0; thread < walk.Shape().blocks.x * walk.Shape().threads; ++thread) {
+      const internal::Walk::Run run = walk.RunOf(grid, thread);
+      for (uint32_t step = 0; step < run.tokens; ++step) {
+        const internal::RowId id = run.RowAt(step);
+        ++taken.at(((id.outer * inner + id.inner) * heads + id.head) * chunks + run.lane);
+      }
+    }
+    REQUIRE(taken == std::vector<int>(taken.size(), 1));
+  }
+}
+
+TEST_CASE("A read walks if it undoes Hadamard's rotation or channels", "[choice]") {
+  const auto mode_of = [](Format format, uint32_t dim, internal::Rotator rotator) {
+    internal::DecodeJob<internal::SelectionLocator> job{
+        .grid = {1000}, .target = {.vectorized = true}, .coding = CodingFor(format, dim)};
+    job.coding.rotator = rotator;
+    if (rotator.size == 0) job.channels.offset.data = "";
+    return ChooseDecode(job, kH100Threads).mode;
+  };
+  CHECK(mode_of(Format::kFp8, 128, {.size = 128}) == DecodeMode::kWalking);
+  CHECK(mode_of(Format::kNvfp4Static, 192, {}) == DecodeMode::kWalking);
+  CHECK(mode_of(Format::kNvfp4Static, 96, {}) == DecodeMode::kGeneral);
+  CHECK(mode_of(Format::kMxfp4, 128, {.size = 128}) == DecodeMode::kGeneral);
+  CHECK(mode_of(Format::kFp8, 128, {.matrix = "", .size = 128}) == DecodeMode::kGeneral);
 }
 
 TEST_CASE("Every store's launch covers its rows, in whole warps", "[choice]") {
@@ -75,7 +140,8 @@ TEST_CASE("Every store's launch covers its rows, in whole warps", "[choice]") {
     const auto dim = static_cast<uint32_t>(
         DimFor(info.format, 32 * Between(1, OneOf({8, 600}, random), random)));
     const auto rows = static_cast<uint32_t>(Between(1, 100000, random));
-    const auto [mode, tilings, shape] = ChoiceFor({AlignedStore(info.format, dim, rows)});
+    const auto [mode, tilings, walks, matrix_tilings, shape] =
+        ChoiceFor({AlignedStore(info.format, dim, rows)});
     const uint32_t lanes = tilings[0].lanes.divisor();
     CAPTURE(info.name, dim, rows);
     REQUIRE(shape.blocks.y * lanes * ChunksPerLane(info.traits, info.packing, mode) * 16 >= dim);

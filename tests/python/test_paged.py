@@ -122,3 +122,42 @@ def test_pytorch_before_its_exchange_table(monkeypatch, device):
         rows, slots = torch.randn(2, 16, dtype=torch.bfloat16, requires_grad=True), torch.arange(2)
     kvcache.store(layout, pages, slots, rows)
     assert torch.equal(kvcache.dequantize(layout, pages, slots, dtype=rows.dtype), rows)
+
+
+@pytest.mark.parametrize(("model", "rotary_dim"), [("llama", 128), ("gpt_neox", 32)])
+def test_rope_in_halves_is_that_of_transformers(device, model, rotary_dim):
+    modeling = pytest.importorskip(f"transformers.models.{model}.modeling_{model}")
+    torch.manual_seed(0)
+    pairs = rotary_dim // 2
+    angles = torch.outer(torch.arange(50.0), 1e4 ** (-torch.arange(pairs) / pairs)).repeat(1, 2)
+    cos, sin = angles.cos().to(device), angles.sin().to(device)
+    keys = torch.randn(2, 3, 5, 128).to(device)  # [batch, heads, tokens, dim]
+    positions = torch.randint(50, (2, 5)).to(device)
+    _, expected = modeling.apply_rotary_pos_emb(keys, keys, cos[positions], sin[positions])
+
+    layout = kvcache.PageLayout("fp32", 128, heads=3)
+    slots = torch.arange(10, device=device).view(2, 5)
+
+    def store(pages):
+        kvcache.store(
+            layout,
+            pages,
+            slots,
+            keys.transpose(1, 2),
+            rope=(cos[:, :pairs], sin[:, :pairs]),
+            rope_pairing="halves",
+            positions=positions,
+        )
+
+    for run in (store, torch.compile(store, backend="eager", fullgraph=True)):
+        pages = torch.zeros(1, layout.page_bytes, dtype=torch.uint8, device=device)
+        run(pages)
+        assert torch.equal(kvcache.dequantize(layout, pages, slots), expected.transpose(1, 2))
+
+
+def test_a_rope_pairing_needs_a_known_name_and_tables():
+    rows = np.ones((1, 16), np.float32)
+    with pytest.raises(ValueError, match="rope_pairing: got one, but no rope"):
+        kvcache.quantize(rows, rope_pairing="halves")
+    with pytest.raises(ValueError, match="needs one of adjacent, halves"):
+        kvcache.quantize(rows, rope_pairing="neox")

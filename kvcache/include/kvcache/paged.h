@@ -25,7 +25,7 @@ struct StorePart {
   EncodeOptions options{};
 };
 
-// Stores keys and values to the same slots: in one launch if they have the same format.
+// Stores keys and values to the same slots: in one launch if they have the same format and search.
 KVCACHE_API absl::Status StoreKv(const StorePart& keys, const StorePart& values,
                                  const TensorView& slots, const Launch& launch = {});
 

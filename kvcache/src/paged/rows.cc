@@ -175,6 +175,10 @@ absl::Status StoreKv(const StorePart& keys, const StorePart& values, const Tenso
   AddOperands(values.options, operands);
   KVCACHE_RETURN_IF_ERROR(operands.CheckDisjoint());
   jobs[1].reports_indices = false;
+  // Beside a part that searches, a rotation has the CPU's bytes, though it gets its own launch.
+  jobs[0].exact_hadamard = jobs[1].exact_hadamard =
+      jobs[0].coding.format == jobs[1].coding.format &&
+      keys.options.search != values.options.search;
   return internal::RunStore(jobs, keys.pages.device, launch);
 } catch (const std::bad_alloc&) {
   return internal::NoHostMemory();

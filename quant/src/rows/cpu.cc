@@ -98,7 +98,8 @@ void ShapeRow(std::span<float> row, const Shaping& shaping, int64_t position) {
       for (uint32_t i = 0; i < chunks; i += 2 * distance) sums[i] += sums[i + distance];
     }
     const float inverse_rms = shaping.InverseRms(sums[0], dim);
-    for (uint32_t i = 0; i < chunks; ++i) shaping.Normalize(&row[column(i)], column(i), inverse_rms);
+    for (uint32_t i = 0; i < chunks; ++i)
+      shaping.Normalize(&row[column(i)], column(i), inverse_rms);
   }
   for (uint32_t i = 0; shaping.has_rope() && i < chunks; ++i) {
     shaping.ApplyRope(&row[column(i)], column(i), position);

@@ -1,6 +1,6 @@
 #pragma once
 
-// The one kernel family behind paged and dense dequantize. A lane decodes kPieces runs of 8 values,
+// Paged and dense dequantize, with a row for each thread. A lane decodes kPieces runs of 8 values,
 // a row's width of lanes apart, so that each store of a warp is contiguous.
 
 #include "rows/choice.h"
@@ -9,11 +9,8 @@
 
 namespace kvcache::internal {
 
-template <class Locator>
-struct DecodeArguments {
-  Tiling tiling;
-  DecodeJob<Locator> job;
-};
+template <DecodeMode kMode>
+inline constexpr int kPiecesPerLane = PiecesPerLane(kMode);
 
 // For cold pages, a load whose result is dropped measures faster than a prefetch instruction.
 __device__ __forceinline__ void Touch(const char* address) {
@@ -34,11 +31,11 @@ __device__ __forceinline__ void WarmUp(const codec::RowAddress& row, uint32_t la
 
 template <class Spec, class Locator, DecodeMode kMode>
 __global__ void __launch_bounds__(kMaxThreads)
-    DecodeKernel(const __grid_constant__ DecodeArguments<Locator> arguments,
+    DecodeKernel(const __grid_constant__ DecodeArguments<Tiling, Locator> arguments,
                  cuda::Release release) {
   using Row = codec::Row<Spec>;
   constexpr bool kGeneral = kMode == DecodeMode::kGeneral;
-  constexpr int kPieces = static_cast<int>(kMode);
+  constexpr int kPieces = kPiecesPerLane<kMode>;
   const auto& [tiling, job] = arguments;
   const Coding& coding = job.coding;
   const Seat seat(tiling, job.grid);
@@ -93,21 +90,6 @@ __global__ void __launch_bounds__(kMaxThreads)
       StoreValues<codec::kPieceValues, kGeneral, !Row::kScaled>(job.target, target, column, values);
     }
   }
-}
-
-template <class Spec, class Locator>
-int LaunchDecode(const DecodeJob<Locator>& job, const DecodeChoice& choice, cuda::Queue queue) {
-  using enum DecodeMode;
-  const DecodeArguments<Locator> arguments{choice.tiling, job};
-  if (choice.mode == kGeneral) {
-    return cuda::Launch<DecodeKernel<Spec, Locator, kGeneral>>(choice.shape, queue, arguments);
-  }
-  if constexpr (codec::Row<Spec>::kCodeBits == 4) {
-    if (choice.mode == kFourPieces) {
-      return cuda::Launch<DecodeKernel<Spec, Locator, kFourPieces>>(choice.shape, queue, arguments);
-    }
-  }
-  return cuda::Launch<DecodeKernel<Spec, Locator, kTwoPieces>>(choice.shape, queue, arguments);
 }
 
 }  // namespace kvcache::internal

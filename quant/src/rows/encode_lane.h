@@ -39,13 +39,18 @@ KVCACHE_HD void DropUnusable(Lane<kChunks>& lane, bool usable_scale, const Fault
   if (Row::kSpansRow && !codec::IsFinite(lane.row_max)) lane.row_max = 0;
 }
 
-// Counts the values that saturate: those that the largest E4M3 code, as the value itself or as its
-// block scale, misses by more than rounding.
+// Values above this saturate: the largest E4M3 code, as the value itself or as its block scale,
+// misses them by more than rounding.
+template <class Spec>
+KVCACHE_HD float ClipLimit(float scale) {
+  constexpr float kE4m3RoundsUpFrom = 464;
+  return scale * (kE4m3RoundsUpFrom * (codec::Row<Spec>::kCodeBits == 4 ? codec::kE2m1Max : 1));
+}
+
 template <class Spec, int kChunks>
 KVCACHE_HD void CountClipped(const Lane<kChunks>& lane, float scale, const FaultSink& faults) {
   using Row = codec::Row<Spec>;
-  constexpr float kE4m3RoundsUpFrom = 464;
-  const float limit = scale * (kE4m3RoundsUpFrom * (Row::kCodeBits == 4 ? codec::kE2m1Max : 1));
+  const float limit = ClipLimit<Spec>(scale);
   const float largest =
       Row::kSpansRow ? lane.row_max : fmaxf(lane.block_max[0], lane.block_max[kChunks - 1]);
   if (largest <= limit) return;
@@ -58,8 +63,13 @@ KVCACHE_HD void CountClipped(const Lane<kChunks>& lane, float scale, const Fault
 template <class Spec, int kChunks>
 KVCACHE_HD void StoreTail(const Lane<kChunks>& lane, const LaneTarget& target) {
   using Row = codec::Row<Spec>;
-  StoreVector<DType::kBf16, Lane<kChunks>::kValues, true>(Row::Tail(target.row, target.column),
-                                                          lane.x);
+  char* tail = Row::Tail(target.row, target.column);
+  // On a GPU, keeping a NaN's bits costs a branch for each pair.
+  if (codec::IsFinite(codec::MaxMagnitude(lane.block_max[0], lane.block_max[kChunks - 1]))) {
+    StoreVector<DType::kBf16, Lane<kChunks>::kValues, false>(tail, lane.x);
+  } else {
+    StoreVector<DType::kBf16, Lane<kChunks>::kValues, true>(tail, lane.x);
+  }
   if constexpr (!Row::kInlineScales) {
     KVCACHE_UNROLL
     for (int chunk = 0; chunk < kChunks; ++chunk) {

@@ -34,8 +34,26 @@ __device__ __forceinline__ float ShapeChunks(float* x, uint32_t column, int64_t 
   return inverse_rms;
 }
 
-// That, and RoPE in split halves. A value's partner can be in another warp or block, so the lane
-// loads it again from `row`.
+// Pulls the start of a position's cosines and sines into L1, a sector for each of 16 lanes. The
+// copy is only a way to load without waiting, and nothing reads it. AwaitRopePrefetch must follow.
+__device__ __forceinline__ void PrefetchRope(const Shaping& shaping, int64_t position,
+                                             uint32_t dim) {
+  __shared__ uint32_t unread[kMaxThreads];
+  const uint32_t pairs = shaping.rope_half + (dim - shaping.rope_start) / 2;
+  const uint32_t offset = threadIdx.x % 16 / 2 * 32;
+  if (!shaping.has_rope() || !shaping.Covers(position) ||
+      offset >= pairs * SizeOf(shaping.table_dtype))
+    return;
+  const char* table = threadIdx.x % 2 == 0 ? shaping.cos : shaping.sin;
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(unread + threadIdx.x))),
+               "l"(table + position * shaping.table_stride + offset));
+}
+
+__device__ __forceinline__ void AwaitRopePrefetch() { asm volatile("cp.async.wait_all;"); }
+
+// ShapeChunks, and RoPE in split halves. A value's partner can be in another warp or block, so the
+// lane loads it again from `row`.
 template <int kChunks, bool kAnyStride, class Job>
 __device__ __forceinline__ void ShapeLane(float* x, const Job& job, const char* row,
                                           uint32_t column, int64_t position, const RowLanes& seat) {

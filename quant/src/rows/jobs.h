@@ -46,6 +46,7 @@ struct EncodeJob {
   StridedRows clip_mask;
   bool planes_aligned = false;  // For the stores of a lane that encodes two chunks.
   bool reports_indices = true;  // False for values, whose slots the keys' job reports.
+  bool exact_hadamard = false;  // Keeps its sums off tensor cores, which round in their own way.
   Shaping shaping;
   Indices positions;
   ChannelMap channels;
@@ -62,6 +63,21 @@ struct DecodeJob {
   ValueRows target;
   Coding coding;
   ChannelMap channels;
+};
+
+// A kernel's parameter: its jobs, each with how its rows are spread over the threads.
+template <class Geometry, class Locator>
+struct EncodeArguments {
+  struct {
+    Geometry geometry;
+    EncodeJob<Locator> job;
+  } parts[Locator::kMostJobs];  // By blockIdx.z.
+};
+
+template <class Geometry, class Locator>
+struct DecodeArguments {
+  Geometry geometry;
+  DecodeJob<Locator> job;
 };
 
 }  // namespace kvcache::internal

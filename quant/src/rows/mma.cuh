@@ -23,4 +23,15 @@ __device__ __forceinline__ void Mma(float* sums, const codec::Words<4>& a, uint3
 #undef KVCACHE_MMA
 }
 
+// Four 8 x 8 matrices of 16-bit values in shared memory, each transposed, which makes rows of k
+// into B operands. Lane i gives the address of row i % 8 of matrix i / 8.
+__device__ __forceinline__ codec::Words<4> LoadTransposed(const void* row) {
+  codec::Words<4> words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.word[0]), "=r"(words.word[1]), "=r"(words.word[2]), "=r"(words.word[3])
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(row)))
+               : "memory");
+  return words;
+}
+
 }  // namespace kvcache::cuda

@@ -20,6 +20,16 @@ __device__ __forceinline__ void Butterflies(float* x, int distance) {
   }
 }
 
+// One stage, between lanes that are `distance` apart.
+template <int kCount>
+__device__ __forceinline__ void ButterfliesAcrossLanes(float* x, int distance) {
+  const float sign = (threadIdx.x & distance) != 0 ? -1 : 1;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    x[i] = __fmaf_rn(x[i], sign, __shfl_xor_sync(cuda::kFullWarp, x[i], distance));
+  }
+}
+
 // The 128-point transform of a quad's 16-bit values, still packed. Shuffles would make it slower
 // than memory, so tensor cores do six of its seven stages: four in a product with a 16 x 16 matrix
 // of signs, and two in a signed sum of four such products.
@@ -60,11 +70,7 @@ __device__ __forceinline__ void Hadamard(float* x, const Rotator& rotator) {
     if (distance < 16 || distance < rotator.size) Butterflies<kCount>(x, distance);
   }
   for (int distance = 1; distance * kCount < rotator.size; distance *= 2) {
-    const float sign = (threadIdx.x & distance) != 0 ? -1 : 1;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      x[i] = __fmaf_rn(x[i], sign, __shfl_xor_sync(cuda::kFullWarp, x[i], distance));
-    }
+    ButterfliesAcrossLanes<kCount>(x, distance);
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) x[i] *= rotator.hadamard_scale;

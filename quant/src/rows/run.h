@@ -45,7 +45,7 @@ template <class Locator>
 int EnqueueEncode(std::span<const EncodeJob<Locator>> jobs, cuda::Queue queue) {
   const EncodeChoice choice = ChooseEncode(jobs, cuda::ResidentThreads());
   return VisitFormat(jobs[0].coding.format,
-                     [&]<class Spec>(Spec) { return LaunchEncode<Spec>(jobs, choice, queue); });
+                     [&](auto spec) { return LaunchEncode(spec, jobs, choice, queue); });
 }
 
 // For one job, or for keys and values.
@@ -75,9 +75,8 @@ absl::Status RunDecode(Device device, const Launch& launch, const DecodeJob<Loca
   }
   return cuda::Run(device, [&] {
     const DecodeChoice choice = ChooseDecode(job, cuda::ResidentThreads());
-    return VisitFormat(job.coding.format, [&]<class Spec>(Spec) {
-      return LaunchDecode<Spec>(job, choice, QueueOf(launch));
-    });
+    return VisitFormat(job.coding.format,
+                       [&](auto spec) { return LaunchDecode(spec, job, choice, QueueOf(launch)); });
   });
 }
 

@@ -30,13 +30,16 @@ struct Seat : RowLanes {
   bool has_row;
   RowId id;
 
-  __device__ __forceinline__ Seat(const Tiling& tiling, const RowGrid& grid) {
+  // `in_warps` says at compile time that the tiling is Tiling::InWarps.
+  __device__ __forceinline__ Seat(const Tiling& tiling, const RowGrid& grid,
+                                  bool in_warps = false) {
     lanes = tiling.lanes.divisor();
-    const auto place = tiling.lanes.Divide(threadIdx.x);
+    const auto place = tiling.lanes.Divide(in_warps ? threadIdx.x % 32 : threadIdx.x);
     lane = place.remainder;
-    row_in_block = place.quotient;
+    row_in_block = place.quotient + (in_warps ? threadIdx.x / 32 * tiling.rows_per_warp : 0);
     const uint32_t row = blockIdx.x * tiling.rows_per_block + row_in_block;
-    has_row = row_in_block < tiling.rows_per_block && row < grid.rows;
+    has_row = place.quotient < (in_warps ? tiling.rows_per_warp : tiling.rows_per_block) &&
+              row < grid.rows;
     id = grid.Split(min(row, grid.rows - 1));
   }
 
@@ -56,6 +59,18 @@ __device__ __forceinline__ float MaxInGroup(float magnitude, uint32_t lanes) {
     if (distance >= lanes) break;
     magnitude =
         codec::MaxMagnitude(magnitude, __shfl_xor_sync(cuda::kFullWarp, magnitude, distance));
+  }
+  return magnitude;
+}
+
+// The largest magnitude in a row that lies inside a warp, whose lanes form a ring.
+__device__ __forceinline__ float MaxInWarpRow(float magnitude, const RowLanes& seat) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < 32; distance *= 2) {
+    if (distance >= seat.lanes) break;
+    const uint32_t other =
+        threadIdx.x + distance - (seat.lane + distance >= seat.lanes ? seat.lanes : 0);
+    magnitude = codec::MaxMagnitude(magnitude, __shfl_sync(cuda::kFullWarp, magnitude, other));
   }
   return magnitude;
 }

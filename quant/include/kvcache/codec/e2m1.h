@@ -50,6 +50,14 @@ __device__ __forceinline__ uint32_t ToE2m1x8ByFma(const float* x, float multipli
   return (magnitudes - kBase * 0x11111111U) | (signs & 0x88888888);
 }
 
+// The E2M1 magnitude nearest to v, which is not negative, with ties to even. The ulp of the number
+// that v is taken from is E2M1's step there.
+__device__ __forceinline__ float RoundToE2m1(float v) {
+  const float capped = fminf(v, kE2m1Max);
+  const float floored = fmaxf(capped, 1.5F);
+  return __fmaf_rn(floored, 0x1p22F, -__fmaf_rn(floored, 0x1p22F, -capped));
+}
+
 // The nibbles of `codes` as four fp16 pairs, scaled by 2^-14. Pair i holds codes i and i + 4.
 __device__ __forceinline__ Words<4> E2m1x8ToFp16(uint32_t codes) {
   const uint32_t even = ((codes << 1) & 0x0E0E0E0E) | ((codes << 4) & 0x80808080);

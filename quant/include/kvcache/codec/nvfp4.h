@@ -37,6 +37,22 @@ struct Nvfp4Family {
     for (int i = 0; i < kPieceValues; ++i) out[i] = (out[i] * block_scale) * scale;
   }
 
+  // What a search minimises: the squared error, in units of the outer scale, where it cannot
+  // overflow.
+  KVCACHE_HD static float ErrorWith(const float* x, uint32_t block_scale, float scale) {
+    float magnitudes[kChunkValues];
+    RoundedMagnitudes(x, block_scale, scale, magnitudes);
+    const float step = FromE4m3(block_scale);
+    const float inverse = 1 / scale;
+    float error = 0;
+    KVCACHE_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) {
+      const float difference = Miss(fabsf(x[i]) * inverse, magnitudes[i], step);
+      error += difference * difference;
+    }
+    return error;
+  }
+
  private:
   // A static scale is at most 1e30, but a row's own can be far larger.
   static constexpr Multiplier kMultiplier =
@@ -50,10 +66,13 @@ struct Nvfp4Family {
     }
   }
 
+  KVCACHE_HD static float MultiplierOf(uint32_t block_scale, float scale) {
+    return block_scale != 0 ? 1 / (FromE4m3(block_scale) * scale) : 0;
+  }
+
   KVCACHE_HD static Chunk<4> EncodeWith(const float* x, uint32_t block_scale, float scale) {
     const bool live = block_scale != 0;
-    Chunk<4> chunk{.block_scale = block_scale,
-                   .multiplier = live ? 1 / (FromE4m3(block_scale) * scale) : 0};
+    Chunk<4> chunk{.block_scale = block_scale, .multiplier = MultiplierOf(block_scale, scale)};
     KVCACHE_UNROLL
     for (int i = 0; i < 2; ++i) {
       const uint32_t codes = ToE2m1x8<kMultiplier>(x + 8 * i, chunk.multiplier, Ties::kEven);
@@ -65,23 +84,31 @@ struct Nvfp4Family {
     return chunk;
   }
 
-  // The squared error in units of the outer scale, where it cannot overflow.
-  KVCACHE_HD static float ErrorWith(const float* x, uint32_t block_scale, float scale) {
-    const Chunk<4> chunk = EncodeWith(x, block_scale, scale);
-    const float step = FromE4m3(block_scale);
-    const float inverse = 1 / scale;
-    float error = 0;
-    KVCACHE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      float values[8];
-      Unscaled(chunk.codes.word[half], chunk.refinement >> (16 * half), values);
+  // The magnitudes that x[0..16) decodes to under a block scale, before any scale is applied.
+  KVCACHE_HD static void RoundedMagnitudes(const float* x, uint32_t block_scale, float scale,
+                                           float* out) {
+#if defined(__CUDA_ARCH__)
+    if constexpr (!kRefined) {
+      const float multiplier = MultiplierOf(block_scale, scale);
       KVCACHE_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        const float difference = x[8 * half + i] * inverse - values[i] * step;
-        error += difference * difference;
-      }
+      for (int i = 0; i < kChunkValues; ++i) out[i] = RoundToE2m1(fabsf(x[i]) * multiplier);
+      return;
     }
-    return error;
+#endif
+    const Chunk<4> chunk = EncodeWith(x, block_scale, scale);
+    Unscaled(chunk.codes.word[0], chunk.refinement, out);
+    Unscaled(chunk.codes.word[1], chunk.refinement >> 16, out + 8);
+    KVCACHE_UNROLL
+    for (int i = 0; i < kChunkValues; ++i) out[i] = fabsf(out[i]);
+  }
+
+  // `size` less a decoded magnitude. The product has few bits and is exact, so an FMA may do both.
+  KVCACHE_HD static float Miss(float size, float magnitude, float step) {
+#if defined(__CUDA_ARCH__)
+    return __fmaf_rn(-magnitude, step, size);
+#else
+    return size - magnitude * step;
+#endif
   }
 
   // The plain scale is tried first and wins ties. The quick search adds the scale that puts the
@@ -97,6 +124,10 @@ struct Nvfp4Family {
       uint32_t candidate = i % 2 == 1 ? plain + (i + 1) / 2 : plain - i / 2;
       if (quick && i == 1) candidate = max_at_four;
       if (candidate > kLargestCode) continue;  // Also those that wrapped below zero.
+      // The maximum's own term bounds the error from below, which rules out most smaller scales.
+      const float clipped =
+          Miss(block_max * (1 / scale), kRefined ? 7 : kE2m1Max, FromE4m3(candidate));
+      if (clipped > 0 && clipped * clipped >= least_error) continue;
       const float error = ErrorWith(x, candidate, scale);
       if (error < least_error) {
         least_error = error;
