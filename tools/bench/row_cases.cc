@@ -1,6 +1,7 @@
 // Store, gather, quantize and dequantize. Rows are bf16, and slots int64.
 
 #include "bench/harness.h"
+#include "bench/owned_options.h"
 #include "workload.h"
 
 namespace kvcache::tools {
@@ -17,14 +18,21 @@ enum class Order : uint8_t { kPages, kScattered };
 class Rows {
  public:
   static absl::StatusOr<Rows> Create(Harness& harness, const LayoutSpec& spec, Order order,
-                                     EncodeOptions options = {}) {
+                                     EncodeOptions options = {}, Tables tables = Tables::kNone) {
     KVCACHE_ASSIGN_OR_RETURN(PageLayout layout, PageLayout::Create(spec));
     const int64_t pages = 2 * (kBulkBytes / (2 * layout.page_bytes()) + 1);
     const int64_t tokens = pages * spec.rows_per_page;
     const std::vector<int64_t> shape{tokens, spec.heads, layout.spec().dim};
     const Device device = harness.device();
-    if (InfoOf(spec.format).traits.outer_scale == OuterScale::kStatic) options.scale = 0.01;
-    Rows rows(std::move(layout), options);
+    if (InfoOf(spec.format).traits.outer_scale == OuterScale::kStatic) options.scale = kStaticScale;
+    Rows rows(std::move(layout));
+    KVCACHE_ASSIGN_OR_RETURN(
+        rows.options, OwnedOptions::Create(options, tables, rows.layout.spec(), tokens, device));
+    KVCACHE_ASSIGN_OR_RETURN(
+        rows.host_options,
+        OwnedOptions::Create(options, tables, rows.layout.spec(), tokens, Device::Cpu()));
+    rows.on_tensor_cores = options.rotation.size != 0 && tables != Tables::kChannels &&
+                           InfoOf(spec.format).traits.code_bits == 4;
 
     const int64_t run = order == Order::kPages ? spec.rows_per_page : 1;
     std::vector<int64_t> slots;
@@ -48,14 +56,21 @@ class Rows {
   Quantized DenseHalf(int launch) const {
     return {dense.view().format, SliceOf(dense.planes(), launch % 2 * tokens() / 2, tokens() / 2)};
   }
-  DecodeOptions decode_options() const { return {options.scale}; }
+  EncodeOptions HalfOptions(int launch) const {
+    return options.ForTokens(launch % 2 * tokens() / 2, tokens() / 2);
+  }
+  StorePart HalfPart(int launch) const {
+    return {layout, pages, Half(values, launch), HalfOptions(launch)};
+  }
 
   // Per launch.
   int64_t value_bytes() const { return BytesOf(values) / 2; }
   int64_t stored_bytes() const { return BytesOf(dense.planes()) / 2; }
-  int64_t slot_bytes() const { return BytesOf(slots) / 2; }
+  int64_t index_bytes() const { return (BytesOf(slots) + options.position_bytes()) / 2; }
 
-  absl::Status StoreAll() const { return Store(layout, pages, slots, values, {}, options); }
+  absl::Status StoreAll() const {
+    return Store(layout, pages, slots, values, {}, options.ForTokens(0, tokens()));
+  }
   absl::Status GatherAll() const { return Gather(layout, pages, slots, dense.planes()); }
 
   // Compares `dense` or `decoded` with the CPU back end, at the start, middle and end of [0, end).
@@ -67,16 +82,17 @@ class Rows {
       const auto sizes = host.view().sizes();
       KVCACHE_ASSIGN_OR_RETURN(const QuantizedTensor expected,
                                QuantizedTensor::Empty(dense, {sizes.begin(), sizes.end()}));
-      KVCACHE_RETURN_IF_ERROR(Quantize(host, expected, {}, options));
-      KVCACHE_RETURN_IF_ERROR(Dequantize(expected, host, {}, decode_options()));
+      KVCACHE_RETURN_IF_ERROR(
+          Quantize(host, expected, {}, host_options.ForTokens(start, kCheckedTokens)));
+      KVCACHE_RETURN_IF_ERROR(Dequantize(expected, host, {}, host_options.ForReading()));
       KVCACHE_ASSIGN_OR_RETURN(
           const int64_t different,
           check_decoded
               ? DifferentBytes(host, decoded.view().Slice(0, start, kCheckedTokens))
               : DifferentBytes(expected.planes(), SliceOf(dense.planes(), start, kCheckedTokens)));
       // Tensor cores round a rotation's sums in their own way.
-      KVCACHE_RETURN_IF_ERROR(ExpectRight(
-          different <= (options.rotation.size == 0 ? 0 : BytesOf(expected.planes()) / 1000)));
+      KVCACHE_RETURN_IF_ERROR(
+          ExpectRight(different <= (on_tensor_cores ? BytesOf(expected.planes()) / 1000 : 0)));
     }
     return absl::OkStatus();
   }
@@ -84,7 +100,9 @@ class Rows {
   absl::Status CheckDecoded() const { return Check(true, tokens()); }
 
   PageLayout layout;
-  EncodeOptions options;
+  OwnedOptions options;
+  OwnedOptions host_options;
+  bool on_tensor_cores = false;
   Tensor slots;
   Tensor values;
   Tensor decoded;
@@ -92,19 +110,33 @@ class Rows {
   QuantizedTensor dense;
 
  private:
-  Rows(PageLayout layout, const EncodeOptions& options)
-      : layout(std::move(layout)), options(options) {}
+  explicit Rows(PageLayout layout) : layout(std::move(layout)) {}
 };
 
 absl::StatusOr<double> TimeStore(Harness& harness, const Rows& rows) {
-  const int64_t bytes = rows.value_bytes() + rows.stored_bytes() + rows.slot_bytes();
+  const int64_t bytes = rows.value_bytes() + rows.stored_bytes() + rows.index_bytes();
   KVCACHE_ASSIGN_OR_RETURN(const double share,
                            harness.ShareOfCopy(bytes, kBulkLaunches, [&](int i, const Launch& on) {
                              return Store(rows.layout, rows.pages, rows.Half(rows.slots, i),
-                                          rows.Half(rows.values, i), on, rows.options);
+                                          rows.Half(rows.values, i), on, rows.HalfOptions(i));
                            }));
   KVCACHE_RETURN_IF_ERROR(rows.GatherAll());
   KVCACHE_RETURN_IF_ERROR(rows.CheckDense());
+  return share;
+}
+
+absl::StatusOr<double> TimeStoreKv(Harness& harness, const Rows& keys) {
+  KVCACHE_ASSIGN_OR_RETURN(const Rows values,
+                           Rows::Create(harness, keys.layout.spec(), Order::kPages));
+  const int64_t bytes = 2 * (keys.value_bytes() + keys.stored_bytes()) + keys.index_bytes();
+  KVCACHE_ASSIGN_OR_RETURN(
+      const double share, harness.ShareOfCopy(bytes, kBulkLaunches, [&](int i, const Launch& on) {
+        return StoreKv(keys.HalfPart(i), values.HalfPart(i), keys.Half(keys.slots, i), on);
+      }));
+  for (const Rows* rows : {&keys, &values}) {
+    KVCACHE_RETURN_IF_ERROR(Gather(rows->layout, rows->pages, keys.slots, rows->dense.planes()));
+    KVCACHE_RETURN_IF_ERROR(rows->CheckDense());
+  }
   return share;
 }
 
@@ -124,7 +156,7 @@ absl::StatusOr<double> TimeDecodeStore(Harness& harness, const Rows& rows) {
 
 absl::StatusOr<double> TimeGather(Harness& harness, const Rows& rows) {
   KVCACHE_RETURN_IF_ERROR(rows.StoreAll());
-  const int64_t bytes = 2 * rows.stored_bytes() + rows.slot_bytes();
+  const int64_t bytes = 2 * rows.stored_bytes() + rows.index_bytes();
   KVCACHE_ASSIGN_OR_RETURN(const double share,
                            harness.ShareOfCopy(bytes, kBulkLaunches, [&](int i, const Launch& on) {
                              return Gather(rows.layout, rows.pages, rows.Half(rows.slots, i),
@@ -136,11 +168,11 @@ absl::StatusOr<double> TimeGather(Harness& harness, const Rows& rows) {
 
 absl::StatusOr<double> TimeDequantize(Harness& harness, const Rows& rows) {
   KVCACHE_RETURN_IF_ERROR(rows.StoreAll());
-  const int64_t bytes = rows.value_bytes() + rows.stored_bytes() + rows.slot_bytes();
+  const int64_t bytes = rows.value_bytes() + rows.stored_bytes() + rows.index_bytes();
   KVCACHE_ASSIGN_OR_RETURN(
       const double share, harness.ShareOfCopy(bytes, kBulkLaunches, [&](int i, const Launch& on) {
         return Dequantize(rows.layout, rows.pages, rows.Half(rows.slots, i),
-                          rows.Half(rows.decoded, i), on, rows.decode_options());
+                          rows.Half(rows.decoded, i), on, rows.options.ForReading());
       }));
   KVCACHE_RETURN_IF_ERROR(rows.CheckDecoded());
   return share;
@@ -194,19 +226,21 @@ absl::StatusOr<double> TimeDenseQuantize(Harness& harness, const Rows& rows) {
   const int64_t bytes = rows.value_bytes() + rows.stored_bytes();
   KVCACHE_ASSIGN_OR_RETURN(
       const double share, harness.ShareOfCopy(bytes, kBulkLaunches, [&](int i, const Launch& on) {
-        return Quantize(rows.Half(rows.values, i), rows.DenseHalf(i), on, rows.options);
+        return Quantize(rows.Half(rows.values, i), rows.DenseHalf(i), on, rows.HalfOptions(i));
       }));
   KVCACHE_RETURN_IF_ERROR(rows.CheckDense());
   return share;
 }
 
 absl::StatusOr<double> TimeDenseDequantize(Harness& harness, const Rows& rows) {
-  KVCACHE_RETURN_IF_ERROR(Quantize(rows.values, rows.dense, {}, rows.options));
+  KVCACHE_RETURN_IF_ERROR(
+      Quantize(rows.values, rows.dense, {}, rows.options.ForTokens(0, rows.tokens())));
   const int64_t bytes = rows.value_bytes() + rows.stored_bytes();
-  KVCACHE_ASSIGN_OR_RETURN(
-      const double share, harness.ShareOfCopy(bytes, kBulkLaunches, [&](int i, const Launch& on) {
-        return Dequantize(rows.DenseHalf(i), rows.Half(rows.decoded, i), on, rows.decode_options());
-      }));
+  KVCACHE_ASSIGN_OR_RETURN(const double share,
+                           harness.ShareOfCopy(bytes, kBulkLaunches, [&](int i, const Launch& on) {
+                             return Dequantize(rows.DenseHalf(i), rows.Half(rows.decoded, i), on,
+                                               rows.options.ForReading());
+                           }));
   KVCACHE_RETURN_IF_ERROR(rows.CheckDecoded());
   return share;
 }
@@ -218,11 +252,12 @@ void AddRowCases(std::vector<Case>& cases) {
   using enum Order;
   using Timer = absl::StatusOr<double> (*)(Harness&, const Rows&);
   const auto add = [&cases](const std::string& name, double target, Timer time, LayoutSpec spec,
-                            Order order = kPages, const EncodeOptions& options = {}) {
+                            Order order = kPages, const EncodeOptions& options = {},
+                            Tables tables = Tables::kNone) {
     cases.push_back({name, time == TimeDecodeStore ? Unit::kMicroseconds : Unit::kCopy, target,
                      [=](Harness& harness) -> absl::StatusOr<double> {
-                       KVCACHE_ASSIGN_OR_RETURN(const Rows rows,
-                                                Rows::Create(harness, spec, order, options));
+                       KVCACHE_ASSIGN_OR_RETURN(
+                           const Rows rows, Rows::Create(harness, spec, order, options, tables));
                        return time(harness, rows);
                      }});
   };
@@ -270,6 +305,29 @@ void AddRowCases(std::vector<Case>& cases) {
     add("store." + suffix, 0, TimeStore, {format});
     add("dequantize." + suffix, 0, TimeDequantize, {format});
   }
+
+  const LayoutSpec four_bit_heads{kNvfp4Static, 128, 8};
+  const LayoutSpec fp8_heads{kFp8, 128, 8};
+  const auto add_calibrated = [&](const std::string& name, double target, Timer time,
+                                  ScaleSearch search = ScaleSearch::kNone) {
+    add(name, target, time, four_bit_heads, kPages, {.search = search, .rotation = {128}},
+        Tables::kChannels);
+  };
+  add_calibrated("store.nvfp4_static.calibrated", 0.85, TimeStore);
+  add_calibrated("store.nvfp4_static.calibrated.quick_search", 0.65, TimeStore,
+                 ScaleSearch::kQuick);
+  add_calibrated("store.nvfp4_static.calibrated.thorough_search", 0.12, TimeStore,
+                 ScaleSearch::kThorough);
+  add_calibrated("dequantize.nvfp4_static.calibrated", 0.85, TimeDequantize);
+  add("store.fp8.calibrated", 0, TimeStore, fp8_heads, kPages, {.rotation = {128}},
+      Tables::kChannels);
+  add("dequantize.fp8.rotated", 0.88, TimeDequantize, fp8_heads, kPages, {.rotation = {128}});
+  add("store_kv.fp8", 0.95, TimeStoreKv, fp8_heads);
+  add("store.dsv4_fp8.norm_rope", 0.88, TimeStore, {kDsv4Fp8}, kPages, {}, Tables::kNormAndRope);
+  add("store.fp8.rope_halves", 0, TimeStore, fp8_heads, kPages, {}, Tables::kRopeInHalves);
+  add("quantize.nvfp4_static.matrix128", 0.75, TimeDenseQuantize, four_bit_heads, kPages,
+      {.rotation = {128}}, Tables::kMatrix);
+  add("store.nvfp4.h8d80", 0.85, TimeStore, {kNvfp4, 80, 8});
 }
 
 }  // namespace kvcache::tools
