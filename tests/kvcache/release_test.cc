@@ -58,7 +58,8 @@ int StaleAfter(const std::string& operation, Device device, Launch launch) {
   for (auto& plane : few.planes.items) {
     if (plane.has_value()) plane = plane->Slice(0, 0, 128);
   }
-  const Tensor workspace = Poisoned(DType::kUint8, {Must(AttentionWorkspaceBytes(device))}, device);
+  const Tensor workspace =
+      Poisoned(DType::kUint8, {Must(AttentionWorkspaceBytes(device, 2))}, device);
   const Tensor lse = Must(Tensor::Zeros(DType::kFp32, {kRows / 64, 64}, device));
   const Tensor table = UploadIndices(Shape(kRows / 64, 0), device, {kRows / 64, 1});
   const Tensor lengths = UploadIndices(Shape(kRows / 64, 1), device);
@@ -88,6 +89,20 @@ int StaleAfter(const std::string& operation, Device device, Launch launch) {
       return Attend({pages, pages, table, lengths}, by_head(ones), by_head(out), launch,
                     {.workspace = workspace});
     }
+    if (operation == "attend to two") {
+      const AttentionPages pages{&layout, as_pages(ones)};
+      const std::array sources{AttentionSource{.keys = pages,
+                                               .values = pages,
+                                               .page_table = table,
+                                               .lengths = lengths,
+                                               .only_first = 1},
+                               AttentionSource{.keys = pages,
+                                               .values = pages,
+                                               .page_table = table,
+                                               .lengths = lengths,
+                                               .skip_first = 1}};
+      return Attend(sources, by_head(ones), by_head(out), launch, {.workspace = workspace});
+    }
     if (operation == "merge") return MergeAttention({{{by_head(ones), lse}}}, by_head(out), launch);
     return Quantize(ones, {Format::kFp32, {{out}}}, launch);
   };
@@ -105,7 +120,7 @@ int StaleAfter(const std::string& operation, Device device, Launch launch) {
 TEST_CASE("A reader that never waits sees all that an operation wrote", "[release][gpu]") {
   const std::string operation =
       GENERATE("store", "checked store", "store_kv", "gather", "dequantize", "copy", "compress",
-               "matmul", "quantize", "attend", "merge");
+               "matmul", "quantize", "attend", "attend to two", "merge");
   CAPTURE(operation);
   const Device device = Gpu();
   CHECK(StaleAfter(operation, device, {}) == 0);
