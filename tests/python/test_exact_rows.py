@@ -178,5 +178,5 @@ def test_both_caches_load_a_calibration_file(tmp_path):
     assert kvcache.measure_error(keys.numpy(), cache.dequantize(0, np.arange(32))).cosine > 0.99
     with pytest.raises(ValueError, match="beside a key_coding"):
         kvcache.Cache(cache.groups, calibration=path)
-    with pytest.raises(ValueError, match="Calibration.apply on each"):
+    with pytest.raises(ValueError, match="apply on each"):
         kvcache.Cache(cache.groups * 2, calibration=path)
