@@ -7,6 +7,7 @@ nothing is tracing, calls still go straight to the kernels.
 from __future__ import annotations
 
 import itertools
+import zlib
 from typing import Any
 
 import torch
@@ -116,6 +117,10 @@ _OPERATIONS: dict[str, tuple[Operand, ...]] = {
 # Plain registration costs far less per call than torch.library.custom_op.
 _LIBRARY = torch.library.Library("kvcache", "DEF")  # type: ignore[no-untyped-call]
 
+# PyTorch's compile caches outlive an upgrade, and hold calls by position, but their keys leave out
+# an operator's schema. So each traced call passes a checksum of it.
+_CHECKSUMS: dict[str, int] = {}
+
 
 def _register(name: str, operands: tuple[Operand, ...]) -> None:
     # Optional fields go last, and default to None.
@@ -136,13 +141,15 @@ def _register(name: str, operands: tuple[Operand, ...]) -> None:
 
     def run(*values: Any) -> None:
         given: list[dict[str, Any]] = [{} for _ in operands]
-        # The dispatcher leaves out trailing defaults.
+        # The dispatcher leaves out trailing defaults, and the checksum has no field.
         for (index, field, _), value in zip(fields, values, strict=False):
             if value is not None:
                 given[index][field] = value
         getattr(_core, name)(*[one.rebuild(own) for one, own in zip(operands, given, strict=True)])
 
-    _LIBRARY.define(f"{name}({', '.join(parameters)}) -> ()")  # type: ignore[no-untyped-call]
+    schema = f"{name}({', '.join(parameters)}, int? checksum=None) -> ()"
+    _CHECKSUMS[name] = zlib.crc32(schema.encode())
+    _LIBRARY.define(schema)  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"kvcache::{name}", lambda *_: None, lib=_LIBRARY)
 
@@ -174,7 +181,7 @@ class _Tracer:
                 flat[operand.prefix + field] = _detached(value)
         has_tensor = any(isinstance(value, torch.Tensor) for value in flat.values())
         if has_tensor:
-            getattr(torch.ops.kvcache, name)(**flat)
+            getattr(torch.ops.kvcache, name)(**flat, checksum=_CHECKSUMS[name])
         return has_tensor
 
 

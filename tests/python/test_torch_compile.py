@@ -162,6 +162,19 @@ def test_each_operation_is_an_operator_whose_schema_is_true():
         torch.library.opcheck(operator, *call, test_utils=("test_schema", "test_faketensor"))
 
 
+def test_a_graph_names_the_schema_that_it_was_traced_for():
+    """Or a compile cache from another release would pass arguments in their old places."""
+    graphs = []
+    compiled = torch.compile(paged, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled(*paged_arguments(5))
+    checksums = {
+        node.target.__name__: node.kwargs["checksum"]
+        for node in graphs[0].graph.nodes
+        if str(node.target).startswith("kvcache.")
+    }
+    assert len(set(checksums.values())) == len(checksums) == 7
+
+
 def test_make_fx_never_leaves_out_a_call():
     program = """
 import torch, kvcache
