@@ -31,14 +31,6 @@ std::span<float> AllOf(RowMatrix& matrix) {
   return {matrix.data(), static_cast<size_t>(matrix.size())};
 }
 
-void Rotate(std::span<float> row, const Rotator& rotator, bool undo) {
-  const codec::RowAddress at{{reinterpret_cast<char*>(row.data())}};
-  const Coding coding{
-      .format = Format::kFp32, .dim = static_cast<uint32_t>(row.size()), .rotator = rotator};
-  if (undo) return DecodeRow(at, coding, 1, row);
-  EncodeRow(row, coding, {at, 0, 1, nullptr});
-}
-
 // Its query heads share a KV head in every source.
 struct Task {
   uint32_t sequence;
@@ -155,7 +147,7 @@ class TaskRunner {
     const int rotation_bits = keys.coding.rotator.size != 0 ? 4 : 0;
     const double inverse = std::ldexp(double{kPreparedQueryBound}, -exponent - rotation_bits);
     queries_.row(i) = (wide_query_ * inverse).cast<float>();
-    Rotate(RowOf(queries_, i), keys.coding.rotator, false);
+    RotateRow(RowOf(queries_, i), keys.coding.rotator, false);
     in_source_[i] = {job_.queries.softmax_scale / inverse, job_.queries.softmax_scale * bias};
     source_sums_.row(i).setZero();
   }
@@ -230,7 +222,7 @@ class TaskRunner {
   void Merge(uint32_t i, const StoredRows& values, uint32_t head) {
     const Softmax& own = in_source_[i].softmax;
     if (own.total == 0) return;
-    Rotate(RowOf(source_sums_, i), values.coding.rotator, true);
+    RotateRow(RowOf(source_sums_, i), values.coding.rotator, true);
     const double reference = std::max(softmaxes_[i].reference, own.reference);
     const double odds = own.total * std::exp(own.reference - reference);
     const double kept = softmaxes_[i].Join(reference, odds);

@@ -37,18 +37,6 @@ void MultiplyByMatrix(std::span<float> run, const Rotator& rotator, bool undo) {
   std::copy_n(result.begin(), run.size(), run.begin());
 }
 
-void Rotate(std::span<float> row, const Rotator& rotator, bool undo) {
-  if (rotator.size == 0) return;
-  for (size_t start = 0; start < row.size(); start += rotator.size) {
-    const std::span<float> run = row.subspan(start, rotator.size);
-    if (rotator.matrix == nullptr) {
-      Hadamard(run, rotator.hadamard_scale);
-    } else {
-      MultiplyByMatrix(run, rotator, undo);
-    }
-  }
-}
-
 float MaxOf(std::span<const float> values) {
   uint32_t max = 0;
   for (const float value : values) max = std::max(max, codec::BitsOf(value) & ~codec::kSignBit);
@@ -124,8 +112,20 @@ void MapChannels(std::span<float> row, const ChannelMap& channels, uint32_t head
   }
 }
 
+void RotateRow(std::span<float> row, const Rotator& rotator, bool undo) {
+  if (rotator.size == 0) return;
+  for (size_t start = 0; start < row.size(); start += rotator.size) {
+    const std::span<float> run = row.subspan(start, rotator.size);
+    if (rotator.matrix == nullptr) {
+      Hadamard(run, rotator.hadamard_scale);
+    } else {
+      MultiplyByMatrix(run, rotator, undo);
+    }
+  }
+}
+
 void EncodeRow(std::span<float> row, const Coding& coding, const LaneTarget& target) {
-  Rotate(row, coding.rotator, false);
+  RotateRow(row, coding.rotator, false);
   VisitFormat(coding.format, [&]<class Spec>(Spec) { EncodeRotated<Spec>(row, coding, target); });
 }
 
@@ -138,7 +138,7 @@ void DecodeRow(const codec::RowAddress& source, const Coding& coding, float stat
       Row::Decode(Row::LoadPiece(source, column, coding.block_shift), column, scale, &row[column]);
     }
   });
-  Rotate(row, coding.rotator, true);
+  RotateRow(row, coding.rotator, true);
 }
 
 }  // namespace kvcache::internal

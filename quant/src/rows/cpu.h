@@ -15,6 +15,7 @@ void LoadRow(const ValueRows& source, RowId id, std::span<float> row);
 void StoreRow(const ValueRows& target, RowId id, std::span<const float> row);
 void ShapeRow(std::span<float> row, const Shaping& shaping, int64_t position);
 void MapChannels(std::span<float> row, const ChannelMap& channels, uint32_t head, bool undo);
+void RotateRow(std::span<float> row, const Rotator& rotator, bool undo);
 void EncodeRow(std::span<float> row, const Coding& coding, const LaneTarget& target);
 void DecodeRow(const codec::RowAddress& source, const Coding& coding, float static_scale,
                std::span<float> row);
