@@ -11,7 +11,7 @@ import typing as _typing
 from kvcache._allocator import PageAllocator, PoolSpec, Window
 from kvcache._attention import AttentionSource, attend, attention_workspace_bytes, merge_attention
 from kvcache._batch import Batch, BatchGroup
-from kvcache._cache import Cache, Site
+from kvcache._cache import Cache
 from kvcache._calibration import Calibration
 from kvcache._coding import LayerCoding
 from kvcache._compress import compress, compress_store, first_state_position, state_layout_of
@@ -28,6 +28,7 @@ from kvcache._dense import (
 )
 from kvcache._faults import FaultCounts, FaultRecord
 from kvcache._group import CacheGroup, with_exact_groups
+from kvcache._layers import Site
 from kvcache._layout import FORMATS, PageLayout, Plane
 from kvcache._model import Capacity, Model, ModelGroup, ModelOptions
 from kvcache._options import DecodeOptions, EncodeOptions, LaunchOptions

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from kvcache import _arrays, _checks, _core
-from kvcache._cache import Site
 from kvcache._group import CacheGroup, group_from
+from kvcache._layers import Site
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

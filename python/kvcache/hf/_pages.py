@@ -9,10 +9,11 @@ from torch import Tensor
 
 from kvcache import _paged
 from kvcache._attention import AttentionSource, attention_workspace_bytes, fields_of
-from kvcache._cache import Cache, Part
+from kvcache._cache import Cache
 from kvcache._coding import LayerCoding
 from kvcache._group import CacheGroup
 from kvcache._launch import launch
+from kvcache._layers import Part
 from kvcache._options import DecodeOptions, EncodeOptions
 from kvcache._selection import Positions
 from kvcache.hf._coding import ROWS_PER_PAGE
@@ -98,9 +99,8 @@ class Pages:
                 f"layer {layer}: got {_describe(got)}, needs {_describe(self._shapes)}"
             )
         keys, values = keys.transpose(1, 2), values.transpose(1, 2)
-        for group, key_pages, key_options, value_pages, value_options in self._calls(step)[
-            layer
-        ].stores:
+        stores = self._calls(step)[layer].stores
+        for group, key_pages, key_options, value_pages, value_options in stores:
             parts = *key_pages, keys, key_options, *value_pages, values, value_options
             launch("store_kv", *parts, step.slots[group], self._launch_options)
 

@@ -1,0 +1,330 @@
+"""The part of a Cache that launches kernels on one layer's pages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from kvcache import _arrays, _attention, _core, _launch, _paged
+from kvcache._arrays import Array
+from kvcache._batch import Batch
+from kvcache._coding import LayerCoding, with_coding
+from kvcache._faults import FaultRecord
+from kvcache._group import CacheGroup, window_for, window_of, with_exact_groups
+from kvcache._layout import PageLayout
+from kvcache._options import DecodeOptions, EncodeOptions, LaunchOptions
+from kvcache._selection import Selection
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Part = Literal["keys", "values"]
+
+_QUANTIZING = (
+    *("scale", "rotation", "channel_offset", "channel_scale"),
+    *("ties", "search", "clip_mask", "check_duplicates"),
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A layer of a group, as Model.site_of gives it. A Cache takes one in place of a layer."""
+
+    layer: int
+    _: KW_ONLY
+    group: int = 0
+
+
+class _Layer(NamedTuple):
+    layout: PageLayout
+    pages: Array
+    coding: LayerCoding | None
+
+
+def place_of(layer: int | Site, group: int) -> tuple[int, int]:
+    _arrays.integer("group", group)
+    if not isinstance(layer, Site):
+        return _arrays.expect("layer", layer, (int, Integral), "an int or a Site"), group
+    if group not in (0, layer.group):
+        raise ValueError(f"group: got {group}, needs none or the site's, {layer.group}")
+    return _arrays.integer("layer", layer.layer), _arrays.integer("group", layer.group)
+
+
+def is_second(name: str, value: str, choices: Sequence[str]) -> bool:
+    if _arrays.expect(name, value, (str,), "a str") not in choices:
+        raise ValueError(f"{name}: got {value!r}, needs {' or '.join(choices)}")
+    return value == choices[1]
+
+
+def _for_exact_rows(options: Mapping[str, Any]) -> Any:
+    """Exact rows take the steps that make a key, and none of those that only quantizing needs."""
+    return {name: value for name, value in options.items() if name not in _QUANTIZING}
+
+
+class Layers:
+    """A cache's layers. It sets the attributes below, and then calls `_adopt_layers`."""
+
+    groups: tuple[CacheGroup, ...]
+    device: str
+    library: str
+    faults: FaultRecord
+    _native: _core.Cache
+    _shared: dict[str, Array]
+
+    def _adopt_layers(self) -> None:
+        self._workspace: Array | None = None
+        keeping = [i for i, one in enumerate(self.groups) if one.keep_first or one.keep_recent]
+        self._exact_groups = {index: len(self.groups) + i for i, index in enumerate(keeping)}
+        self._all_groups = with_exact_groups(self.groups)
+        self._layers = {
+            (layer, part, index): self._adopt_layer(own, layer, part == "values", index)
+            for index, group in enumerate(self._all_groups)
+            for part, own in (("keys", group.keys), ("values", group.values))
+            if own is not None
+            for layer in range(group.layers)
+        }
+
+    def exact_group_of(self, group: int = 0) -> int | None:
+        """The group that holds this one's exact rows. Such groups are numbered after `groups`."""
+        return self._exact_groups.get(_arrays.integer("group", group))
+
+    def pages(self, layer: int | Site, *, part: Part = "keys", group: int = 0) -> Array:
+        """A layer's uint8 [num_pages, page_bytes]."""
+        return self._layer(layer, part, group).pages
+
+    def planes(self, layer: int | Site, *, part: Part = "keys", group: int = 0) -> dict[str, Array]:
+        """A view of each plane of a layer's pages. Planes of one-byte values are uint8."""
+        layer, group = place_of(layer, group)
+        return {
+            plane.name: self._adopt(self._native.plane(layer, part == "values", group, plane.name))
+            for plane in self._layer(layer, part, group).layout.planes
+        }
+
+    def store(
+        self,
+        layer: int | Site,
+        slots: Array | Batch,
+        rows: Array,
+        *,
+        part: Part = "keys",
+        group: int = 0,
+        **options: Unpack[EncodeOptions],
+    ) -> None:
+        """kvcache.store on a layer.
+
+        Here and below, faults go to `self.faults` by default. A layer that has a coding uses it,
+        and refuses a scale, a rotation or channels.
+
+        slots: a Batch stands for its slots in this group. Where the group keeps exact rows, a store
+            writes those too, and takes only a Batch or, unless traced, a view of its slots.
+        """
+        options.setdefault("faults", self.faults)
+        layer, group = place_of(layer, group)
+        self._layer(layer, part, group)
+        for target, own_slots in self._targets(group, slots):
+            layout, pages, coding = self._layer(layer, part, target)
+            own = with_coding(coding, options) if target == group else _for_exact_rows(options)
+            _paged.store(layout, pages, own_slots, rows, **own)
+
+    def store_kv(
+        self,
+        layer: int | Site,
+        slots: Array | Batch,
+        keys: Array,
+        values: Array,
+        *,
+        group: int = 0,
+        key_options: EncodeOptions | None = None,
+        value_options: EncodeOptions | None = None,
+        **options: Unpack[LaunchOptions],
+    ) -> None:
+        """kvcache.store_kv on a layer. `slots` are as in `store`."""
+        options.setdefault("faults", self.faults)
+        layer, group = place_of(layer, group)
+        self._layer(layer, "values", group)
+        for target, own_slots in self._targets(group, slots):
+            if target != group:
+                key_options = _for_exact_rows(key_options or {})
+                value_options = _for_exact_rows(value_options or {})
+                options = _for_exact_rows(options)
+            value_layout, value_pages, value_coding = self._layers[layer, "values", target]
+            key_layout, key_pages, key_coding = self._layers[layer, "keys", target]
+            _paged.store_kv(
+                key_layout,
+                key_pages,
+                value_pages,
+                own_slots,
+                keys,
+                values,
+                value_layout=value_layout,
+                key_options=with_coding(key_coding, key_options),
+                value_options=with_coding(value_coding, value_options),
+                **options,
+            )
+
+    def gather(
+        self,
+        layer: int | Site,
+        slots: Selection,
+        *,
+        part: Part = "keys",
+        group: int = 0,
+        out: Mapping[str, Array] | None = None,
+        **options: Unpack[LaunchOptions],
+    ) -> dict[str, Array]:
+        """kvcache.gather on a layer."""
+        options.setdefault("faults", self.faults)
+        layout, pages, _ = self._layer(layer, part, group)
+        return _paged.gather(layout, pages, slots, out=out, **options)
+
+    def dequantize(
+        self,
+        layer: int | Site,
+        slots: Selection,
+        *,
+        part: Part = "keys",
+        group: int = 0,
+        out: Array | None = None,
+        dtype: Any = None,
+        **options: Unpack[DecodeOptions],
+    ) -> Array:
+        """kvcache.dequantize on a layer."""
+        options.setdefault("faults", self.faults)
+        layout, pages, coding = self._layer(layer, part, group)
+        coded = with_coding(coding, options)
+        return _paged.dequantize(layout, pages, slots, out=out, dtype=dtype, **coded)
+
+    def attend(
+        self,
+        layer: int | Site,
+        batch: Batch,
+        query: Array,
+        softmax_scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+        sink_logits: Array | None = None,
+        out: Array | None = None,
+        lse: Array | None = None,
+        *,
+        group: int = 0,
+        tree_mask: Array | None = None,
+        workspace: Array | None = None,
+        max_splits: int = 0,
+        **options: Unpack[LaunchOptions],
+    ) -> Array:
+        """kvcache.attend for the batch's new tokens, which the layer has already stored.
+
+        query: [tokens, query_heads, dim]. The result has its dtype.
+        window: the query at position p sees the keys in (p - window, p]. It is the group's by
+            default, and at most that.
+        workspace: `attention_workspace()` by default. A traced graph has its own.
+        """
+        options.setdefault("faults", self.faults)
+        sources = self._sources(*place_of(layer, group), batch, window)
+        if workspace is None and self.device != "cpu" and not _launch.is_tracing():
+            workspace = self.attention_workspace()
+        return _attention.attend(
+            sources,
+            query,
+            offsets=batch.offsets,
+            softmax_scale=softmax_scale,
+            softcap=softcap,
+            sink_logits=sink_logits,
+            tree_mask=tree_mask,
+            out=out,
+            lse=lse,
+            workspace=workspace,
+            max_splits=max_splits,
+            **options,
+        )
+
+    def attention_workspace(self) -> Array:
+        """What `attend` uses by default, so such calls must be ordered, as on one stream.
+
+        It is allocated at its first use, even during a capture, and never moves.
+        """
+        if self._workspace is None:
+            self._workspace = self._adopt(self._native.attention_workspace())
+        return self._workspace
+
+    def _own(self, batch: Batch) -> Batch:
+        if _arrays.expect("batch", batch, (Batch,), "a Batch")._whole is not self._shared:
+            raise ValueError("batch: got another cache's, needs one of this cache")
+        return batch
+
+    def _targets(self, group: int, slots: Array | Batch) -> list[tuple[int, Array]]:
+        """The groups that a store writes, each with its slots."""
+        exact = self._exact_groups.get(group)
+        if isinstance(slots, Batch):
+            groups = [group] if exact is None else [group, exact]
+            return [(one, self._own(slots).groups[one].slots) for one in groups]
+        if exact is None:
+            return [(group, slots)]
+        if _launch.is_tracing():
+            raise ValueError(
+                f"slots: got an array while tracing, but group {group} keeps exact rows; "
+                "needs the Batch"
+            )
+        return [(group, slots), (exact, self._adopt(self._native.exact_slots(group, slots)))]
+
+    def _sources(
+        self, layer: int, group: int, batch: Batch, window: int | None
+    ) -> list[_attention.AttentionSource]:
+        """Those of Cache::Attend, made here so that a tracer can follow."""
+        for name, part in ("key_coding", "keys"), ("value_coding", "values"):
+            layout, _, coding = self._layer(layer, part, group)
+            if coding is None and layout.format.endswith("_static"):
+                raise ValueError(
+                    f"{name}: got none for layer {layer}, "
+                    f"but {layout.format} needs one with a scale"
+                )
+        self._own(batch)
+        spec = self._all_groups[group]
+        kept = window_of(spec)
+        window = window_for(spec, group, window)
+
+        def source(index: int, **ends: Any) -> _attention.AttentionSource:
+            keys, values = self._layers[layer, "keys", index], self._layers[layer, "values", index]
+            return _attention.AttentionSource(
+                keys.layout,
+                keys.pages,
+                values.pages,
+                batch.groups[index].page_table,
+                batch.lengths,
+                value_layout=values.layout,
+                key_coding=keys.coding,
+                value_coding=values.coding,
+                window=window,
+                keep_first=0 if kept is None else kept.keep_first,
+                **ends,
+            )
+
+        exact = self._exact_groups.get(group)
+        if exact is None:
+            return [source(group)]
+        return [
+            source(exact, only_first=spec.keep_first, only_recent=spec.keep_recent),
+            source(group, skip_first=spec.keep_first, skip_recent=spec.keep_recent),
+        ]
+
+    def _adopt_layer(self, layout: PageLayout, layer: int, values: bool, group: int) -> _Layer:
+        coding = {
+            name: self._adopt(field) if isinstance(field, dict) else field
+            for name, field in self._native.coding(layer, values, group).items()
+        }
+        pages = self._adopt(self._native.pages(layer, values, group))
+        return _Layer(layout, pages, LayerCoding(**coding) if coding else None)
+
+    def _layer(self, layer: int | Site, part: str, group: int) -> _Layer:
+        layer, group = place_of(layer, group)
+        is_second("part", part, ("keys", "values"))
+        if (layer, part, group) not in self._layers:
+            raise ValueError(
+                f"layer: got {part} of layer {layer} in group {group}, which {self} lacks"
+            )
+        return self._layers[layer, part, group]
+
+    def _adopt(self, exported: Mapping[str, Any]) -> Array:
+        return _arrays.adopt(self.library, exported)
