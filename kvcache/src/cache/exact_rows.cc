@@ -4,7 +4,7 @@
 
 #include "cache/window_pages.h"
 #include "errors.h"
-#include "paged/pages.h"
+#include "tensor_checks.h"
 
 namespace kvcache {
 namespace {
