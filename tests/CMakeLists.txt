@@ -61,6 +61,7 @@ kvcache_add_tests(kvcache_tests
   attention/faults_test.cc
   attention/merge_test.cc
   attention/property_test.cc
+  kvcache/any_width_test.cc
   kvcache/byte_size_test.cc
   kvcache/c_allocator_test.cc
   kvcache/c_api_test.cc

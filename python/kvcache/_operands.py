@@ -122,7 +122,10 @@ class ListOf(Operand):
         return [tuple(one_of(operand, item) for operand in self.operands) for item in items]
 
 
-LAUNCH = {"faults": "int?", "check_duplicates": "bool?", "release_early": "bool?"}
+LAUNCH = {
+    "faults": "int?",
+    **dict.fromkeys(("check_duplicates", "release_early", "skip_padding"), "bool?"),
+}
 DECODING = {
     "scale": "float?",
     "scale_tensor": "Tensor?",

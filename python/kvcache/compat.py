@@ -119,6 +119,7 @@ def cp_gather_indexer_k_quant_cache(
         *_indexer_pages(kv_cache, "fp8", dim),
         kvcache.PackedSequences(block_table, cu_seq_lens, tokens),
         out={"codes": dst_k, "row_scales": dst_scale.view(torch.float32)},
+        skip_padding=True,
     )
 
 

@@ -5,6 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "errors.h"
+#include "kvcache/quant/status_macros.h"
 
 namespace kvcache {
 namespace {
@@ -43,11 +44,12 @@ absl::StatusOr<PerPlane<PlaneRow>> PlaneRowsOf(Format format, int64_t dim, int b
   if (packing.dim != 0 && dim != packing.dim) {
     return Invalid("dim: got ", dim, ", but ", format, " needs ", packing.dim);
   }
-  const int multiple = std::max(block_size, codec::kChunkValues);
   const int64_t coded = dim - packing.tail;
-  if (dim <= 0 || dim > kMaxDim || coded % multiple != 0) {
-    return Invalid("dim: got ", dim, ", but ", format, " needs a multiple of ", multiple, " from ",
-                   multiple, " to ", kMaxDim);
+  if (block_size == 0) {
+    KVCACHE_RETURN_IF_ERROR(internal::CheckRange("dim", dim, 1, kMaxDim));
+  } else if (dim <= 0 || dim > kMaxDim || coded % block_size != 0) {
+    return Invalid("dim: got ", dim, ", but ", format, " needs a multiple of ", block_size,
+                   " from ", block_size, " to ", kMaxDim);
   }
 
   PerPlane<PlaneRow> rows;

@@ -81,6 +81,12 @@ BACKEND_TEST("C paged operations give the C++ bytes", "[c]") {
       .size = size, .page_table = c(table), .offsets = c(bounds), .tokens = 2};
   const QuantizedTensor gathered = PoisonedPlanes({Format::kNvfp4Static}, {2, 64}, device);
   Ok(kvcache_gather(layout, c(keys.pages), &packed, c.PlanesOf(gathered), nullptr));
+  const QuantizedTensor untouched = PoisonedPlanes({Format::kNvfp4Static}, {2, 64}, device);
+  const Tensor padding = UploadIndices({-1, -1}, device);
+  const kvcache_selection nothing{.size = size, .slots = c(padding)};
+  const kvcache_launch skipping{.size = sizeof(skipping), .skip_padding = 1};
+  Ok(kvcache_gather(layout, c(keys.pages), &nothing, c.PlanesOf(untouched), &skipping));
+  CHECK(DownloadPlane(untouched.planes(), PlaneKind::kCodes) == Bytes(64, 0xFF));
   Ok(kvcache_store_quantized(layout, c(keys.pages), c(bounds), c.PlanesOf(gathered), nullptr));
   keys.Expect({0, 2}, numbers);
   CHECK(keys.Difference() == "");

@@ -62,6 +62,7 @@ TEST_CASE("A store gets a tuned kernel unless its options need the general one",
   CHECK(mode_of({channels}, 192) == kWalking);
   CHECK(mode_of({search}, 512, Format::kNvfp4) == kWalking);
   CHECK(mode_of({matrix}, 4096) == kMatrix);
+  CHECK(mode_of({}, 72, Format::kFp8) == kAnyWidth);
 
   CHECK(mode_of({strided}) == kGeneral);
   CHECK(mode_of({unaligned}) == kGeneral);
@@ -83,6 +84,7 @@ TEST_CASE("Keys and values share a launch when one kernel serves both", "[choice
   CHECK(ShareLaunch(keys.coding, values.coding));
   CHECK(!ShareLaunch(keys.coding, CodingFor(Format::kNvfp4, 192)));
   CHECK(!ShareLaunch(keys.coding, CodingFor(Format::kFp8, 8192)));
+  CHECK(!ShareLaunch(keys.coding, CodingFor(Format::kFp8, 72)));
   CHECK(ChoiceFor({keys, values}).mode == EncodeMode::kPlain);
   CHECK(ChoiceFor({keys, values}).shape.blocks.z == 2);
   values.coding.rotator.size = 128;

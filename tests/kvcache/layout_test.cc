@@ -92,7 +92,7 @@ TEST_CASE("Every field changes the fingerprint", "[layout]") {
 }
 
 TEST_CASE("A layout says what is wrong with its arguments", "[layout]") {
-  Refused(PageLayout::Create({kFp8, 100}), "dim: got 100, but fp8 needs a multiple of 16");
+  Refused(PageLayout::Create({kNvfp4, 100}), "dim: got 100, but nvfp4 needs a multiple of 16");
   Refused(PageLayout::Create({kFp8}), "dim: got 0");
   Refused(PageLayout::Create({kMxfp4, 48}), "multiple of 32");
   Refused(PageLayout::Create({kMlaFp8, 512}), "mla_fp8 needs 576");

@@ -74,7 +74,15 @@ int StaleAfter(const std::string& operation, Device device, Launch launch) {
   launch.faults = &faults;
   launch.check_duplicates = operation == "checked store";
   const PageLayout halves = Must(PageLayout::Create({Format::kBf16, 128}));
+  const PageLayout narrow = Must(PageLayout::Create({Format::kFp32, 8, 16}));
+  const auto as_narrow = [&](const Tensor& rows) {
+    return TensorView(rows.view().data, DType::kFp32, {kRows, 16, 8}, device);
+  };
   const auto run = [&] {
+    if (operation == "any-width store")
+      return Store(narrow, as_pages(out), slots, as_narrow(ones), launch);
+    if (operation == "any-width dequantize")
+      return Dequantize(narrow, as_pages(ones), slots, as_narrow(out), launch);
     if (operation.ends_with("store")) return Store(layout, as_pages(out), slots, ones, launch);
     if (operation == "store_kv")
       return StoreKv({halves, other, ones}, {layout, as_pages(out), ones}, slots, launch);
@@ -118,9 +126,9 @@ int StaleAfter(const std::string& operation, Device device, Launch launch) {
 }
 
 TEST_CASE("A reader that never waits sees all that an operation wrote", "[release][gpu]") {
-  const std::string operation =
-      GENERATE("store", "checked store", "store_kv", "gather", "dequantize", "copy", "compress",
-               "matmul", "quantize", "attend", "attend to two", "merge");
+  const std::string operation = GENERATE(
+      "store", "checked store", "store_kv", "gather", "dequantize", "copy", "compress", "matmul",
+      "quantize", "attend", "attend to two", "merge", "any-width store", "any-width dequantize");
   CAPTURE(operation);
   const Device device = Gpu();
   CHECK(StaleAfter(operation, device, {}) == 0);

@@ -68,6 +68,25 @@ BACKEND_TEST("Slots can have any shape and strides", "[selection]") {
   model.CheckRead(slots.view().Select(0, 0).Select(0, 1).Select(0, 1), {4});
 }
 
+BACKEND_TEST("A gather can leave the rows of padding alone", "[selection]") {
+  Random random(6);
+  ModelPages model({Format::kFp8, 32}, 1, device);
+  const ReferenceRows stored = Encode(Format::kFp8, model.Fill({0, 1}, random), 32);
+  const Tensor table = UploadIndices({0}, device, {1, 1});
+  const Tensor offsets = UploadIndices({0, 2}, device);
+  const PackedSequences packed{table, offsets, 3};
+  const QuantizedTensor out = PoisonedPlanes({Format::kFp8}, {3, 32}, device);
+  Must(Gather(model.layout, model.pages, packed, out.planes(), {.skip_padding = true}));
+  for (const PlaneKind kind : {PlaneKind::kCodes, PlaneKind::kRowScales}) {
+    Bytes expected = stored.planes[kind];
+    expected.resize(expected.size() / 2 * 3, 0xFF);
+    CHECK(DownloadPlane(out.planes(), kind) == expected);
+  }
+  Refused(Dequantize(model.layout, model.pages, packed, Poisoned(DType::kFp32, {3, 32}, device),
+                     {.skip_padding = true}),
+          "only a gather takes it");
+}
+
 TEST_CASE("A read of a few waves of blocks matches the reference", "[selection][gpu]") {
   Random random(4);
   const Format format = GENERATE(Format::kNvfp4Refined, Format::kKvfp4, Format::kDsv4Nvfp4);

@@ -38,9 +38,11 @@ BACKEND_TEST("A zero row has scale 1e-4 / 448 and zero codes", "[store]") {
 
 BACKEND_TEST("Random layouts, dtypes, strides and slots match the reference", "[store]") {
   const Format format = GENERATE(from_range(kFormats)).format;
-  const int seed = GENERATE(range(0, 8));
+  const int seed = GENERATE(range(0, 10));
   Random random(100 * static_cast<int>(format) + seed);
-  const int64_t width = OneOf({16, 48, 64, 128, 160, 256, 512, 576}, random);
+  const int64_t width = seed >= 8 && InfoOf(format).traits.block_size == 0
+                            ? Between(1, 200, random)
+                            : OneOf({16, 48, 64, 128, 160, 256, 512, 576}, random);
   const LayoutSpec spec{format, DimFor(format, format == kMxfp4 && width % 32 != 0 ? 96 : width),
                         OneOf({1, 2, 3}, random), OneOf({1, 2, 7, 16, 64}, random),
                         OneOf({HeadOrder::kNhd, HeadOrder::kHnd}, random)};
@@ -98,6 +100,8 @@ BACKEND_TEST("Keys and values are stored together", "[store]") {
       {{kFp8, 192, 2}, {kFp8, 64, 5}},
       {{kNvfp4, 48, 2}, {kNvfp4, 1024, 1}},
       {{kFp8, 8192}, {kFp8, 64}},
+      {{kFp8, 72, 2}, {kFp8, 46, 13}},
+      {{kBf16, 16}, {kBf16, 8}},
       {{kFp8Static, 64, 3}, {kNvfp4Static, 64, 3}},
   }));
   Random random(1);

@@ -69,12 +69,13 @@ def test_indexer_store_and_gather(scale_format):
         scale_bytes = (scales.log2().round() + 127).byte().expand(-1, 4)
     same(cache.view(3, -1)[2], torch.cat([codes[:64].flatten(), scale_bytes[:64].flatten()]))
 
-    got_codes = torch.empty(70, 128, dtype=torch.float8_e4m3fn)
-    got_scales = torch.empty(70, 4, dtype=torch.uint8)
+    # vLLM sizes the outputs by an upper bound, and the rows past the last sequence are not ours.
+    got_codes = torch.full((73, 128), 123, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    got_scales = torch.full((73, 4), 123, dtype=torch.uint8)
     table, offsets = torch.tensor([[2, 0], [1, 0]]).int(), torch.tensor([0, 67, 70]).int()
     compat.cp_gather_indexer_k_quant_cache(cache, got_codes, got_scales, table, offsets)
-    same(got_codes.view(torch.uint8), codes)
-    same(got_scales, scale_bytes)
+    for got, expected in (got_codes.view(torch.uint8), codes), (got_scales, scale_bytes):
+        same(got, torch.nn.functional.pad(expected, (0, 0, 0, 3), value=123))
 
 
 def test_each_context_parallel_rank_stores_its_own_slots():
@@ -99,24 +100,27 @@ def test_gather_of_fp4_indexer_pages_that_are_padded():
 
 @pytest.mark.parametrize("order", ["NHD", "HND", "keys beside values"])
 @pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
-def test_reshape_and_cache_flash(order, cache_dtype):
-    _, keys, values = torch.randn(5, 3, 2, 64).bfloat16().unbind(1)
+@pytest.mark.parametrize("dim", [64, 72, 100, 46])
+def test_reshape_and_cache_flash(order, cache_dtype, dim):
+    _, keys, values = torch.randn(5, 3, 2, dim).bfloat16().unbind(1)
     dtype = torch.bfloat16 if cache_dtype == "auto" else torch.uint8
     caches = {
-        "NHD": torch.zeros(3, 2, 16, 2, 64, dtype=dtype).unbind(1),
-        "HND": torch.zeros(3, 2, 2, 16, 64, dtype=dtype).transpose(2, 3).unbind(1),
-        "keys beside values": torch.zeros(3, 2, 16, 128, dtype=dtype).transpose(1, 2).split(64, -1),
+        "NHD": torch.zeros(3, 2, 16, 2, dim, dtype=dtype).unbind(1),
+        "HND": torch.zeros(3, 2, 2, 16, dim, dtype=dtype).transpose(2, 3).unbind(1),
+        "keys beside values": torch.zeros(3, 2, 16, 2 * dim, dtype=dtype)
+        .transpose(1, 2)
+        .split(dim, -1),
     }[order]
     scales = torch.tensor(0.5), torch.tensor([0.25, 2.0])
     compat.reshape_and_cache_flash(
         keys, values, *caches, torch.tensor([17, -1, 40]), cache_dtype, *scales
     )
     for rows, cache, scale in zip((keys, values), caches, scales, strict=True):
-        expected = torch.zeros(48, 2, 64, dtype=dtype)
+        expected = torch.zeros(48, 2, dim, dtype=dtype)
         expected[[17, 40]] = (rows if cache_dtype == "auto" else e4m3(rows / scale.view(-1, 1)))[
             [0, 2]
         ]
-        same(cache.reshape(48, 2, 64), expected)
+        same(cache.reshape(48, 2, dim), expected)
     with pytest.raises(ValueError, match="fp8_e5m2"):
         compat.reshape_and_cache_flash(
             keys, values, *caches, torch.tensor([0]), "fp8_e5m2", *scales

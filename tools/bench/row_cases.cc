@@ -274,6 +274,8 @@ void AddRowCases(std::vector<Case>& cases) {
     add("dequantize" + suffix, 0, TimeDequantize, {kFp8, dim});
   }
   add("store.bf16.h8d128.pages", 0, TimeStore, {kBf16, 128, 8});
+  add("store.fp8_static.h8d72.pages", 0, TimeStore, {kFp8Static, 72, 8});
+  add("dequantize.fp8_static.h8d72.pages", 0, TimeDequantize, {kFp8Static, 72, 8});
   add("store.nvfp4.d512.pages", 0.92, TimeStore, {kNvfp4, 512});
   add("store.nvfp4.d512.quick_search", 0, TimeStore, {kNvfp4, 512}, kPages,
       {.search = ScaleSearch::kQuick});

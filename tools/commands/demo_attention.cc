@@ -49,7 +49,10 @@ class LastTokens {
 
 absl::StatusOr<Json> ShowAttention(const LayoutSpec& spec, const TensorView& rows,
                                    int64_t timed_tokens, int64_t bytes_per_token, Device device) {
-  if (spec.dim > kMaxAttentionDim || spec.heads > kMaxQueryHeads) return Json();
+  if (spec.dim > kMaxAttentionDim || spec.dim % codec::kChunkValues != 0 ||
+      spec.heads > kMaxQueryHeads) {
+    return Json();
+  }
   const int64_t tokens = rows.shape[0];
   const int64_t queries = std::min<int64_t>(tokens, 8);
   const LayoutSpec plain{Format::kFp32, spec.dim, spec.heads};
@@ -68,8 +71,9 @@ absl::StatusOr<Json> ShowAttention(const LayoutSpec& spec, const TensorView& row
 
 std::string TextOfAttention(const Json& attention) {
   if (attention.is_null()) {
-    return absl::StrFormat("Attention   left out: it takes at most %d heads of %d\n",
-                           kMaxQueryHeads, kMaxAttentionDim);
+    return absl::StrFormat(
+        "Attention   left out: it takes at most %d heads of %d, in multiples of 16\n",
+        kMaxQueryHeads, kMaxAttentionDim);
   }
   return absl::StrFormat(
       "Attention   straight from the pages at %.1f GB/s, cosine %.5f with that of fp32 pages\n"

@@ -42,7 +42,8 @@ struct Plane {
 //
 // Operations take `pages` as uint8 [num_pages, page_bytes], with a pointer and a page stride that
 // are multiples of 16. For a format whose only plane is its codes, row operations also take that
-// plane itself: [num_pages, plane shape...], with any strides that are multiples of 16 bytes.
+// plane itself: [num_pages, plane shape...], with any strides that are multiples of 16 bytes. If
+// `dim` is no multiple of 16, that plane's pointer and strides need not be either.
 class KVCACHE_API PageLayout {
  public:
   static constexpr int64_t kMaxPageBytes = int64_t{1} << 30;

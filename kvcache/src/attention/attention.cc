@@ -39,6 +39,7 @@ absl::StatusOr<StoredRows> StoredRowsOf(std::string_view name, const AttentionPa
     if (part.layout == nullptr) return Invalid("layout: got none, needs one");
     const LayoutSpec& spec = part.layout->spec();
     KVCACHE_RETURN_IF_ERROR(CheckRange("dim", spec.dim, 1, kMaxAttentionDim));
+    KVCACHE_RETURN_IF_ERROR(CheckWholeChunks("layout", spec.dim));
     KVCACHE_RETURN_IF_ERROR(CheckTensor("pages", part.pages, device));
     const RowShape shape = RowShapeOf({}, *part.layout, device);
     StoredRows rows;

@@ -25,6 +25,7 @@ absl::Status Plan(const TensorView& kv, const TensorView& gate, const Compressor
   if (ratio < 1 || ratio > kMaxRatio) {
     return Invalid("ratio: got ", ratio, ", needs 1 to ", kMaxRatio);
   }
+  KVCACHE_RETURN_IF_ERROR(CheckWholeChunks("dim", row.dim));
   if (row.dim > kMaxNormDim) {
     return Invalid("dim: got entries of ", row.dim, ", needs at most ", kMaxNormDim);
   }
@@ -163,6 +164,7 @@ absl::StatusOr<LayoutSpec> StateLayoutOf(const Compressor& compressor, int64_t d
                                          int64_t rows_per_page) {
   KVCACHE_ASSIGN_OR_RETURN(const Format format, internal::PlainFormat("dtype", dtype));
   KVCACHE_RETURN_IF_ERROR(PlaneRowsOf(format, dim).status());
+  KVCACHE_RETURN_IF_ERROR(internal::CheckWholeChunks("dim", dim));
   return LayoutSpec{format, dim * (compressor.overlap ? 2 : 1), 2, rows_per_page};
 }
 

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (!seat.has_row) return;
   const Found found = job.locator.Find(seat.id);
   if (found.is_bad() && seat.reports()) job.faults.BadIndex(found.index);
-  if (kInto && !found.is_row) return;
+  if (job.Skips(found, kDirection)) return;
 
   const char* from[kPlanes];
   char* to[kPlanes];

@@ -23,14 +23,21 @@ struct MovedPlane {
   }
 };
 
+enum class Direction : uint8_t { kIntoPages, kOutOfPages };
+
 struct MoveJob {
   RowGrid grid;
   SelectionLocator locator;
   MovedPlane planes[kMaxPlanesInFormat];  // Codes first.
   FaultSink faults;
-};
+  bool skip_padding = false;
 
-enum class Direction : uint8_t { kIntoPages, kOutOfPages };
+  // A gather writes zeros for any other row that it does not find.
+  KVCACHE_HD bool Skips(Found found, Direction direction) const {
+    return !found.is_row &&
+           (direction == Direction::kIntoPages || (skip_padding && !found.is_bad()));
+  }
+};
 
 struct MoveChoice {
   Tiling tiling;

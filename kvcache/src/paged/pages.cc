@@ -5,28 +5,29 @@
 #include "absl/strings/str_join.h"
 #include "cuda/runtime.h"
 #include "errors.h"
+#include "rows/jobs.h"
 #include "tensor_checks.h"
 
 namespace kvcache::internal {
 namespace {
 
 // Rows are contiguous, aligned, and a whole row apart along every axis.
-absl::Status CheckStrides(std::string_view name, const TensorView& pages) {
+absl::Status CheckStrides(std::string_view name, const TensorView& pages, int alignment) {
   if (pages.elements() == 0) return absl::OkStatus();
-  if (reinterpret_cast<uintptr_t>(pages.data) % kPageAlignment != 0) {
-    return Invalid(name, ": got a misaligned pointer, needs a multiple of ", kPageAlignment);
+  if (reinterpret_cast<uintptr_t>(pages.data) % alignment != 0) {
+    return Invalid(name, ": got a misaligned pointer, needs a multiple of ", alignment);
   }
   const int last = pages.rank - 1;
   bool usable = pages.strides[last] == 1;
   for (int axis = 0; axis < last; ++axis) {
     if (pages.shape[axis] == 1) continue;
     usable = usable && pages.strides[axis] >= pages.shape[last] &&
-             pages.strides[axis] * SizeOf(pages.dtype) % kPageAlignment == 0;
+             pages.strides[axis] * SizeOf(pages.dtype) % alignment == 0;
   }
   if (usable) return absl::OkStatus();
   return Invalid(name, ": got strides ", std::span<const int64_t>(pages.strides).first(pages.rank),
                  ", needs 1 in the last axis, and in the others at least ", pages.shape[last],
-                 " and a multiple of ", kPageAlignment, " bytes");
+                 " and a multiple of ", alignment, " bytes");
 }
 
 }  // namespace
@@ -38,7 +39,7 @@ absl::Status CheckPageBytes(std::string_view name, const TensorView& pages, int6
     return Invalid(name, ": got ", pages, ", needs uint8[", rank == 3 ? "layers, " : "",
                    "num_pages, ", page_bytes, "]");
   }
-  return CheckStrides(name, pages);
+  return CheckStrides(name, pages, kPageAlignment);
 }
 
 absl::Status CheckReachable(std::string_view name, const TensorView& pages, Device device) {
@@ -58,7 +59,8 @@ absl::StatusOr<PlanePlace> PlaceOfCodes(const TensorView& pages, const Plane& co
     return Invalid("pages: got ", pages, ", needs ", codes.dtype, "[num_pages, ",
                    absl::StrJoin(codes.shape, ", "), "]");
   }
-  KVCACHE_RETURN_IF_ERROR(CheckStrides("pages", pages));
+  const int alignment = IsWholeChunks(codes.shape.back()) ? kPageAlignment : SizeOf(codes.dtype);
+  KVCACHE_RETURN_IF_ERROR(CheckStrides("pages", pages, alignment));
   const int row_axis = order == HeadOrder::kNhd ? 1 : 2;
   const int head_axis = 3 - row_axis;
   const int64_t row_stride = MergedStride(pages, row_axis, row_axis + 1).value_or(0);

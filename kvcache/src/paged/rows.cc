@@ -75,9 +75,10 @@ absl::Status RunStore(std::span<const StoreJob> jobs, Device device, const Launc
   return RunEncode(device, launch, jobs);
 }
 
-uint32_t WidestUnit(const MovedPlane& plane) {
+uint32_t WidestUnit(const PageView& pages, const MovedPlane& plane) {
+  const uint64_t sizes = reinterpret_cast<uintptr_t>(pages.data) | pages.page_stride | plane.bytes;
   for (const uint32_t unit : {16U, 4U}) {
-    if (plane.bytes % unit == 0 && plane.inside.AlignedTo(unit) && plane.outside.AlignedTo(unit)) {
+    if (sizes % unit == 0 && plane.inside.AlignedTo(unit) && plane.outside.AlignedTo(unit)) {
       return unit;
     }
   }
@@ -88,11 +89,12 @@ void MoveOnCpu(const MoveJob& job, Direction direction) {
   for (uint32_t row = 0; row < job.grid.rows; ++row) {
     const RowId id = job.grid.Split(row);
     const Found found = Find(job.locator, id);
+    if (job.Skips(found, direction)) continue;
     for (const MovedPlane& plane : job.planes) {
       if (plane.bytes == 0) break;
       char* outside = plane.outside.At(id);
       if (!found.is_row) {
-        if (direction == Direction::kOutOfPages) std::memset(outside, 0, plane.bytes);
+        std::memset(outside, 0, plane.bytes);
       } else if (direction == Direction::kOutOfPages) {
         std::memmove(outside, plane.Inside(job.locator.pages, found.index, id), plane.bytes);
       } else {
@@ -108,7 +110,7 @@ absl::Status Move(const PageLayout& layout, const TensorView& pages, const Selec
   const Device device = pages.device;
   const TokenAxes tokens = TokenAxesOf(selection);
   const RowShape shape = RowShapeOf(tokens.span(), layout, device);
-  MoveJob job;
+  MoveJob job{.skip_padding = launch.skip_padding};
   KVCACHE_ASSIGN_OR_RETURN(job.locator, LocatorOf(layout, pages, selection));
   KVCACHE_ASSIGN_OR_RETURN(job.grid, GridOf(shape));
   KVCACHE_ASSIGN_OR_RETURN(job.faults, FaultSinkOf(launch, device));
@@ -118,7 +120,7 @@ absl::Status Move(const PageLayout& layout, const TensorView& pages, const Selec
   for (const Plane& plane : layout.planes()) {
     *moved = {job.locator.pages.planes[plane.kind], outside[plane.kind],
               static_cast<uint32_t>(layout.plane_rows()[plane.kind].bytes())};
-    moved->unit = WidestUnit(*moved);
+    moved->unit = WidestUnit(job.locator.pages, *moved);
     ++moved;
   }
   Operands operands;

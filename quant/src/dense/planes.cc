@@ -19,6 +19,7 @@ absl::StatusOr<PerPlane<PlaneRow>> CheckedPlaneRows(const Quantized& quantized, 
 }
 
 int PlaneAlignment(PlaneKind kind, const RowFormat& row, int chunks) {
+  if (!IsWholeChunks(row.dim)) return 1;
   CodecTraits traits = InfoOf(row.format).traits;
   if (row.block_size != 0) traits.block_size = row.block_size;
   return AlignmentFor(kind, traits, chunks);

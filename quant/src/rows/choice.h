@@ -20,6 +20,7 @@ enum class EncodeMode : uint8_t {
   kShaped,     // RMSNorm and RoPE.
   kWalking,    // Channel tables and scale searches, with any Hadamard rotation.
   kMatrix,     // The caller's own rotation of 128.
+  kAnyWidth,   // The only one for widths that are no multiple of 16.
   kGeneral,
 };
 
@@ -40,6 +41,8 @@ constexpr bool HasMode(Format format, EncodeMode mode) {
       return among({kFp8, kFp8Static, kNvfp4, kNvfp4Static});
     case EncodeMode::kMatrix:
       return among({kNvfp4Static, kMxfp4});
+    case EncodeMode::kAnyWidth:
+      return InfoOf(format).traits.block_size == 0;
     default:
       return true;
   }
@@ -118,6 +121,7 @@ bool Serves(EncodeMode mode, const EncodeJob<Locator>& job) {
 template <class Locator>
 EncodeMode ModeFor(std::span<const EncodeJob<Locator>> jobs) {
   using enum EncodeMode;
+  if (!IsWholeChunks(jobs.front().coding.dim)) return kAnyWidth;
   for (const EncodeMode mode : {kPlain, kHadamard, kOddChunks, kShaped, kWalking, kMatrix}) {
     if (Serves(mode, jobs.front()) && Serves(mode, jobs.back())) return mode;
   }
@@ -127,13 +131,20 @@ EncodeMode ModeFor(std::span<const EncodeJob<Locator>> jobs) {
 // Keys and values share a launch if one kernel can serve both, with the same tiles.
 inline bool ShareLaunch(const Coding& first, const Coding& second) {
   return first.format == second.format && first.rules.search == second.rules.search &&
+         IsWholeChunks(first.dim) == IsWholeChunks(second.dim) &&
          (first.dim == second.dim ||
           std::max(first.dim, second.dim) <= kMaxThreads * codec::kChunkValues);
+}
+
+// A lane for each chunk, or for several of a row that is wider than a block.
+inline Tiling AnyWidthTiling(uint32_t dim) {
+  return Tiling::For(std::min(cuda::CeilDiv(dim, codec::kChunkValues), kMaxThreads));
 }
 
 template <class Locator>
 Tiling TilingFor(const EncodeJob<Locator>& job, EncodeMode mode, uint32_t resident_threads) {
   const Coding& coding = job.coding;
+  if (mode == EncodeMode::kAnyWidth) return AnyWidthTiling(coding.dim);
   const FormatInfo& info = InfoOf(coding.format);
   const uint32_t values = ChunksPerLane(info.traits, info.packing, mode) * codec::kChunkValues;
   const uint32_t summed = job.shaping.has_norm() ? std::bit_ceil(coding.dim) : 0;
@@ -178,10 +189,11 @@ EncodeChoice ChooseEncode(std::span<const EncodeJob<Locator>> jobs, uint32_t res
 
 // The general kernel undoes any rotation and channel tables, and writes rows of any alignment. The
 // next two undo neither, and are named for the pieces of 8 values that a lane decodes.
-enum class DecodeMode : uint8_t { kGeneral, kTwoPieces, kFourPieces, kWalking };
+enum class DecodeMode : uint8_t { kGeneral, kTwoPieces, kFourPieces, kWalking, kAnyWidth };
 
 constexpr bool HasMode(Format format, DecodeMode mode) {
   if (mode == DecodeMode::kWalking) return HasMode(format, EncodeMode::kWalking);
+  if (mode == DecodeMode::kAnyWidth) return HasMode(format, EncodeMode::kAnyWidth);
   return mode != DecodeMode::kFourPieces || InfoOf(format).traits.code_bits == 4;
 }
 
@@ -210,6 +222,10 @@ DecodeChoice ChooseDecode(const DecodeJob<Locator>& job, uint32_t resident_threa
                     std::max(coding.rotator.size / codec::kPieceValues, 1U), resident_threads);
     return DecodeChoice{.mode = mode, .tiling = tiling, .shape = tiling.ShapeFor(job.grid.rows)};
   };
+  if (!IsWholeChunks(coding.dim)) {
+    const Tiling tiling = AnyWidthTiling(coding.dim);
+    return {.mode = kAnyWidth, .tiling = tiling, .shape = tiling.ShapeFor(job.grid.rows)};
+  }
   if (!job.target.vectorized) return in_mode(kGeneral);
   if (coding.rotator.size != 0 || job.channels.given()) {
     if (!HasMode(coding.format, kWalking) || coding.rotator.matrix != nullptr ||

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "rows/any_width.h"
+
 namespace kvcache::internal {
 namespace {
 
@@ -139,6 +141,29 @@ void DecodeRow(const codec::RowAddress& source, const Coding& coding, float stat
     }
   });
   RotateRow(row, coding.rotator, true);
+}
+
+void EncodeAnyWidth(const ValueRows& source, RowId id, const Coding& coding,
+                    const LaneTarget& target) {
+  constexpr uint32_t kStep = codec::kChunkValues;
+  const char* row = source.rows.At(id);
+  VisitFormat(coding.format, [&]<class Spec>(Spec) {
+    using Row = codec::Row<Spec>;
+    if constexpr (!Row::kHasBlocks) {
+      const float row_max = Row::kSpansRow ? MaxOfChunks(source, row, coding.dim, 0, kStep) : 0;
+      EncodeChunks<Spec>(source, row, row_max, coding, target, kStep);
+    }
+  });
+}
+
+void DecodeAnyWidth(const codec::RowAddress& source, bool readable, const Coding& coding,
+                    const ValueRows& target, RowId id) {
+  VisitFormat(coding.format, [&]<class Spec>(Spec) {
+    if constexpr (!codec::Row<Spec>::kHasBlocks) {
+      DecodeChunks<Spec>(source, readable, coding.scale.At(id.head), target, target.rows.At(id),
+                         coding.dim, 0, codec::kChunkValues);
+    }
+  });
 }
 
 }  // namespace kvcache::internal

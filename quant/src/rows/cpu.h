@@ -20,6 +20,12 @@ void EncodeRow(std::span<float> row, const Coding& coding, const LaneTarget& tar
 void DecodeRow(const codec::RowAddress& source, const Coding& coding, float static_scale,
                std::span<float> row);
 
+// For widths that are no multiple of 16. A row that is not `readable` decodes to zeros.
+void EncodeAnyWidth(const ValueRows& source, RowId id, const Coding& coding,
+                    const LaneTarget& target);
+void DecodeAnyWidth(const codec::RowAddress& source, bool readable, const Coding& coding,
+                    const ValueRows& target, RowId id);
+
 template <class Locator>
 Found Find(const Locator& locator, RowId id) {
   if constexpr (requires { locator.Find(id); }) {
@@ -39,12 +45,16 @@ void EncodeOnCpu(std::span<const EncodeJob<Locator>> jobs) {
       const RowId id = job.grid.Split(row);
       const Found found = Find(job.target, id);
       if (!found.is_row) continue;
+      const LaneTarget target{job.target.Address(found.index, id), 0, job.coding.scale.At(id.head),
+                              job.clip_mask.At(id)};
+      if (!IsWholeChunks(job.coding.dim)) {
+        EncodeAnyWidth(job.source, id, job.coding, target);
+        continue;
+      }
       LoadRow(job.source, id, values);
       ShapeRow(values, job.shaping, job.PositionOf(id));
       MapChannels(values, job.channels, id.head, false);
-      EncodeRow(values, job.coding,
-                {job.target.Address(found.index, id), 0, job.coding.scale.At(id.head),
-                 job.clip_mask.At(id)});
+      EncodeRow(values, job.coding, target);
     }
   }
 }
@@ -54,9 +64,14 @@ void DecodeOnCpu(const DecodeJob<Locator>& job) {
   std::vector<float> values(job.coding.dim);
   for (uint32_t row = 0; row < job.grid.rows; ++row) {
     const RowId id = job.grid.Split(row);
-    if (const Found found = Find(job.source, id); found.is_row) {
-      DecodeRow(job.source.Address(found.index, id), job.coding, job.coding.scale.At(id.head),
-                values);
+    const Found found = Find(job.source, id);
+    const auto source = found.is_row ? job.source.Address(found.index, id) : codec::RowAddress();
+    if (!IsWholeChunks(job.coding.dim)) {
+      DecodeAnyWidth(source, found.is_row, job.coding, job.target, id);
+      continue;
+    }
+    if (found.is_row) {
+      DecodeRow(source, job.coding, job.coding.scale.At(id.head), values);
       MapChannels(values, job.channels, id.head, true);
     } else {
       values.assign(values.size(), 0);

@@ -25,13 +25,14 @@ struct LaneTarget {
 
 // Zeroes the chunks that share a scale with a non-finite value, or have an unusable scale.
 template <class Spec, int kChunks>
-KVCACHE_HD void DropUnusable(Lane<kChunks>& lane, bool usable_scale, const FaultSink& faults) {
+KVCACHE_HD void DropUnusable(Lane<kChunks>& lane, bool usable_scale, const FaultSink& faults,
+                             uint32_t chunk_values) {
   using Row = codec::Row<Spec>;
   KVCACHE_UNROLL
   for (int chunk = 0; chunk < kChunks; ++chunk) {
     const bool finite = codec::IsFinite(Row::kSpansRow ? lane.row_max : lane.block_max[chunk]);
     if (finite && usable_scale) continue;
-    if (!finite) faults.NonFinite(codec::kChunkValues);
+    if (!finite) faults.NonFinite(chunk_values);
     KVCACHE_UNROLL
     for (int i = 0; i < codec::kChunkValues; ++i) lane.x[chunk * codec::kChunkValues + i] = 0;
     lane.block_max[chunk] = 0;
@@ -120,6 +121,26 @@ KVCACHE_HD void StoreClipMask(const float* x, float multiplier, char* address) {
   codec::Store(address + 1, static_cast<uint8_t>(bits >> 8));
 }
 
+// Returns the scale to encode the lane under, and stores it if it is the row's own. It also counts
+// the lane's faults, and zeroes what they spoil.
+template <class Spec, int kChunks>
+KVCACHE_HD float SettleOuterScale(Lane<kChunks>& lane, const Coding& coding, codec::Rules rules,
+                                  const LaneTarget& target,
+                                  uint32_t chunk_values = codec::kChunkValues) {
+  using Row = codec::Row<Spec>;
+  const bool usable_scale = !Row::kHasStaticScale || IsUsableScale(target.static_scale);
+  if (!usable_scale && target.column == 0) coding.faults.BadScale();
+  if constexpr (Row::kScaled) DropUnusable<Spec>(lane, usable_scale, coding.faults, chunk_values);
+
+  float scale = Row::kHasStaticScale && usable_scale ? target.static_scale : 1;
+  if constexpr (Row::kHasRowScale) {
+    scale = Spec::Codec::RowScale(lane.row_max, rules);
+    if (target.column == 0) codec::Store(target.row.planes[PlaneKind::kRowScales], scale);
+  }
+  if constexpr (Row::kClips) CountClipped<Spec>(lane, scale, coding.faults);
+  return scale;
+}
+
 // Without kAllOptions there is no scale search and no clip mask.
 template <class Spec, bool kAllOptions, int kChunks>
 KVCACHE_HD void EncodeLane(Lane<kChunks>& lane, const Coding& coding, const LaneTarget& target) {
@@ -130,16 +151,7 @@ KVCACHE_HD void EncodeLane(Lane<kChunks>& lane, const Coding& coding, const Lane
   }
   const codec::Rules rules{coding.rules.ties,
                            kAllOptions ? coding.rules.search : ScaleSearch::kNone};
-  const bool usable_scale = !Row::kHasStaticScale || IsUsableScale(target.static_scale);
-  if (!usable_scale && target.column == 0) coding.faults.BadScale();
-  if constexpr (Row::kScaled) DropUnusable<Spec>(lane, usable_scale, coding.faults);
-
-  float scale = Row::kHasStaticScale && usable_scale ? target.static_scale : 1;
-  if constexpr (Row::kHasRowScale) {
-    scale = Codec::RowScale(lane.row_max, rules);
-    if (target.column == 0) codec::Store(target.row.planes[PlaneKind::kRowScales], scale);
-  }
-  if constexpr (Row::kClips) CountClipped<Spec>(lane, scale, coding.faults);
+  const float scale = SettleOuterScale<Spec>(lane, coding, rules, target);
   codec::Chunk<Row::kCodeBits> chunks[kChunks];
   KVCACHE_UNROLL
   for (int i = 0; i < kChunks; ++i) {

@@ -3,6 +3,7 @@
 // Launches the kernel that a choice names. The build writes a small .cu file for every few formats,
 // with a KVCACHE_ROW_KERNELS line for each: see kvcache_add_row_kernels in cmake/Targets.cmake.
 
+#include "rows/any_width.cuh"
 #include "rows/decode_kernel.cuh"
 #include "rows/encode_kernel.cuh"
 #include "rows/matrix_encode.cuh"
@@ -52,6 +53,9 @@ int LaunchEncodeMode(std::span<const EncodeJob<Locator>> jobs, const EncodeChoic
   } else if constexpr (kMode == EncodeMode::kMatrix) {
     return LaunchParts<MatrixEncodeKernel<Spec, Locator>>(choice.matrix_tilings, jobs, choice.shape,
                                                           queue);
+  } else if constexpr (kMode == EncodeMode::kAnyWidth) {
+    return LaunchParts<AnyWidthEncodeKernel<Spec, Locator>>(choice.tilings, jobs, choice.shape,
+                                                            queue);
   } else {
     return LaunchParts<EncodeKernel<Spec, Locator, kMode>>(choice.tilings, jobs, choice.shape,
                                                            queue);
@@ -75,6 +79,8 @@ int LaunchEncode(FormatSpec<kFormat> /*spec*/, std::span<const EncodeJob<Locator
       return LaunchEncodeMode<kFormat, kWalking>(jobs, choice, queue);
     case kMatrix:
       return LaunchEncodeMode<kFormat, kMatrix>(jobs, choice, queue);
+    case kAnyWidth:
+      return LaunchEncodeMode<kFormat, kAnyWidth>(jobs, choice, queue);
     default:
       return LaunchEncodeMode<kFormat, kGeneral>(jobs, choice, queue);
   }
@@ -91,6 +97,9 @@ int LaunchDecodeMode(const DecodeJob<Locator>& job, const DecodeChoice& choice, 
                ? cuda::Launch<WalkingDecodeKernel<Spec, Locator, 8>>(choice.shape, queue, arguments)
                : cuda::Launch<WalkingDecodeKernel<Spec, Locator, 4>>(choice.shape, queue,
                                                                      arguments);
+  } else if constexpr (kMode == DecodeMode::kAnyWidth) {
+    return cuda::Launch<AnyWidthDecodeKernel<Spec, Locator>>(
+        choice.shape, queue, DecodeArguments<Tiling, Locator>{choice.tiling, job});
   } else {
     return cuda::Launch<DecodeKernel<Spec, Locator, kMode>>(
         choice.shape, queue, DecodeArguments<Tiling, Locator>{choice.tiling, job});
@@ -108,6 +117,8 @@ int LaunchDecode(FormatSpec<kFormat> /*spec*/, const DecodeJob<Locator>& job,
       return LaunchDecodeMode<kFormat, kFourPieces>(job, choice, queue);
     case kWalking:
       return LaunchDecodeMode<kFormat, kWalking>(job, choice, queue);
+    case kAnyWidth:
+      return LaunchDecodeMode<kFormat, kAnyWidth>(job, choice, queue);
     default:
       return LaunchDecodeMode<kFormat, kGeneral>(job, choice, queue);
   }

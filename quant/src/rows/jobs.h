@@ -9,6 +9,9 @@
 
 namespace kvcache::internal {
 
+// Only the formats with no blocks take other widths, and only to store and read plainly.
+constexpr bool IsWholeChunks(int64_t dim) { return dim % codec::kChunkValues == 0; }
+
 struct StaticScale {
   const float* tensor = nullptr;
   int32_t head_stride = 0;

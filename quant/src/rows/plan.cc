@@ -47,6 +47,7 @@ absl::StatusOr<StaticScale> StaticScaleOf(Format format, const Scale& scale,
 absl::StatusOr<Rotator> RotatorOf(const Rotation& rotation, int64_t dim, Device device) {
   const int size = rotation.size;
   if (size == 0 && !rotation.matrix.has_value()) return Rotator{};
+  KVCACHE_RETURN_IF_ERROR(CheckWholeChunks("rotation", dim));
   if (size != 16 && size != 32 && size != 64 && size != 128) {
     return Invalid("rotation: got size ", size, ", needs 16, 32, 64 or 128");
   }
@@ -75,6 +76,7 @@ absl::StatusOr<Rotator> RotatorOf(const Rotation& rotation, int64_t dim, Device 
 absl::StatusOr<ChannelTable> ChannelTableOf(std::string_view name, const TensorView& tensor,
                                             const RowShape& shape, int64_t dim,
                                             bool (*usable)(float), std::string_view needs) {
+  KVCACHE_RETURN_IF_ERROR(CheckWholeChunks(name, dim));
   KVCACHE_RETURN_IF_ERROR(CheckShape(name, tensor));
   const int64_t heads = shape.heads.size() == 1 ? shape.heads[0] : 1;
   const int64_t rows = tensor.rank == 2 ? tensor.shape[0] : 1;
@@ -126,6 +128,12 @@ void AddOperands(const EncodeOptions& options, Operands& operands) {
 
 void AddOperands(const DecodeOptions& options, Operands& operands) {
   AddCodingOperands(options, operands);
+}
+
+absl::Status CheckWholeChunks(std::string_view user, int64_t dim) {
+  if (IsWholeChunks(dim)) return absl::OkStatus();
+  return Invalid(user, ": got rows of ", dim, ", needs a width that is a multiple of ",
+                 codec::kChunkValues);
 }
 
 struct FaultAccess {
@@ -184,6 +192,7 @@ absl::StatusOr<StridedRows> ClipMaskOf(const RowFormat& row, const RowShape& sha
 absl::StatusOr<Shaping> ShapingOf(const EncodeOptions& options, int64_t dim, Device device) {
   Shaping shaping;
   if (const std::optional<RmsNorm>& norm = options.norm) {
+    KVCACHE_RETURN_IF_ERROR(CheckWholeChunks("norm_weight", dim));
     if (dim > kMaxNormDim) {
       return Invalid("norm_weight: got rows of ", dim, ", needs at most ", kMaxNormDim);
     }
@@ -197,6 +206,7 @@ absl::StatusOr<Shaping> ShapingOf(const EncodeOptions& options, int64_t dim, Dev
     shaping.epsilon = static_cast<float>(norm->epsilon);
   }
   if (const std::optional<Rope>& rope = options.rope) {
+    KVCACHE_RETURN_IF_ERROR(CheckWholeChunks("rope", dim));
     const TensorView& table = rope->cos;
     const int64_t pairs = table.shape[1];
     if (table.rank != 2 || table.shape[0] < 1 || table.shape[0] > kMaxRows || pairs < 8 ||

@@ -3,6 +3,7 @@
 // Checks the caller's options, and turns them into the parts of a job that no locator changes.
 
 #include "cuda/launch.h"
+#include "errors.h"
 #include "kvcache/quant/status_macros.h"
 #include "operands.h"
 #include "rows/check.h"
@@ -30,6 +31,9 @@ inline cuda::Queue BeforeOwnKernel(const Launch& launch) {
 void AddOperands(const Planes& planes, Access access, Operands& operands);
 void AddOperands(const EncodeOptions& options, Operands& operands);
 void AddOperands(const DecodeOptions& options, Operands& operands);
+
+// For all but plain stores and reads. `user` is the option or the operation.
+absl::Status CheckWholeChunks(std::string_view user, int64_t dim);
 
 absl::StatusOr<FaultSink> FaultSinkOf(const Launch& launch, Device device);
 
@@ -73,6 +77,7 @@ template <class Locator>
 absl::Status PlanDecode(const RowFormat& row, const RowShape& shape, const TensorView& out,
                         const Launch& launch, const DecodeOptions& options,
                         DecodeJob<Locator>& job) {
+  if (launch.skip_padding) return Invalid("skip_padding: got it, but only a gather takes it");
   KVCACHE_ASSIGN_OR_RETURN(job.target, ValueRowsOf("out", out, shape, row.dim, Access::kWrite));
   KVCACHE_ASSIGN_OR_RETURN(job.grid, GridOf(shape));
   KVCACHE_ASSIGN_OR_RETURN(job.coding,

@@ -44,7 +44,8 @@ struct PageView {
   }
 
   // Decodes values [column, column + 8) of a row, as Dequantize would. kFormat must be the
-  // layout's, and `column` a multiple of 8. A slot that the view lacks gives zeros.
+  // layout's, its width a multiple of 16, and `column` a multiple of 8. A slot that the view lacks
+  // gives zeros.
   template <Format kFormat>
   KVCACHE_HD void Read8(int64_t slot, uint32_t head, uint32_t column, float* out,
                         float static_scale = 1) const {
