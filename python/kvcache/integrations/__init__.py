@@ -1,0 +1,1 @@
+"""Plug-ins for inference engines. Only an engine that loads its plug-in is ever imported."""
