@@ -1,0 +1,1 @@
+"""Compares KV cache dtypes inside vLLM. Run it as `python -m tools.bench_vllm`."""
