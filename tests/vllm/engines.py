@@ -1,0 +1,72 @@
+"""vLLM in this process, on a small model."""
+
+import contextlib
+import gc
+
+from oracle import ON_GPU, Answer
+from tiny_models import tiny_model
+
+DTYPE = "float16" if ON_GPU else "float32"  # A GPU's dense kernel takes only 16 bits.
+# vLLM's CUDA wheel has no kernels for the CPU, and Triton's interpreter compiles none.
+FOR_THE_DEVICE = (
+    {}
+    if ON_GPU
+    else {
+        "enforce_eager": True,
+        "compilation_config": {"custom_ops": ["none"]},
+        "kernel_config": {"enable_jit_warmup": False},
+    }
+)
+
+
+def saved_model(folder, kind="llama", **changes):
+    changes = {"head_dim": 64, "max_position_embeddings": 2048, **changes}
+    tiny_model(kind=kind, **changes).save_pretrained(folder)
+    return folder
+
+
+@contextlib.contextmanager
+def engine(folder, dtype="kvcache_nvfp4", kvcache=None, **options):
+    from vllm import LLM
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    usual = {
+        "dtype": DTYPE,
+        "skip_tokenizer_init": True,
+        "max_model_len": 1024,
+        "max_num_batched_tokens": 200,
+        "max_num_seqs": 4,
+        "kv_cache_memory_bytes": 16 << 20,
+        "gpu_memory_utilization": 0.1,
+        "disable_log_stats": False,
+        "additional_config": {} if kvcache is None else {"kvcache": kvcache},
+    }
+    try:
+        llm = LLM(str(folder), kv_cache_dtype=dtype, **usual | FOR_THE_DEVICE | options)
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+    finally:
+        cleanup_dist_env_and_memory()
+        gc.collect()
+
+
+def answers(llm, prompts, tokens=8):
+    from vllm import SamplingParams
+
+    greedy = SamplingParams(temperature=0, max_tokens=tokens, logprobs=10, ignore_eos=True)
+    outputs = llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False)
+    return [
+        Answer(
+            output.prompt_token_ids,
+            output.outputs[0].token_ids,
+            [{t: x.logprob for t, x in place.items()} for place in output.outputs[0].logprobs],
+            output.num_cached_tokens,
+        )
+        for output in outputs
+    ]
+
+
+def counter(llm, name):
+    return sum(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:{name}")

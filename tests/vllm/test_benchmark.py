@@ -1,0 +1,36 @@
+"""tools/bench_vllm, on small work. No time is checked."""
+
+import json
+import subprocess
+import sys
+
+from engines import DTYPE, FOR_THE_DEVICE, saved_model
+from store_servers import ROOT
+
+
+def table_of(*arguments, **engine):
+    engine |= {"dtype": DTYPE, "gpu_memory_utilization": 0.1, **FOR_THE_DEVICE}
+    command = [sys.executable, "-m", "tools.bench_vllm", *arguments, "--engine", json.dumps(engine)]
+    lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    columns, _, *rows = (line.strip("| ").split(" | ") for line in lines)
+    return [dict(zip(columns, row, strict=True)) for row in rows]
+
+
+def test_speed_counts_the_tokens_that_fill_the_cache(tmp_path):
+    model = saved_model(tmp_path, max_position_embeddings=4096)
+    work = ["--model", model, "--sequences=2", "--length=600", "--dtypes", "kvcache_fp8"]
+    sizes = {"num_gpu_blocks_override": 48, "max_num_batched_tokens": 1024}
+    (row,) = table_of("speed", *work, **sizes, kv_cache_memory_bytes=1 << 24)
+    assert row["Sequences"] == "4"  # Each takes 11 blocks.
+    assert 4 * 600 < int(row["Tokens held"].replace(",", "")) <= 4 * 11 * 64
+
+
+def test_accuracy_compares_each_dtype_with_the_first(smollm):
+    work = [ROOT / "LICENSE", "--model", smollm, "--sequences=2", "--length=24"]
+    dtypes = ["--dtypes", "kvcache_fp8", "kvcache_nvfp4"]
+    few_exact = {"kvcache": {"keep_first": 4, "keep_recent": 8}}
+    engine = {"additional_config": few_exact, "kv_cache_memory_bytes": 1 << 26}
+    first, second = table_of("accuracy", *work, *dtypes, **engine)
+    assert (first["Change, %"], first["Top-1, %"]) == ("+0.00", "100.0")
+    assert 1 < float(first["Perplexity"]) < 100
+    assert 0 < float(second["Mean log-probability error"]) < 0.15
