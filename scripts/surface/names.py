@@ -1,15 +1,19 @@
 """The names that the library takes or gives as strings."""
 
+import dataclasses
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import kvcache
 from kvcache import stores
+from kvcache.integrations.vllm._settings import DTYPES, Options
 
 
 def read() -> Iterator[str]:
     yield from (f"{name}: format" for name in kvcache.FORMATS)
+    yield from (f"{name}: vLLM dtype" for name in DTYPES)
+    yield from (f"kvcache.{field.name}: vLLM option" for field in dataclasses.fields(Options))
     cache = kvcache.Cache(kvcache.PageLayout("fp8", dim=16), num_pages=1, device="cpu")
     with (
         tempfile.TemporaryDirectory() as folder,
