@@ -172,12 +172,13 @@ class Layers:
         part: Part = "keys",
         group: int = 0,
         out: Mapping[str, Array] | None = None,
+        skip_padding: bool = False,
         **options: Unpack[LaunchOptions],
     ) -> dict[str, Array]:
         """kvcache.gather on a layer."""
         options.setdefault("faults", self.faults)
         layout, pages, _ = self._layer(layer, part, group)
-        return _paged.gather(layout, pages, slots, out=out, **options)
+        return _paged.gather(layout, pages, slots, out=out, skip_padding=skip_padding, **options)
 
     def dequantize(
         self,

@@ -122,10 +122,7 @@ class ListOf(Operand):
         return [tuple(one_of(operand, item) for operand in self.operands) for item in items]
 
 
-LAUNCH = {
-    "faults": "int?",
-    **dict.fromkeys(("check_duplicates", "release_early", "skip_padding"), "bool?"),
-}
+LAUNCH = {"faults": "int?", "check_duplicates": "bool?", "release_early": "bool?"}
 DECODING = {
     "scale": "float?",
     "scale_tensor": "Tensor?",

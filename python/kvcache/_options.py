@@ -13,13 +13,11 @@ class LaunchOptions(TypedDict, total=False):
     check_duplicates: makes a store look for duplicate slots. On a GPU it needs `faults`.
     release_early: from sm_90, lets the next kernel start before this one has written, if it is
         launched with programmatic dependent launch. It must be one of kvcache's, or wait by itself.
-    skip_padding: makes a gather leave the rows of padding as they are. It would write zeros.
     """
 
     faults: FaultRecord | None
     check_duplicates: bool
     release_early: bool
-    skip_padding: bool
 
 
 class DecodeOptions(LaunchOptions, total=False):

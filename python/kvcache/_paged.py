@@ -68,17 +68,21 @@ def gather(
     slots: Selection,
     *,
     out: Mapping[str, Array] | None = None,
+    skip_padding: bool = False,
     **options: Unpack[LaunchOptions],
 ) -> dict[str, Array]:
     """Copies rows out as they are stored: "codes", and each other plane that the format has.
 
-    New planes of one-byte values are uint8.
+    New planes of one-byte values are uint8. `skip_padding` leaves the padding's rows of `out` as
+    they are, in place of zeros.
     """
     selection, tokens = _selection.fields_of(slots)
     if out is None:
+        if skip_padding is True:
+            raise ValueError("out: got none, but skip_padding needs the rows that it leaves")
         out = empty_planes("pages", pages, (*tokens, *head_axes(layout)), layout.format, layout.dim)
     planes = _arrays.planes_of("out", out)
-    launch("gather", layout, pages, selection, planes, options)
+    launch("gather", layout, pages, selection, planes, skip_padding, options)
     return planes
 
 

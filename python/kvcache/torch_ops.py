@@ -79,7 +79,14 @@ _OPERATIONS: dict[str, tuple[Operand, ...]] = {
     "store": (Layout(), _PAGES, _SLOTS, Plain("rows"), _ENCODING),
     "store_kv": (*_part("key", "keys"), *_part("value", "values"), _SLOTS, _LAUNCH),
     "store_quantized": (Layout(), _PAGES, _SLOTS, Planes("Tensor"), _LAUNCH),
-    "gather": (Layout(), Plain("pages"), Selection(), Planes(WRITTEN), _LAUNCH),
+    "gather": (
+        Layout(),
+        Plain("pages"),
+        Selection(),
+        Planes(WRITTEN),
+        Plain("skip_padding", "bool"),
+        _LAUNCH,
+    ),
     "dequantize": (Layout(), Plain("pages"), Selection(), _OUT, _DECODING),
     "copy_pages": (
         Layout(),

@@ -100,8 +100,6 @@ EncodeOptions Call::OptionsOf(const nb::dict& options, Takes takes) {
       launch_.check_duplicates = !value.is_none() && Cast<bool>(name, value);
     } else if (name == "release_early") {
       launch_.release_early = !value.is_none() && Cast<bool>(name, value);
-    } else if (name == "skip_padding") {
-      launch_.skip_padding = !value.is_none() && Cast<bool>(name, value);
     } else if (takes != Takes::kLaunch && name == "scale") {
       result.scale = ScaleOf(name, value);
     } else if (takes != Takes::kLaunch && name == "rotation") {

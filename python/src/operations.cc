@@ -46,14 +46,16 @@ void StorePlanes(handle layout, handle pages, handle slots, const dict& planes,
 }
 
 void GatherPlanes(handle layout, handle pages, const dict& slots, const dict& out,
-                  const dict& options) {
+                  handle skip_padding, const dict& options) {
   Call call;
   const Planes target = call.PlanesOf(out, true);
   const PageLayout& native = LayoutOf(layout);
   const TensorView source = call.In("pages", pages);
   const Selection selection = call.SelectionOf(slots);
   call.OptionsOf(options, Takes::kLaunch);
-  call.Run([&](const Launch& on) { return Gather(native, source, selection, target, on); });
+  const GatherOptions gathering{Cast<bool>("skip_padding", skip_padding)};
+  call.Run(
+      [&](const Launch& on) { return Gather(native, source, selection, target, on, gathering); });
 }
 
 void DequantizePages(handle layout, handle pages, const dict& slots, handle out,

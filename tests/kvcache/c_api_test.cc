@@ -84,8 +84,9 @@ BACKEND_TEST("C paged operations give the C++ bytes", "[c]") {
   const QuantizedTensor untouched = PoisonedPlanes({Format::kNvfp4Static}, {2, 64}, device);
   const Tensor padding = UploadIndices({-1, -1}, device);
   const kvcache_selection nothing{.size = size, .slots = c(padding)};
-  const kvcache_launch skipping{.size = sizeof(skipping), .skip_padding = 1};
-  Ok(kvcache_gather(layout, c(keys.pages), &nothing, c.PlanesOf(untouched), &skipping));
+  const kvcache_gather_options skipping{.size = sizeof(skipping), .skip_padding = 1};
+  Ok(kvcache_gather_with_options(layout, c(keys.pages), &nothing, c.PlanesOf(untouched), nullptr,
+                                 &skipping));
   CHECK(DownloadPlane(untouched.planes(), PlaneKind::kCodes) == Bytes(64, 0xFF));
   Ok(kvcache_store_quantized(layout, c(keys.pages), c(bounds), c.PlanesOf(gathered), nullptr));
   keys.Expect({0, 2}, numbers);

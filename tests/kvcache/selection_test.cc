@@ -76,15 +76,12 @@ BACKEND_TEST("A gather can leave the rows of padding alone", "[selection]") {
   const Tensor offsets = UploadIndices({0, 2}, device);
   const PackedSequences packed{table, offsets, 3};
   const QuantizedTensor out = PoisonedPlanes({Format::kFp8}, {3, 32}, device);
-  Must(Gather(model.layout, model.pages, packed, out.planes(), {.skip_padding = true}));
+  Must(Gather(model.layout, model.pages, packed, out.planes(), {}, {.skip_padding = true}));
   for (const PlaneKind kind : {PlaneKind::kCodes, PlaneKind::kRowScales}) {
     Bytes expected = stored.planes[kind];
     expected.resize(expected.size() / 2 * 3, 0xFF);
     CHECK(DownloadPlane(out.planes(), kind) == expected);
   }
-  Refused(Dequantize(model.layout, model.pages, packed, Poisoned(DType::kFp32, {3, 32}, device),
-                     {.skip_padding = true}),
-          "only a gather takes it");
 }
 
 TEST_CASE("A read of a few waves of blocks matches the reference", "[selection][gpu]") {

@@ -158,3 +158,13 @@ def test_messages_go_to_the_logging_module(caplog):
     with caplog.at_level(logging.INFO, logger="kvcache"):
         kvcache.Cache(FP8, num_pages=1)
     assert caplog.messages == ["cache on cpu: 160 bytes of pages in 1 group(s)"]
+
+
+def test_a_gather_can_leave_the_rows_of_padding_alone():
+    cache = kvcache.Cache(kvcache.PageLayout("fp32", 3), num_pages=1, device="cpu")
+    cache.store(0, np.array([5]), np.ones((1, 3), np.float32))
+    slots, codes = np.array([-1, 5]), np.full((2, 3), 7, np.float32)
+    cache.gather(0, slots, out={"codes": codes}, skip_padding=True)
+    assert codes.tolist() == [[7, 7, 7], [1, 1, 1]]
+    with pytest.raises(ValueError, match="out: got none"):
+        cache.gather(0, slots, skip_padding=True)

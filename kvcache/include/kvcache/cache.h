@@ -195,7 +195,7 @@ class KVCACHE_API Cache {
                        const EncodeOptions& key_options = {},
                        const EncodeOptions& value_options = {}) const;
   absl::Status Gather(Site site, const Selection& selection, const Planes& out,
-                      const Launch& launch = {}) const;
+                      const Launch& launch = {}, const GatherOptions& options = {}) const;
   absl::Status Dequantize(Site site, const Selection& selection, const TensorView& out,
                           const Launch& launch = {}, const DecodeOptions& options = {}) const;
 

@@ -34,11 +34,15 @@ KVCACHE_API absl::Status StoreQuantized(const PageLayout& layout, const TensorVi
                                         const TensorView& slots, const Planes& planes,
                                         const Launch& launch = {});
 
+struct GatherOptions {
+  bool skip_padding = false;  // Leaves its rows of `out` as they are, in place of zeros.
+};
+
 // Copies rows out as they are stored. Each plane of `out` is [tokens..., heads, width], and row
 // scales have no last axis.
 KVCACHE_API absl::Status Gather(const PageLayout& layout, const TensorView& pages,
                                 const Selection& selection, const Planes& out,
-                                const Launch& launch = {});
+                                const Launch& launch = {}, const GatherOptions& options = {});
 
 // Decodes rows into `out` (bf16, fp16 or fp32).
 KVCACHE_API absl::Status Dequantize(const PageLayout& layout, const TensorView& pages,

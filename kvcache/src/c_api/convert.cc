@@ -142,7 +142,7 @@ void Write(const char* name, kvcache_tensor_view* out, const TensorView& view) {
 Launch From(const kvcache_launch* launch) {
   const kvcache_launch given = ReadOrDefault("launch", launch);
   return {static_cast<Stream>(given.stream), reinterpret_cast<FaultRecord*>(given.faults),
-          given.check_duplicates != 0, given.release_early != 0, given.skip_padding != 0};
+          given.check_duplicates != 0, given.release_early != 0};
 }
 
 DecodeOptions From(const kvcache_decode_options* options) {

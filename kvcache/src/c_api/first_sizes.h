@@ -31,6 +31,7 @@ KVCACHE_FIRST_SIZE(kvcache_encode_options, 120);
 KVCACHE_FIRST_SIZE(kvcache_error_metrics, 48);
 KVCACHE_FIRST_SIZE(kvcache_fault_counts, 48);
 KVCACHE_FIRST_SIZE(kvcache_fetch_progress, 24);
+KVCACHE_FIRST_SIZE(kvcache_gather_options, 16);
 KVCACHE_FIRST_SIZE(kvcache_launch, 32);
 KVCACHE_FIRST_SIZE(kvcache_layout_spec, 48);
 KVCACHE_FIRST_SIZE(kvcache_match, 32);

@@ -50,8 +50,17 @@ kvcache_status kvcache_store_quantized(const kvcache_page_layout* layout,
 kvcache_status kvcache_gather(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
                               const kvcache_selection* selection, const kvcache_planes* out,
                               const kvcache_launch* launch) {
+  return kvcache_gather_with_options(layout, pages, selection, out, launch, nullptr);
+}
+
+kvcache_status kvcache_gather_with_options(const kvcache_page_layout* layout,
+                                           const kvcache_tensor_view* pages,
+                                           const kvcache_selection* selection,
+                                           const kvcache_planes* out, const kvcache_launch* launch,
+                                           const kvcache_gather_options* options) {
   return Guard([&] {
-    Check(Gather(From(layout), From("pages", pages), From(selection), From(out), From(launch)));
+    Check(Gather(From(layout), From("pages", pages), From(selection), From(out), From(launch),
+                 {ReadOrDefault("options", options).skip_padding != 0}));
   });
 }
 

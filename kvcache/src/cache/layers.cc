@@ -125,9 +125,10 @@ absl::Status Cache::StoreKv(Site site, const TensorView& slots, const TensorView
 }
 
 absl::Status Cache::Gather(Site site, const Selection& selection, const Planes& out,
-                           const Launch& launch) const {
+                           const Launch& launch, const GatherOptions& options) const {
   KVCACHE_ASSIGN_OR_RETURN(const Layer layer, LayerAt(site));
-  return kvcache::Gather(*layer.layout, layer.pages, selection, out, state_->WithFaults(launch));
+  return kvcache::Gather(*layer.layout, layer.pages, selection, out, state_->WithFaults(launch),
+                         options);
 }
 
 absl::Status Cache::Dequantize(Site site, const Selection& selection, const TensorView& out,

@@ -105,12 +105,13 @@ void MoveOnCpu(const MoveJob& job, Direction direction) {
 }
 
 absl::Status Move(const PageLayout& layout, const TensorView& pages, const Selection& selection,
-                  const Planes& planes, Direction direction, const Launch& launch) {
+                  const Planes& planes, Direction direction, const Launch& launch,
+                  const GatherOptions& options = {}) {
   const bool into = direction == Direction::kIntoPages;
   const Device device = pages.device;
   const TokenAxes tokens = TokenAxesOf(selection);
   const RowShape shape = RowShapeOf(tokens.span(), layout, device);
-  MoveJob job{.skip_padding = launch.skip_padding};
+  MoveJob job{.skip_padding = options.skip_padding};
   KVCACHE_ASSIGN_OR_RETURN(job.locator, LocatorOf(layout, pages, selection));
   KVCACHE_ASSIGN_OR_RETURN(job.grid, GridOf(shape));
   KVCACHE_ASSIGN_OR_RETURN(job.faults, FaultSinkOf(launch, device));
@@ -195,8 +196,9 @@ absl::Status StoreQuantized(const PageLayout& layout, const TensorView& pages,
 }
 
 absl::Status Gather(const PageLayout& layout, const TensorView& pages, const Selection& selection,
-                    const Planes& out, const Launch& launch) try {
-  return internal::Move(layout, pages, selection, out, internal::Direction::kOutOfPages, launch);
+                    const Planes& out, const Launch& launch, const GatherOptions& options) try {
+  return internal::Move(layout, pages, selection, out, internal::Direction::kOutOfPages, launch,
+                        options);
 } catch (const std::bad_alloc&) {
   return internal::NoHostMemory();
 }

@@ -3,7 +3,6 @@
 // Checks the caller's options, and turns them into the parts of a job that no locator changes.
 
 #include "cuda/launch.h"
-#include "errors.h"
 #include "kvcache/quant/status_macros.h"
 #include "operands.h"
 #include "rows/check.h"
@@ -77,7 +76,6 @@ template <class Locator>
 absl::Status PlanDecode(const RowFormat& row, const RowShape& shape, const TensorView& out,
                         const Launch& launch, const DecodeOptions& options,
                         DecodeJob<Locator>& job) {
-  if (launch.skip_padding) return Invalid("skip_padding: got it, but only a gather takes it");
   KVCACHE_ASSIGN_OR_RETURN(job.target, ValueRowsOf("out", out, shape, row.dim, Access::kWrite));
   KVCACHE_ASSIGN_OR_RETURN(job.grid, GridOf(shape));
   KVCACHE_ASSIGN_OR_RETURN(job.coding,

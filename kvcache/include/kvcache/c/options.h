@@ -15,7 +15,6 @@ typedef struct {
   kvcache_fault_record* faults;
   int64_t check_duplicates;
   int64_t release_early;
-  int64_t skip_padding;
 } kvcache_launch;
 
 typedef struct {

@@ -28,6 +28,11 @@ typedef struct {
   const kvcache_encode_options* options;
 } kvcache_store_part;
 
+typedef struct {
+  size_t size;
+  int64_t skip_padding;
+} kvcache_gather_options;
+
 kvcache_status kvcache_store(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
                              const kvcache_tensor_view* slots, const kvcache_tensor_view* rows,
                              const kvcache_launch* launch, const kvcache_encode_options* options);
@@ -40,6 +45,11 @@ kvcache_status kvcache_store_quantized(const kvcache_page_layout* layout,
 kvcache_status kvcache_gather(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,
                               const kvcache_selection* selection, const kvcache_planes* out,
                               const kvcache_launch* launch);
+kvcache_status kvcache_gather_with_options(const kvcache_page_layout* layout,
+                                           const kvcache_tensor_view* pages,
+                                           const kvcache_selection* selection,
+                                           const kvcache_planes* out, const kvcache_launch* launch,
+                                           const kvcache_gather_options* options);
 kvcache_status kvcache_dequantize(const kvcache_page_layout* layout,
                                   const kvcache_tensor_view* pages,
                                   const kvcache_selection* selection,

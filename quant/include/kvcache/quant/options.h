@@ -22,8 +22,6 @@ struct Launch {
   // launched with programmatic dependent launch. It saves about a microsecond. Ask for it only if
   // that kernel is one of kvcache's, or calls cudaGridDependencySynchronize before it reads.
   bool release_early = false;
-  // Makes a gather leave the rows of padding as they are, as a store does. It would write zeros.
-  bool skip_padding = false;
 };
 
 // The caller's scale for fp8_static and nvfp4_static, in [1e-30, 1e30]: a number, or a float32
