@@ -8,15 +8,11 @@ from tiny_models import tiny_model
 
 DTYPE = "float16" if ON_GPU else "float32"  # A GPU's dense kernel takes only 16 bits.
 # vLLM's CUDA wheel has no kernels for the CPU, and Triton's interpreter compiles none.
-FOR_THE_DEVICE = (
-    {}
-    if ON_GPU
-    else {
-        "enforce_eager": True,
-        "compilation_config": {"custom_ops": ["none"]},
-        "kernel_config": {"enable_jit_warmup": False},
-    }
-)
+_ON_THE_CPU = {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+# On a GPU a server has vLLM's defaults, which are torch.compile and both kinds of CUDA graph.
+FOR_A_SERVER = {"kernel_config": {"enable_jit_warmup": False}} | ({} if ON_GPU else _ON_THE_CPU)
+_UNCOMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+FOR_THE_DEVICE = FOR_A_SERVER | (_UNCOMPILED if ON_GPU else {})
 
 
 def saved_model(folder, kind="llama", **changes):
@@ -26,7 +22,7 @@ def saved_model(folder, kind="llama", **changes):
 
 
 @contextlib.contextmanager
-def engine(folder, dtype="kvcache_nvfp4", kvcache=None, **options):
+def engine(folder, cache_dtype="kvcache_nvfp4", kvcache=None, **options):
     from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
 
@@ -42,7 +38,7 @@ def engine(folder, dtype="kvcache_nvfp4", kvcache=None, **options):
         "additional_config": {} if kvcache is None else {"kvcache": kvcache},
     }
     try:
-        llm = LLM(str(folder), kv_cache_dtype=dtype, **usual | FOR_THE_DEVICE | options)
+        llm = LLM(str(folder), kv_cache_dtype=cache_dtype, **usual | FOR_THE_DEVICE | options)
         try:
             yield llm
         finally:

@@ -3,7 +3,7 @@
 import pytest
 import safetensors.torch
 import torch
-from engines import answers, counter, engine, saved_model
+from engines import DTYPE, answers, counter, engine, saved_model
 from oracle import DEFAULTS, Oracle
 from tiny_models import random_ids
 
@@ -101,7 +101,8 @@ def test_other_kinds_of_attention(name, tmp_path):
     kind, changes = MODELS[name]
     folder = saved_model(tmp_path, kind, **changes)
     setting = NVFP4.but(keep_first=0, keep_recent=0) if kind == "lfm2" else NVFP4
-    with engine(folder) as llm:
+    # vLLM refuses Gemma 2 in float16. On a GPU, float32 makes its prefills attend in place.
+    with engine(folder, dtype="float32" if kind == "gemma2" else DTYPE) as llm:
         prompts = prompts_of(10, 520)
         Oracle(folder).check(answers(llm, prompts) + answers(llm, prompts), setting)
 

@@ -9,7 +9,7 @@ import time
 import urllib.request
 
 import pytest
-from engines import DTYPE, FOR_THE_DEVICE
+from engines import DTYPE, FOR_A_SERVER
 from oracle import DEFAULTS, Answer, Oracle
 from store_servers import ROOT, free_ports, listening
 from tiny_models import generate
@@ -67,7 +67,7 @@ def client(smollm, tmp_path_factory):
     command += ["--kv-cache-dtype=kvcache_nvfp4", "--host=127.0.0.1", f"--port={port}"]
     command += [f"--dtype={DTYPE}", "--gpu-memory-utilization=0.1", "--max-num-seqs=4"]
     command += ["--kv-cache-memory-bytes=64M", "--enable-prompt-tokens-details"]
-    for name, value in (SIZES | FOR_THE_DEVICE).items():
+    for name, value in (SIZES | FOR_A_SERVER).items():
         command.append(f"--{name}" if value is True else f"--{name}={json.dumps(value)}")
     log = tmp_path_factory.mktemp("serve") / "log"
     environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
