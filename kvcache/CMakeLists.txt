@@ -35,12 +35,20 @@ endif()
 kvcache_add_module(kvcache_attention
   SOURCES
     src/attention/attention.cc
+    src/attention/checks.cc
     src/attention/cpu.cc
     src/attention/gpu.cc
+    src/attention/indexer/cpu.cc
+    src/attention/indexer/indexer.cc
     src/attention/workers.cc
   CUDA_SOURCES
     src/attention/finish.cu
     src/attention/general.cu
+    src/attention/indexer/general_scores.cu
+    src/attention/indexer/top_k.cu
+    src/attention/indexer/tuned_scores.cu
+    src/attention/latent/attend.cu
+    src/attention/latent/finish.cu
     src/attention/merge.cu
     src/attention/prepare.cu)
 kvcache_add_attention_kernels(kvcache_attention)
@@ -66,6 +74,7 @@ kvcache_add_module(kvcache_c_api
     src/c_api/calibrations.cc
     src/c_api/convert.cc
     src/c_api/fault_records.cc
+    src/c_api/indexer.cc
     src/c_api/layouts.cc
     src/c_api/library.cc
     src/c_api/models.cc

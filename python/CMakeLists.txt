@@ -19,6 +19,7 @@ nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB
   src/calibration.cc
   src/call.cc
   src/fault_record.cc
+  src/indexer.cc
   src/layout.cc
   src/model.cc
   src/module.cc

@@ -59,6 +59,8 @@ kvcache_add_tests(kvcache_tests
   attention/choice_test.cc
   attention/exact_rows_test.cc
   attention/faults_test.cc
+  attention/indexer_test.cc
+  attention/latent_test.cc
   attention/merge_test.cc
   attention/property_test.cc
   kvcache/any_width_test.cc

@@ -34,6 +34,7 @@ if(KVCACHE_HAS_CUDA)
     bench/attention_cases.cc
     bench/cache_cases.cc
     bench/compress_cases.cc
+    bench/deepseek_cases.cc
     bench/harness.cc
     bench/matmul_cases.cc
     bench/row_cases.cc)

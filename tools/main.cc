@@ -67,8 +67,8 @@ CLI::App* DescribePlan(CLI::App& app, PlanOptions& options) {
   CLI::App* plan =
       app.add_subcommand("plan", "Show how many tokens of a model fit, in each format");
   plan->add_option("MODEL", options.model,
-                   "A config.json or its folder, or llama-3-8b, deepseek-v3.2, deepseek-v4-flash "
-                   "or deepseek-v4-pro")
+                   "A config.json or its folder, or llama-3-8b, deepseek-v3.2, deepseek-v4-flash, "
+                   "deepseek-v4-pro or deepseek-v4.1-flash")
       ->required();
   plan->add_option("--memory", options.memory, "For the pages on one GPU, such as 60GiB")
       ->required();

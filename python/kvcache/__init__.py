@@ -28,7 +28,8 @@ from kvcache._dense import (
 )
 from kvcache._faults import FaultCounts, FaultRecord
 from kvcache._group import CacheGroup, with_exact_groups
-from kvcache._layers import Site
+from kvcache._indexer import index_scores, slots_of, top_positions, top_slots
+from kvcache._layers import CacheSource, Site
 from kvcache._layout import FORMATS, PageLayout, Plane
 from kvcache._model import Capacity, Model, ModelGroup, ModelOptions
 from kvcache._options import DecodeOptions, EncodeOptions, LaunchOptions
@@ -76,6 +77,7 @@ __all__ = [
     "BatchGroup",
     "Cache",
     "CacheGroup",
+    "CacheSource",
     "Calibration",
     "Capacity",
     "DecodeOptions",
@@ -120,15 +122,19 @@ __all__ = [
     "dequantize",
     "first_state_position",
     "gather",
+    "index_scores",
     "matmul",
     "measure_error",
     "merge_attention",
     "quantize",
+    "slots_of",
     "state_layout_of",
     "store",
     "store_kv",
     "store_quantized",
     "tile_scales",
+    "top_positions",
+    "top_slots",
     "untile_scales",
     "with_exact_groups",
 ]

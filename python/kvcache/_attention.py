@@ -24,6 +24,7 @@ _WORKSPACE_BYTES_PER_SOURCE = _core.attention_workspace_bytes("cuda", 1)
 class AttentionSource:
     """Keys and values in pages, and the rows of them that each query sees.
 
+    value_pages: None if the keys are also the values, as in DeepSeek's models.
     page_table: [sequences, pages]. The rows of a negative page id take no part.
     lengths: [sequences]. Of a sequence's n queries, query j is at position length - n + j.
     value_layout: `layout` by default. It may have another format and width.
@@ -34,13 +35,18 @@ class AttentionSource:
     only_first, only_recent: of those rows it sees just the ends: the rows before `only_first`, and
         those in (p - only_recent, p].
     skip_first, skip_recent: it sees all but such ends, which another source has.
+    value_dim: where the keys are the values, how many of a key's first channels. MLA has 512.
+    ratio: tokens to a row, for a compressor's entries. `lengths` still counts tokens, and the
+        query at position p sees the (p + 1) // ratio entries that are complete.
+    slots: [tokens, k]. Each query sees just these rows, and a negative slot is padding. The source
+        then needs no page table or lengths.
     """
 
     layout: PageLayout
     key_pages: Array
-    value_pages: Array
-    page_table: Array
-    lengths: Array
+    value_pages: Array | None = None
+    page_table: Array | None = None
+    lengths: Array | None = None
     _: KW_ONLY
     value_layout: PageLayout | None = None
     key_coding: LayerCoding | None = None
@@ -52,6 +58,9 @@ class AttentionSource:
     only_recent: int = 0
     skip_first: int = 0
     skip_recent: int = 0
+    value_dim: int | None = None
+    ratio: int = 1
+    slots: Array | None = None
 
 
 def _value_layout(source: AttentionSource) -> PageLayout:
@@ -62,6 +71,8 @@ def _value_layout(source: AttentionSource) -> PageLayout:
 
 def fields_of(source: AttentionSource) -> tuple[Any, ...]:
     """What the extension takes."""
+    if source.value_pages is None and (source.value_layout or source.value_coding):
+        raise ValueError("value_pages: got none, but the source has a value_layout or value_coding")
     keys = source.layout, source.key_pages, options_of("key_coding", source.key_coding)
     values = (
         _value_layout(source),
@@ -70,7 +81,14 @@ def fields_of(source: AttentionSource) -> tuple[Any, ...]:
     )
     seen = source.window, source.causal, source.keep_first
     ends = source.only_first, source.only_recent, source.skip_first, source.skip_recent
-    return *keys, *values, source.page_table, source.lengths, *seen, *ends
+    latent = source.value_dim, source.ratio, source.slots
+    return *keys, *values, source.page_table, source.lengths, *seen, *ends, *latent
+
+
+def _value_dim(source: AttentionSource) -> int:
+    whole = _value_layout(source).dim
+    given = 0 if source.value_dim is None else _arrays.integer("value_dim", source.value_dim)
+    return given if 0 < given < whole else whole  # The kernel refuses one out of range.
 
 
 def _like(name: str, rows: Array, shape: Sequence[int]) -> Array:
@@ -119,7 +137,7 @@ def attend(
         raise ValueError("sources: got none, needs at least one")
     if out is None:
         shape = _arrays.shape_of("query", query)
-        out = _like("query", query, (*shape[:-1], _value_layout(sources[0]).dim))
+        out = _like("query", query, (*shape[:-1], _value_dim(sources[0])))
     if workspace is None and _arrays.is_on_gpu(query):
         workspace = _arrays.scratch("workspace", query, len(sources) * _WORKSPACE_BYTES_PER_SOURCE)
     settings = {

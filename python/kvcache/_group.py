@@ -77,9 +77,9 @@ def window_of(group: CacheGroup) -> Window | None:
 def window_for(group: CacheGroup, index: int, wanted: int | None) -> int | None:
     """The window that attention has over a group."""
     kept = window_of(group)
-    if group.ratio != 1 or (kept is not None and (kept.stride != 1 or kept.tail_only)):
+    if kept is not None and (group.ratio != 1 or kept.stride != 1 or kept.tail_only):
         raise ValueError(
-            f"group: got {index}, which holds a compressor's entries or state, needs one of tokens"
+            f"group: got {index}, which holds a compressor's state, needs one of tokens or entries"
         )
     if kept is None or wanted is None:
         return wanted if kept is None else kept.tokens

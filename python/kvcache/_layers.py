@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from kvcache import _arrays, _attention, _core, _launch, _paged
+from kvcache import _arrays, _attention, _checks, _core, _launch, _paged
 from kvcache._arrays import Array
 from kvcache._batch import Batch
 from kvcache._coding import LayerCoding, with_coding
@@ -35,6 +35,20 @@ class Site:
     layer: int
     _: KW_ONLY
     group: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class CacheSource:
+    """One of the sources of Cache.attend_sources. The other fields are as in AttentionSource.
+
+    window: the group's by default, and at most that.
+    """
+
+    site: int | Site
+    _: KW_ONLY
+    slots: Array | None = None
+    window: int | None = None
+    value_dim: int | None = None
 
 
 class _Layer(NamedTuple):
@@ -222,12 +236,50 @@ class Layers:
             default, and at most that.
         workspace: `attention_workspace()` by default. A traced graph has its own.
         """
+        layer, group = place_of(layer, group)
+        return self.attend_sources(
+            [CacheSource(Site(layer, group=group), window=window)],
+            batch,
+            query,
+            softmax_scale=softmax_scale,
+            softcap=softcap,
+            sink_logits=sink_logits,
+            tree_mask=tree_mask,
+            out=out,
+            lse=lse,
+            workspace=workspace,
+            max_splits=max_splits,
+            **options,
+        )
+
+    def attend_sources(
+        self,
+        sources: Sequence[CacheSource],
+        batch: Batch,
+        query: Array,
+        *,
+        softmax_scale: float | None = None,
+        softcap: float | None = None,
+        sink_logits: Array | None = None,
+        tree_mask: Array | None = None,
+        out: Array | None = None,
+        lse: Array | None = None,
+        workspace: Array | None = None,
+        max_splits: int = 0,
+        **options: Unpack[LaunchOptions],
+    ) -> Array:
+        """`attend` over several layers in one softmax, as of DeepSeek-V4's window and entries.
+
+        A group gives its ratio, and where it has no values its keys are the values. The default
+        workspace serves two sources, and exact rows count as one.
+        """
         options.setdefault("faults", self.faults)
-        sources = self._sources(*place_of(layer, group), batch, window)
+        given = _checks.tuple_of("sources", sources, CacheSource)
+        all_sources = [one for source in given for one in self._sources(source, batch)]
         if workspace is None and self.device != "cpu" and not _launch.is_tracing():
             workspace = self.attention_workspace()
         return _attention.attend(
-            sources,
+            all_sources,
             query,
             offsets=batch.offsets,
             softmax_scale=softmax_scale,
@@ -270,11 +322,11 @@ class Layers:
             )
         return [(group, slots), (exact, self._adopt(self._native.exact_slots(group, slots)))]
 
-    def _sources(
-        self, layer: int, group: int, batch: Batch, window: int | None
-    ) -> list[_attention.AttentionSource]:
-        """Those of Cache::Attend, made here so that a tracer can follow."""
-        for name, part in ("key_coding", "keys"), ("value_coding", "values"):
+    def _sources(self, given: CacheSource, batch: Batch) -> list[_attention.AttentionSource]:
+        """Those of Cache::AttendSources, made here so that a tracer can follow."""
+        layer, group = place_of(given.site, 0)
+        has_values = (layer, "values", group) in self._layers
+        for name, part in [("key_coding", "keys"), ("value_coding", "values")][: 1 + has_values]:
             layout, _, coding = self._layer(layer, part, group)
             if coding is None and layout.format.endswith("_static"):
                 raise ValueError(
@@ -283,26 +335,33 @@ class Layers:
                 )
         self._own(batch)
         spec = self._all_groups[group]
-        kept = window_of(spec)
-        window = window_for(spec, group, window)
+        window = window_for(spec, group, given.window)
+        sparse = given.slots is not None
+        kept = None if sparse else window_of(spec)
 
         def source(index: int, **ends: Any) -> _attention.AttentionSource:
-            keys, values = self._layers[layer, "keys", index], self._layers[layer, "values", index]
+            keys, values = (
+                self._layers[layer, "keys", index],
+                self._layers.get((layer, "values", index)),
+            )
             return _attention.AttentionSource(
                 keys.layout,
                 keys.pages,
-                values.pages,
+                None if values is None else values.pages,
                 batch.groups[index].page_table,
                 batch.lengths,
-                value_layout=values.layout,
+                value_layout=None if values is None else values.layout,
                 key_coding=keys.coding,
-                value_coding=values.coding,
-                window=window,
+                value_coding=None if values is None else values.coding,
+                window=given.window if sparse else window,
                 keep_first=0 if kept is None else kept.keep_first,
+                value_dim=given.value_dim,
+                ratio=spec.ratio,
+                slots=given.slots,
                 **ends,
             )
 
-        exact = self._exact_groups.get(group)
+        exact = None if sparse else self._exact_groups.get(group)
         if exact is None:
             return [source(group)]
         return [

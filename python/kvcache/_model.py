@@ -40,6 +40,7 @@ class ModelOptions(TypedDict, total=False):
 @dataclass(frozen=True)
 class ModelGroup:
     """name: "kv", "window", "indexer", "csa", "hca", or one of the last three with "_state".
+        V4.1 has "entries_2", "entries_2_state", "indexer_2", "entries_1" and "indexer_1".
     group: with no pages.
     layers: the model's layer for each of the group's.
     """
@@ -72,7 +73,7 @@ class Model:
 
     @classmethod
     def preset(cls, name: str, **options: Unpack[ModelOptions]) -> Model:
-        """One of llama-3-8b, deepseek-v3.2, deepseek-v4-flash and deepseek-v4-pro."""
+        """llama-3-8b, deepseek-v3.2, deepseek-v4-flash, deepseek-v4-pro or deepseek-v4.1-flash."""
         _arrays.expect("name", name, (str,), "a str")
         return cls(_make(True, _checks.encoded("name", name), options))
 
@@ -88,7 +89,11 @@ class Model:
         )
 
     def site_of(self, layer: int, name: str) -> Site:
-        """Where a layer of the model is in the group of that name."""
+        """Where a layer of the model is in the group of that name.
+
+        V4.1's layers share sites: the first layer that has one writes it, and later ones only read
+        it. A layer with entries and no indexer takes the latest choice.
+        """
         return Site(**self._native.site_of(layer, name))
 
     def fit(

@@ -53,20 +53,25 @@ def _paged(prefix: str) -> tuple[Operand, ...]:
     return Layout(prefix), Plain(f"{prefix}pages", WRITTEN), Plain(f"{prefix}page_table")
 
 
-def _stored(name: str) -> tuple[Operand, ...]:
-    return Layout(f"{name}_"), Plain(f"{name}_pages"), Options(f"{name}_", DECODING)
+def _stored(name: str, type: str) -> tuple[Operand, ...]:
+    return Layout(f"{name}_"), Plain(f"{name}_pages", type), Options(f"{name}_", DECODING)
 
 
 _SOURCES = ListOf(
-    *_stored("key"),
-    *_stored("value"),
-    Plain("page_table"),
-    Plain("lengths"),
+    *_stored("key", "Tensor"),
+    *_stored("value", "Tensor?"),
+    Plain("page_table", "Tensor?"),
+    Plain("lengths", "Tensor?"),
     Plain("window", "int?"),
     Plain("causal", "bool"),
     Plain("keep_first", "int"),
     *(Plain(f"{side}_{end}", "int") for side in ("only", "skip") for end in ("first", "recent")),
+    Plain("value_dim", "int?"),
+    Plain("ratio", "int"),
+    Plain("slots", "Tensor?"),
 )
+_READ = Layout(), Plain("pages"), Plain("page_table")
+_INDEXER_BATCH = Operand("", {"lengths": "Tensor", "ratio": "int", "offsets": "Tensor?"})
 _ATTENTION = {
     **dict.fromkeys(("offsets", "sink_logits", "tree_mask"), "Tensor?"),
     **dict.fromkeys(("softmax_scale", "softcap"), "float?"),
@@ -104,6 +109,10 @@ _OPERATIONS: dict[str, tuple[Operand, ...]] = {
         Plain("lse", f"{WRITTEN}?"),
         _LAUNCH,
     ),
+    "index_scores": (*_READ, Plain("query"), Plain("weights"), _OUT, _INDEXER_BATCH, _LAUNCH),
+    "top_positions": (Plain("scores"), _OUT, _INDEXER_BATCH, _LAUNCH),
+    "top_slots": (*_READ, Plain("scores"), _OUT, _INDEXER_BATCH, _LAUNCH),
+    "slots_of": (*_READ, Plain("positions"), _OUT, Plain("offsets", "Tensor?"), _LAUNCH),
     "quantize": (Plain("rows"), Quantized(WRITTEN), _ENCODING),
     "dequantize_dense": (Quantized("Tensor"), Plain("indices", "Tensor?"), _OUT, _DECODING),
     "tile_scales": (Plain("scales"), _OUT, _LAUNCH),

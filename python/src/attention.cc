@@ -11,17 +11,21 @@ AttentionSource SourceOf(Call& call, nb::handle fields) {
     return AttentionPages{&LayoutOf(fields[first], layout), call.In(pages, fields[first + 1]),
                           call.DecodeOptionsOf(nb::cast<nb::dict>(fields[first + 2]))};
   };
+  const bool sparse = !fields[17].is_none();
   return {part(0, "layout", "key_pages"),
-          part(3, "value_layout", "value_pages"),
-          call.In("page_table", fields[6]),
-          call.In("lengths", fields[7]),
+          fields[4].is_none() ? AttentionPages() : part(3, "value_layout", "value_pages"),
+          sparse ? TensorView() : call.In("page_table", fields[6]),
+          sparse ? TensorView() : call.In("lengths", fields[7]),
           Cast<std::optional<int64_t>>("window", fields[8]),
           Cast<bool>("causal", fields[9]),
           Cast<int64_t>("keep_first", fields[10]),
           Cast<int64_t>("only_first", fields[11]),
           Cast<int64_t>("only_recent", fields[12]),
           Cast<int64_t>("skip_first", fields[13]),
-          Cast<int64_t>("skip_recent", fields[14])};
+          Cast<int64_t>("skip_recent", fields[14]),
+          Cast<std::optional<int64_t>>("value_dim", fields[15]).value_or(0),
+          Cast<int64_t>("ratio", fields[16]),
+          call.Optional("slots", fields[17])};
 }
 
 std::optional<TensorView> OptionalOut(Call& call, const char* name, nb::handle array) {

@@ -61,5 +61,6 @@ void DefineOperation(nb::module_& module, const char* name, Result (*function)(P
 
 void BindOperations(nb::module_& module);
 void BindAttention(nb::module_& module);
+void BindIndexer(nb::module_& module);
 
 }  // namespace kvcache::python

@@ -34,6 +34,7 @@ NB_MODULE(_core, module) {  // NOLINT
   BindModel(module);
   BindOperations(module);
   BindAttention(module);
+  BindIndexer(module);
   BindStores(module);
   BindRecords(module);
   BindStoreTier(module);

@@ -123,9 +123,10 @@ BACKEND_TEST("Codings enter the fingerprint only when they are given", "[attenti
 BACKEND_TEST("A window group attends to what it keeps, as it gives its pages back", "[attention]") {
   const LayoutSpec rows{Format::kFp8, 64, 1, 16};
   Cache cache = Must(Cache::Create(
-      {.groups = {{.keys = rows, .values = rows, .num_pages = 16},
-                  {.keys = rows, .values = rows, .num_pages = 5, .window = Window{20}},
-                  {.keys = rows, .values = rows, .num_pages = 16, .ratio = 2}},
+      {.groups =
+           {{.keys = rows, .values = rows, .num_pages = 16},
+            {.keys = rows, .values = rows, .num_pages = 5, .window = Window{20}},
+            {.keys = rows, .values = rows, .num_pages = 16, .window = StateWindowOf(2, false)}},
        .device = device,
        .max_batch_tokens = 16,
        .max_sequence_tokens = 256}));
@@ -144,7 +145,7 @@ BACKEND_TEST("A window group attends to what it keeps, as it gives its pages bac
     Must(cache.Attend({.group = 1}, batch, fresh, kept, {}, {.softmax_scale = 0.01}));
     REQUIRE(Difference(Download<float>(kept), Download<float>(whole)).empty());
     Refused(cache.Attend({.group = 1}, batch, fresh, kept, {}, {}, 21), "at most the 20 tokens");
-    Refused(cache.Attend({.group = 2}, batch, fresh, kept), "a compressor's");
+    Refused(cache.Attend({.group = 2}, batch, fresh, kept), "a compressor's state");
     Must(cache.Commit(batch.step));
   }
   Must(cache.faults().Check());

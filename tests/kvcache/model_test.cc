@@ -41,6 +41,41 @@ TEST_CASE("Presets have their models' caches", "[model]") {
   Refused(Model::Preset("gqa", {.tensor_parallel = 3}), "tensor_parallel: got 3");
 }
 
+TEST_CASE("V4.1's layers read the entries of the latest layer that writes some", "[model]") {
+  const Model flash = Must(Model::Preset("deepseek-v4.1-flash"));
+  CHECK(Outline(flash) ==
+        "window 40x1x512 dsv41_fp8, entries_2 3x1x512 dsv41_fp8, entries_2_state 3x2x512 fp32, "
+        "indexer_2 3x1x128 fp8_pow2, entries_1 1x1x512 dsv41_fp8, indexer_1 1x1x128 fp8_pow2");
+  CHECK(flash.groups()[1].layers == std::vector{2, 8, 14});
+  CHECK(flash.groups()[1].group.ratio == 2);
+  CHECK(Must(flash.SiteOf(13, "entries_2")).layer == 1);
+  CHECK(Must(flash.SiteOf(14, "entries_2")).layer == 2);
+  CHECK(Must(flash.SiteOf(39, "entries_1")).group == 4);
+  CHECK(Must(flash.SiteOf(36, "indexer_1")).layer == 0);
+  Refused(flash.SiteOf(37, "indexer_1"), "has only window, entries_1");
+  Refused(flash.SiteOf(9, "entries_2_state"), "has only window, entries_2");
+  Refused(flash.SiteOf(1, "entries_2"), "has only window");
+
+  const auto read = [](const std::string& ratios, const std::string& kv, const std::string& index) {
+    return Model::FromConfig(Config(R"("head_dim": 64, "sliding_window": 8, "compress_ratios": )" +
+                                    ratios + R"(, "kv_source_layer_ids": )" + kv +
+                                    R"(, "index_source_layer_ids": )" + index));
+  };
+  const std::string ratios = "[0, 2, 2, 2, 1, 1, 0]";
+  CHECK(Outline(read(ratios, "[1, 3, 4]", "[1, 4, 5]")) ==
+        "window 6x1x64 fp8, entries_2 2x1x64 fp8, entries_2_state 2x2x64 fp32, "
+        "indexer_2 1x1x128 fp8_pow2, entries_1 1x1x64 fp8, indexer_1 1x1x128 fp8_pow2");
+  Refused(read(ratios, "[1]", "[1, 4]"),
+          "kv_source_layer_ids: got no source of ratio 1 for layer 4");
+  Refused(read(ratios, "[1, 4]", "[4]"), "index_source_layer_ids: got no source of ratio 2");
+  Refused(read(ratios, "[1, 2, 4]", "[1, 3, 4]"), "writes no keys for an indexer");
+  Refused(read(ratios, "[0, 1, 4]", "[1, 4]"), "got layer 0, which has no entries");
+  Refused(read(ratios, "[1, 6]", "[1, 4]"), "kv_source_layer_ids: got 6");
+  Refused(read(ratios, "[1, 4]", "null"), "index_source_layer_ids: got nothing");
+  Refused(read("[0, 4, 4, 4, 4, 4]", "[1]", "[1]"), "compress_ratios: got 4");
+  Refused(read("[0, 2]", "[1]", "[1]"), "one for each of 6");
+}
+
 TEST_CASE("A config.json gives the groups", "[model]") {
   const auto outline = [](const std::string& more) {
     return Outline(Model::FromConfig(Config(more)));
@@ -138,7 +173,8 @@ TEST_CASE("A damaged config is refused or read, and nothing worse", "[model]") {
 }
 
 TEST_CASE("What fits a budget stays within it, and runs its sequences", "[model]") {
-  const Model model = Must(Model::Preset(GENERATE("gqa", "v3.2", "v4-flash", "v4-pro")));
+  const Model model =
+      Must(Model::Preset(GENERATE("gqa", "v3.2", "v4-flash", "v4-pro", "v4.1-flash")));
   const Budget budget{.memory = int64_t{3} << 30,
                       .host_memory = int64_t{4} << 30,
                       .sequences = 4,

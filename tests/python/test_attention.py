@@ -136,7 +136,7 @@ def test_a_cache_refuses_what_it_cannot_attend():
     groups = [
         kvcache.CacheGroup(LAYOUT, values=LAYOUT, num_pages=4, window=8),
         kvcache.CacheGroup(LAYOUT, values=LAYOUT, num_pages=4, ratio=2),
-        kvcache.CacheGroup(LAYOUT, num_pages=4),
+        kvcache.CacheGroup(LAYOUT, num_pages=4, window=kvcache.Window(0, stride=2)),
     ]
     assert pickle.loads(pickle.dumps(groups)) == groups
     cache, query = kvcache.Cache(groups), np.zeros((12, 2, 64), np.float32)
@@ -145,8 +145,8 @@ def test_a_cache_refuses_what_it_cannot_attend():
     assert np.exp(lse[:, 0]).round().tolist() == [*range(1, 9), 8, 8, 8, 8]
     for options, message in [
         ({"window": 9}, "at most the 8 tokens"),
-        ({"group": 1}, "a compressor's"),
-        ({"group": 2}, "layer: got values"),
+        ({"group": 1, "window": 4}, "the source has a ratio"),
+        ({"group": 2}, "a compressor's state"),
     ]:
         with pytest.raises(ValueError, match=message):
             cache.attend(0, batch, query, **options)

@@ -1,11 +1,14 @@
-"""Transformers' DeepSeek-V4, small and with random weights, judges the V4 preset."""
+"""Transformers' DeepSeek-V4, small and with random weights, judges the V4 preset and its read path."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import pytest
 import torch
 import transformers
+from transformers import masking_utils
+from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
 import kvcache
 
@@ -20,12 +23,17 @@ RATIOS = {"csa": 4, "indexer": 4, "hca": 128}
 
 
 class Step(NamedTuple):
-    """By (layer, name): what the projections gave, and what the stock cache then held."""
+    """By (layer, name): what the projections gave, and what the stock cache then held. By layer:
+    the indexer's query and weights, its choice, and attention's query and output."""
 
     tokens: int
     kv: dict
     gate: dict
     held: dict
+    index: dict
+    chosen: dict
+    query: dict
+    out: dict
 
 
 def small_model():
@@ -43,7 +51,7 @@ def small_model():
         moe_intermediate_size=16,
         n_routed_experts=2,
         num_experts_per_tok=1,
-        index_n_heads=2,
+        index_n_heads=16,
         index_topk=8,
         hc_sinkhorn_iters=2,
         initializer_range=0.2,
@@ -52,7 +60,7 @@ def small_model():
     model = transformers.DeepseekV4Model(config).eval().requires_grad_(False)
     # These start as zeros and ones, which would hide a mistake in their use.
     for name, weight in model.named_parameters():
-        if name.endswith("position_bias"):
+        if name.endswith(("position_bias", "sinks")):
             weight.normal_()
         elif name.endswith("kv_norm.weight"):
             weight.uniform_(0.5, 1.5)
@@ -89,13 +97,31 @@ def judge():
     def record(field, site):
         return lambda _, __, rows: getattr(steps[-1], field).update({site: rows[0]})
 
+    def record_index(layer, scorer, inputs):
+        weights = scorer.weights_proj(inputs[2]) * scorer.weights_scaling * scorer.softmax_scale
+        steps[-1].index[layer] = inputs[0][0], weights[0]
+
+    def attend_and_record(module, query, *arguments, **options):
+        out, weights = modeling_deepseek_v4.eager_attention_forward(
+            module, query, *arguments, **options
+        )
+        steps[-1].query[module.layer_idx] = query[0].transpose(0, 1)
+        steps[-1].out[module.layer_idx] = out[0].clone()
+        return out, weights
+
     for site, module in modules.items():
         module.kv_proj.register_forward_hook(record("kv", site))
         if site[1] != "window":
             module.gate_proj.register_forward_hook(record("gate", site))
+        if site[1] == "indexer":
+            module.register_forward_hook(record("chosen", site[0]))
+            module.scorer.register_forward_pre_hook(functools.partial(record_index, site[0]))
+    transformers.AttentionInterface.register("recorded", attend_and_record)
+    transformers.AttentionMaskInterface.register("recorded", masking_utils.eager_mask)
+    model.config._attn_implementation = "recorded"
     stock = transformers.DynamicCache(config=model.config)
     for tokens in [PREFILL] + [1] * DECODE_STEPS:
-        steps.append(Step(tokens, {}, {}, {}))
+        steps.append(Step(tokens, *({} for _ in Step._fields[1:])))
         model(torch.randint(100, (1, tokens)), past_key_values=stock, use_cache=True)
         steps[-1].held.update({site: held_by(stock, *site) for site in modules})
     return model, steps
@@ -151,14 +177,48 @@ def test_the_small_model_has_the_presets_groups(judge):
     assert groups(small) == groups(kvcache.Model.preset("deepseek-v4-flash"))
 
 
+def read(cache, plan, batch, model, layer, step, dtype):
+    """Attention's output over the model's own choice of entries, and which of them we chose too."""
+    sources, shared = [kvcache.CacheSource(plan.site_of(layer, "window"))], None
+    names = LAYERS[model.config.layer_types[layer]]
+
+    def pages_of(name):
+        site = plan.site_of(layer, name)
+        return cache.groups[site.group].keys, cache.pages(site), batch.groups[site.group].page_table
+
+    if "hca" in names:
+        sources.append(kvcache.CacheSource(plan.site_of(layer, "hca")))
+    if "csa" in names:
+        seen = {"lengths": batch.lengths, "offsets": batch.offsets, "ratio": RATIOS["csa"]}
+        heads, weights = (tensor.to(cache.device) for tensor in step.index[layer])
+        scores = kvcache.index_scores(*pages_of("indexer"), heads.to(dtype), weights, **seen)
+        ours = kvcache.top_slots(*pages_of("csa"), scores, model.config.index_topk, **seen)
+        theirs = kvcache.slots_of(*pages_of("csa"), step.chosen[layer].to(cache.device))
+        shared = (theirs[:, :, None] == ours[:, None]).any(2)[theirs >= 0]
+        sources.append(kvcache.CacheSource(plan.site_of(layer, "csa"), slots=theirs))
+    query = step.query[layer].to(cache.device, dtype)
+    sinks = model.layers[layer].self_attn.sinks.to(cache.device)
+    return cache.attend_sources(sources, batch, query, sink_logits=sinks), shared
+
+
+# Bounds on the worst row's error and on the output's, and the least share of the model's choices.
 @pytest.mark.parametrize(
-    ("format", "bound"),
-    [("fp32", 1e-5), (None, 0.04), ("nvfp4_refined", 0.04), ("dsv4_nvfp4", 0.12)],
-    ids=["fp32", "the preset's own", "nvfp4_refined", "dsv4_nvfp4"],
+    ("format", "indexer_format", "row_bound", "out_bound", "least_shared"),
+    [
+        ("fp32", "fp32", 1e-5, 1e-5, 1),
+        (None, None, 0.04, 0.04, 0.96),
+        ("dsv41_fp8", "fp8", 0.04, 0.04, 0.96),
+        ("nvfp4_refined", "nvfp4_refined", 0.04, 0.04, 0.96),
+        ("nvfp4", "mxfp4", 0.17, 0.14, 0.86),
+        ("dsv4_nvfp4", "fp8_pow2", 0.12, 0.14, 0.96),
+        ("dsv41_fp4", "mxfp4", 0.17, 0.14, 0.86),
+    ],
 )
-def test_our_caches_hold_what_the_stock_ones_hold_after_every_step(judge, device, format, bound):
+def test_we_hold_choose_and_attend_as_the_model_does_at_every_step(
+    judge, device, format, indexer_format, row_bound, out_bound, least_shared
+):
+    """With -s it prints each format's figures. Quantized pages get bf16 queries, as in a server."""
     model, steps = judge
-    indexer_format = None if format == "dsv4_nvfp4" else format
     plan = kvcache.Model.from_config(model.config, format=format, indexer_format=indexer_format)
     # Too few pages for all 441 tokens, so windows and state must give theirs back.
     groups = []
@@ -167,19 +227,33 @@ def test_our_caches_hold_what_the_stock_ones_hold_after_every_step(judge, device
         groups.append(dataclasses.replace(group, num_pages=-(-rows // group.keys.rows_per_page)))
     cache = kvcache.Cache(groups, device=device, library="torch")
     sequence = cache.add_sequence()
+    dtype = torch.float32 if format == "fp32" else torch.bfloat16
+    outs, shared = [], []
     for step in steps:
         batch = cache.reserve({sequence: step.tokens})
-        for site, held in step.held.items():
+        for site, expected in step.held.items():
             write(cache, plan, batch, model, site, step)
             layer, group = dataclasses.astuple(plan.site_of(*site))
-            end = int(batch.groups[group].rows[0])
-            assert len(held) == (127 if site[1] == "window" else end)
-            rows = torch.arange(end - len(held), end, device=device)[None]
+            end = (cache.length(sequence) + step.tokens) // cache.groups[group].ratio
+            assert len(expected) == (127 if site[1] == "window" else end)
+            rows = torch.arange(end - len(expected), end, device=device)[None]
             selection = kvcache.Positions(batch.groups[group].page_table, rows)
             ours = cache.dequantize(layer, selection, group=group)[0].cpu()
-            errors = (ours - held).norm(dim=1) / held.norm(dim=1)
-            assert errors.max() < bound, (site, cache.length(sequence))
+            errors = (ours - expected).norm(dim=1) / expected.norm(dim=1)
+            assert errors.max() < row_bound, (site, cache.length(sequence))
+        for layer, expected in step.out.items():
+            out, chosen = read(cache, plan, batch, model, layer, step, dtype)
+            outs.append((out, expected))
+            shared += [] if chosen is None else [chosen]
         cache.commit(batch)
     assert cache.length(sequence) == PREFILL + DECODE_STEPS
     cache.faults.check()
     cache.audit()
+
+    ours, expected = (torch.cat(side).cpu().float().flatten(1) for side in zip(*outs, strict=True))
+    errors = (ours - expected).norm(dim=1) / expected.norm(dim=1)
+    share = torch.cat(shared).float().mean()
+    print(f"\n{plan}: error {errors.mean():.1e}, at worst {errors.max():.1e}; chose {share:.1%}")
+    assert errors.mean() < out_bound
+    assert errors.max() < 3 * out_bound
+    assert share >= least_shared

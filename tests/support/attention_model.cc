@@ -14,6 +14,8 @@ AttentionModel::AttentionModel(AttentionPlan plan, Device device, Random& random
   const int64_t heads = plan_.query_heads;
   const int64_t dim = plan_.sources[0].keys.dim;
 
+  for (size_t source = 0; source < sources.size(); ++source) ChooseSlots(source, random);
+
   parents_.assign(tokens, -1);
   Shape masks(tokens, 0);
   queries_.assign(tokens * heads * dim, NAN);
@@ -106,7 +108,7 @@ void AttentionModel::AddSource(const SourcePlan& source, Random& random) {
   Shape slots;
   Shape positions;
   for (int64_t sequence = 0, taken = 0; sequence < sequences; ++sequence) {
-    const int64_t length = source.lengths[sequence];
+    const int64_t length = source.lengths[sequence] / source.ratio;
     // Rows that no query sees stay NaN too.
     const int64_t first_query = length - plan_.queries[sequence];
     const auto is_seen = [&](int64_t row) {
@@ -128,8 +130,10 @@ void AttentionModel::AddSource(const SourcePlan& source, Random& random) {
   }
   const AttentionPages keys =
       StorePart(source, source.keys, slots, positions, stored.num_pages, stored.keys, random);
-  const AttentionPages values =
-      StorePart(source, source.values, slots, positions, stored.num_pages, stored.values, random);
+  const AttentionPages values = source.keys_are_values
+                                    ? AttentionPages()
+                                    : StorePart(source, source.values, slots, positions,
+                                                stored.num_pages, stored.values, random);
   sources.push_back(
       {keys, values,
        Keep(UploadIndices(stored.table, device_, {sequences, stored.columns}, plan_.index_dtype)),
@@ -138,6 +142,42 @@ void AttentionModel::AddSource(const SourcePlan& source, Random& random) {
   AttentionSource& added = sources.back();
   (source.only_ends ? added.only_first : added.skip_first) = source.first;
   (source.only_ends ? added.only_recent : added.skip_recent) = source.recent;
+  added.ratio = source.ratio;
+  if (source.keys_are_values && source.values.dim != source.keys.dim)
+    added.value_dim = source.values.dim;
+}
+
+void AttentionModel::ChooseSlots(size_t source, Random& random) {
+  const SourcePlan& plan = plan_.sources[source];
+  Stored& stored = stored_[source];
+  if (!plan.chosen.has_value()) return;
+  const int64_t k = *plan.chosen;
+  const int64_t tokens = offsets_.back() + plan_.padding_after;
+  stored.chosen_rows.assign(tokens * k, -1);
+  // A padding token's slots are never read, so they may be past the end.
+  stored.chosen_slots.assign(tokens * k, INT32_MAX);
+  for (size_t sequence = 0; sequence < plan_.queries.size(); ++sequence) {
+    const int64_t rows = plan.lengths[sequence] / plan.ratio;
+    for (int64_t i = offsets_[sequence] * k; i < offsets_[sequence + 1] * k; ++i) {
+      const int64_t row = Between(-1 - rows / 8, rows - 1, random);
+      const int64_t page =
+          row < 0 ? -1 : stored.table[sequence * stored.columns + row / plan.rows_per_page];
+      stored.chosen_rows[i] = page < 0 ? -1 : row;
+      stored.chosen_slots[i] = page < 0 ? -1 : page * plan.rows_per_page + row % plan.rows_per_page;
+    }
+  }
+  sources[source].slots =
+      Keep(UploadIndices(stored.chosen_slots, device_, {tokens, k}, plan_.index_dtype));
+  sources[source].page_table = sources[source].lengths = {};
+}
+
+void AttentionModel::SetSlot(size_t source, int64_t token, int64_t i, int64_t slot) {
+  Stored& stored = stored_[source];
+  const int64_t k = plan_.sources[source].chosen.value_or(0);
+  stored.chosen_rows[token * k + i] = -1;
+  stored.chosen_slots[token * k + i] = slot;
+  sources[source].slots =
+      Keep(UploadIndices(stored.chosen_slots, device_, {query.shape[0], k}, plan_.index_dtype));
 }
 
 void AttentionModel::SetPage(size_t source, int64_t sequence, int64_t entry, int64_t page) {
@@ -169,6 +209,13 @@ std::vector<int64_t> AttentionModel::RowsSeen(size_t source, int64_t sequence,
     rows.push_back(earlier + i);
   }
   for (int64_t row = earlier - 1; row >= 0; --row) rows.push_back(row);
+  if (plan.chosen.has_value()) {
+    const auto first = stored.chosen_rows.begin() + token * *plan.chosen;
+    rows.assign(first, first + *plan.chosen);
+  } else if (plan.ratio != 1) {  // An entry comes with its last token.
+    std::erase_if(rows, [&](int64_t row) { return (row + 1) % plan.ratio != 0; });
+    for (int64_t& row : rows) row = (row + 1) / plan.ratio - 1;
+  }
   int64_t age = -1;
   std::erase_if(rows, [&](int64_t row) {
     const bool in_window = ++age < plan.window.value_or(INT64_MAX);
@@ -212,7 +259,9 @@ AttentionModel::Expected AttentionModel::Expect(int64_t token, int64_t head) con
         squares += product * product;
       }
       if (plan_.softcap.has_value()) score = *plan_.softcap * std::tanh(score / *plan_.softcap);
-      terms.push_back({score, std::sqrt(squares), &stored_[s].values[index * value_dim]});
+      const bool shared = plan_.sources[s].keys_are_values;
+      terms.push_back(
+          {score, std::sqrt(squares), shared ? key : &stored_[s].values[index * value_dim]});
     }
   }
   if (terms.empty()) return expected;

@@ -35,7 +35,10 @@ struct SourcePlan {
   int64_t first = 0;
   int64_t recent = 0;
   bool only_ends = false;
-  double holes = 0;  // The share of pages that are padding.
+  double holes = 0;              // The share of pages that are padding.
+  bool keys_are_values = false;  // `values` then gives only its width.
+  int64_t ratio = 1;
+  std::optional<int64_t> chosen{};  // Each query has so many slots at random, some of them padding.
 };
 
 struct AttentionPlan {
@@ -66,6 +69,8 @@ class AttentionModel {
   // Each query's output is within `tolerance` of the size of its terms, beyond its own rounding.
   void Check(double tolerance) const;
 
+  // Leaves one of a query's slots out of what is expected.
+  void SetSlot(size_t source, int64_t token, int64_t i, int64_t slot);
   // Leaves a table entry's rows out of what is expected.
   void SetPage(size_t source, int64_t sequence, int64_t entry, int64_t page);
 
@@ -83,6 +88,8 @@ class AttentionModel {
     Floats keys;
     Floats values;
     int64_t num_pages = 0;
+    Shape chosen_rows;  // [tokens, chosen], with -1 for padding.
+    Shape chosen_slots;
   };
   struct Expected {
     std::vector<double> out;
@@ -95,6 +102,7 @@ class AttentionModel {
   AttentionPages StorePart(const SourcePlan& source, const PartPlan& part, const Shape& slots,
                            const Shape& positions, int64_t num_pages, Floats& read, Random& random);
   void AddSource(const SourcePlan& source, Random& random);
+  void ChooseSlots(size_t source, Random& random);
   std::vector<int64_t> RowsSeen(size_t source, int64_t sequence, int64_t token) const;
   Expected Expect(int64_t token, int64_t head) const;
 

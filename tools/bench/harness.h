@@ -82,6 +82,7 @@ inline void ChainLast(std::vector<Case>& cases) {
 void AddAllocatorCases(std::vector<Case>& cases);
 void AddAttentionCases(std::vector<Case>& cases);
 void AddCacheCases(std::vector<Case>& cases);
+void AddDeepSeekCases(std::vector<Case>& cases);
 void AddRowCases(std::vector<Case>& cases);
 void AddCompressCases(std::vector<Case>& cases);
 void AddMatmulCases(std::vector<Case>& cases);

@@ -17,6 +17,7 @@ absl::StatusOr<std::vector<Case>> CasesFor(const std::string& filter,
   if (device.is_cuda()) {
     AddRowCases(cases);
     AddAttentionCases(cases);
+    AddDeepSeekCases(cases);
     AddMatmulCases(cases);
     AddCompressCases(cases);
     AddCacheCases(cases);

@@ -29,8 +29,9 @@ struct AttentionPages {
   DecodeOptions options{};  // The static scale, rotation and channels that they were stored with.
 };
 
-// Keys and values have the same heads, rows a page and number of pages, and may be the same pages.
-// Their formats and widths are free. Index tensors are int32 or int64.
+// Keys and values have the same heads, rows a page and number of pages. Their formats and widths
+// are free. With `values` left empty the keys are also the values, as in DeepSeek's models, and
+// each row is read once. Index tensors are int32 or int64.
 struct AttentionSource {
   AttentionPages keys;
   AttentionPages values;
@@ -51,6 +52,14 @@ struct AttentionSource {
   int64_t only_recent = 0;
   int64_t skip_first = 0;
   int64_t skip_recent = 0;
+  // Where the keys are the values: how many of a key's first channels. 0 is all, and MLA has 512.
+  int64_t value_dim = 0;
+  // Tokens to a row, for a compressor's entries. `lengths` still counts tokens, and the query at
+  // position p sees the (p + 1) / ratio entries that are complete. It takes no window or ends.
+  int64_t ratio = 1;
+  // [tokens, k]: each query sees just these rows, such as its top k. A negative slot is padding.
+  // The page table and the lengths are then not read, and it takes no window or ends.
+  std::optional<TensorView> slots{};
 };
 
 struct AttentionOptions {

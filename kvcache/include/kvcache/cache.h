@@ -75,6 +75,14 @@ struct Site {
   int group = 0;
 };
 
+// One of the sources of Cache::AttendSources. The other fields are as in AttentionSource.
+struct CacheSource {
+  Site site;
+  std::optional<TensorView> slots{};
+  std::optional<int64_t> window{};  // The group's by default, and at most that.
+  int64_t value_dim = 0;
+};
+
 // What kernels need for a step, on the cache's device, and int32 unless stated. The tensors belong
 // to the cache. They keep their addresses for its life, and the next Reserve overwrites them in
 // stream order.
@@ -205,8 +213,15 @@ class KVCACHE_API Cache {
   absl::Status Attend(Site site, const Batch& batch, const TensorView& query, const TensorView& out,
                       const Launch& launch = {}, const AttentionOptions& options = {},
                       std::optional<int64_t> window = {}) const;
+  // The same over several layers in one softmax, as of DeepSeek-V4's window and entries. A group
+  // gives its ratio, and where it has no values its keys are the values. Exact rows count as a
+  // source.
+  absl::Status AttendSources(std::span<const CacheSource> sources, const Batch& batch,
+                             const TensorView& query, const TensorView& out,
+                             const Launch& launch = {}, const AttentionOptions& options = {}) const;
   // What Attend uses unless it is given a workspace, so such calls must be ordered, as on one
-  // stream. It is allocated at its first use, even during a capture, and never moves.
+  // stream. It is allocated at its first use, even during a capture, and never moves. It serves
+  // two sources if the cache has several groups, those of exact rows included, and otherwise one.
   absl::StatusOr<TensorView> AttentionWorkspace() const;
 
   // The group that holds this one's exact rows, or none.

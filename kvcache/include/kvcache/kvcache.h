@@ -7,6 +7,7 @@
 #include "kvcache/cache.h"
 #include "kvcache/calibration.h"
 #include "kvcache/compress.h"
+#include "kvcache/indexer.h"
 #include "kvcache/layout.h"
 #include "kvcache/model.h"
 #include "kvcache/paged.h"

@@ -30,7 +30,8 @@ struct ModelOptions {
 };
 
 struct ModelGroup {
-  // "kv", "window", "indexer", "csa", "hca", or one of the last three with "_state".
+  // "kv", "window", "indexer", "csa", "hca", or one of the last three with "_state". V4.1 has
+  // "entries_2", "entries_2_state", "indexer_2", "entries_1" and "indexer_1", by their ratio.
   std::string name;
   CacheGroup group;         // With no pages.
   std::vector<int> layers;  // The model's layer for each of the group's.
@@ -57,8 +58,8 @@ class KVCACHE_API Model {
  public:
   static constexpr int64_t kMaxConfigBytes = int64_t{1} << 24;
 
-  // "llama-3-8b" (or "gqa"), "deepseek-v3.2", "deepseek-v4-flash" or "deepseek-v4-pro", in any
-  // case. "deepseek-" may be left out. Any other name is kNotFound.
+  // "llama-3-8b" (or "gqa"), "deepseek-v3.2", "deepseek-v4-flash", "deepseek-v4-pro" or
+  // "deepseek-v4.1-flash", in any case. "deepseek-" may be left out. Any other name is kNotFound.
   static absl::StatusOr<Model> Preset(std::string_view name, const ModelOptions& options = {});
 
   // The bytes of a Hugging Face config.json, in UTF-8 or UTF-16.
@@ -66,15 +67,26 @@ class KVCACHE_API Model {
 
   const std::vector<ModelGroup>& groups() const { return groups_; }
 
-  // Where a layer of the model is in the group of that name.
+  // Where a layer of the model is in the group of that name. V4.1's layers share sites: the
+  // first layer that has one writes it, and later ones only read it. A layer with entries and no
+  // indexer takes the latest choice.
   absl::StatusOr<Site> SiteOf(int layer, std::string_view name) const;
 
   absl::StatusOr<Capacity> Fit(const Budget& budget) const;
 
  private:
-  explicit Model(std::vector<ModelGroup> groups) : groups_(std::move(groups)) {}
+  class GroupList;
+  // A layer of the model, and a site of another's that it reads.
+  struct Reader {
+    int layer;
+    Site site;
+  };
+
+  Model(std::vector<ModelGroup> groups, std::vector<Reader> readers)
+      : groups_(std::move(groups)), readers_(std::move(readers)) {}
 
   std::vector<ModelGroup> groups_;
+  std::vector<Reader> readers_;
 };
 
 }  // namespace kvcache

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "attention/checks.h"
 #include "attention/choice.h"
 #include "attention/cpu.h"
 #include "attention/gpu.h"
@@ -19,55 +20,23 @@ namespace {
 
 static_assert(kMostSources == kMaxAttentionSources && kMostMergedParts == kMaxAttentionParts);
 
-// The token and head axes of a tensor that CheckQueryAxes has accepted.
-RowShape QueryShapeOf(const TensorView& tensor, Device device) {
-  return {tensor.sizes().first(1), tensor.sizes().subspan(1, 1), device};
-}
-
-absl::Status CheckQueryAxes(std::string_view name, const TensorView& tensor) {
-  KVCACHE_RETURN_IF_ERROR(CheckShape(name, tensor));
-  if (tensor.rank == 3 && tensor.shape[1] >= 1 && tensor.shape[1] <= kMaxQueryHeads) {
-    return GridOf(QueryShapeOf(tensor, tensor.device)).status();
-  }
-  return Invalid(name, ": got ", tensor, ", needs shape [tokens, query_heads, dim], with 1 to ",
-                 kMaxQueryHeads, " heads");
-}
-
-absl::StatusOr<StoredRows> StoredRowsOf(std::string_view name, const AttentionPages& part,
-                                        Device device, const Launch& launch) {
-  auto checked = [&]() -> absl::StatusOr<StoredRows> {
-    if (part.layout == nullptr) return Invalid("layout: got none, needs one");
-    const LayoutSpec& spec = part.layout->spec();
-    KVCACHE_RETURN_IF_ERROR(CheckRange("dim", spec.dim, 1, kMaxAttentionDim));
-    KVCACHE_RETURN_IF_ERROR(CheckWholeChunks("layout", spec.dim));
-    KVCACHE_RETURN_IF_ERROR(CheckTensor("pages", part.pages, device));
-    const RowShape shape = RowShapeOf({}, *part.layout, device);
-    StoredRows rows;
-    KVCACHE_ASSIGN_OR_RETURN(rows.pages, part.layout->ViewOf(part.pages));
-    KVCACHE_ASSIGN_OR_RETURN(rows.coding, CodingOf({spec.format, spec.dim}, shape, launch,
-                                                   part.options.scale, part.options.rotation));
-    KVCACHE_ASSIGN_OR_RETURN(rows.channels, ChannelMapOf(part.options.channels, shape, spec.dim));
-    for (int i = 0; i < kPlaneKinds; ++i) {
-      rows.row_bytes.items[i] = static_cast<uint32_t>(part.layout->plane_rows().items[i].bytes());
-    }
-    return rows;
-  }();
-  if (checked.ok()) return checked;
-  return Prefixed(checked.status(), name, ": ");
-}
-
 absl::StatusOr<RowFilter> RowFilterOf(const AttentionSource& source) {
+  // Why the source has no order of tokens to filter by, if it has none.
+  const char* unordered = source.slots.has_value() ? "has slots"
+                          : !source.causal         ? "is not causal"
+                          : source.ratio != 1      ? "has a ratio"
+                                                   : nullptr;
   for (const auto& [name, rows] : {std::pair{"keep_first", source.keep_first},
                                    {"only_first", source.only_first},
                                    {"only_recent", source.only_recent},
                                    {"skip_first", source.skip_first},
                                    {"skip_recent", source.skip_recent}}) {
     KVCACHE_RETURN_IF_ERROR(CheckRange(name, rows, 0, kMaxRows));
-    if (rows != 0 && !source.causal)
-      return Invalid(name, ": got one, but the source is not causal");
+    if (rows != 0 && unordered != nullptr)
+      return Invalid(name, ": got one, but the source ", unordered);
   }
   if (source.window.has_value()) {
-    if (!source.causal) return Invalid("window: got one, but the source is not causal");
+    if (unordered != nullptr) return Invalid("window: got one, but the source ", unordered);
     if (*source.window < 1) return Invalid("window: got ", *source.window, ", needs 1 or more");
   }
   const bool only_ends = source.only_first != 0 || source.only_recent != 0;
@@ -87,11 +56,24 @@ absl::StatusOr<RowFilter> RowFilterOf(const AttentionSource& source) {
                    only_ends};
 }
 
-absl::Status PlanSource(const AttentionSource& source, Device device, const Launch& launch,
+absl::Status PlanValues(const AttentionSource& source, Device device, const Launch& launch,
                         SourceJob& job) {
-  KVCACHE_ASSIGN_OR_RETURN(job.keys, StoredRowsOf("keys", source.keys, device, launch));
-  KVCACHE_ASSIGN_OR_RETURN(job.values, StoredRowsOf("values", source.values, device, launch));
   const LayoutSpec& keys = source.keys.layout->spec();
+  if (source.values.layout == nullptr && source.values.pages.data == nullptr) {
+    const int64_t dim = source.value_dim != 0 ? source.value_dim : keys.dim;
+    const int64_t unit = std::max<int64_t>(codec::kChunkValues, job.keys.coding.rotator.size);
+    if (dim < 0 || dim > keys.dim || dim % unit != 0) {
+      return Invalid("value_dim: got ", dim, ", needs a multiple of ", unit, ", up to the keys' ",
+                     keys.dim);
+    }
+    job.values = job.keys;
+    job.values.coding.dim = static_cast<uint32_t>(dim);
+    job.keys_are_values = true;
+    return absl::OkStatus();
+  }
+  if (source.value_dim != 0)
+    return Invalid("value_dim: got one, but the source has its own values");
+  KVCACHE_ASSIGN_OR_RETURN(job.values, StoredRowsOf("values", source.values, device, launch));
   const LayoutSpec& values = source.values.layout->spec();
   if (values.heads != keys.heads || values.rows_per_page != keys.rows_per_page ||
       job.values.pages.slots != job.keys.pages.slots) {
@@ -99,18 +81,59 @@ absl::Status PlanSource(const AttentionSource& source, Device device, const Laun
                    " rows and ", values.heads, " heads, needs the keys' ",
                    source.keys.pages.shape[0], " of ", keys.rows_per_page, " and ", keys.heads);
   }
-  job.heads = static_cast<uint32_t>(keys.heads);
+  return absl::OkStatus();
+}
+
+absl::Status PlanSource(const AttentionSource& source, const TensorView& query, Device device,
+                        const Launch& launch, SourceJob& job) {
+  KVCACHE_ASSIGN_OR_RETURN(job.keys, StoredRowsOf("keys", source.keys, device, launch));
+  KVCACHE_RETURN_IF_ERROR(PlanValues(source, device, launch, job));
+  job.heads = static_cast<uint32_t>(source.keys.layout->spec().heads);
+  KVCACHE_ASSIGN_OR_RETURN(job.filter, RowFilterOf(source));
+  KVCACHE_ASSIGN_OR_RETURN(const codec::Divider ratio, RatioOf(source.ratio));
+  if (const std::optional<TensorView>& slots = source.slots) {
+    KVCACHE_RETURN_IF_ERROR(CheckTokenRows("slots", *slots));
+    if (slots->shape[0] != query.shape[0]) {
+      return Invalid("slots: got ", *slots, ", needs a row for each of ", query.shape[0],
+                     " tokens");
+    }
+    KVCACHE_ASSIGN_OR_RETURN(job.chosen, IndicesOf("slots", *slots, device));
+    job.table.tokens = static_cast<uint32_t>(slots->shape[1]);
+    job.sparse = true;
+    job.causal = false;
+    return absl::OkStatus();
+  }
   KVCACHE_ASSIGN_OR_RETURN(job.table,
                            PageTableOf("page_table", source.page_table, job.keys.pages, device));
   KVCACHE_ASSIGN_OR_RETURN(job.lengths,
                            PerSequence("lengths", source.lengths, job.table.sequences, device));
   job.causal = source.causal;
-  KVCACHE_ASSIGN_OR_RETURN(job.filter, RowFilterOf(source));
+  job.ratio = ratio;
   return absl::OkStatus();
 }
 
+// The first that has a page table, or null.
+const SourceJob* FirstWithTable(const AttentionJob& job) {
+  const std::span sources(job.sources, job.source_count);
+  const auto found = std::ranges::find(sources, false, &SourceJob::sparse);
+  return found != sources.end() ? &*found : nullptr;
+}
+
+// With neither a page table nor offsets, each token is a sequence.
+absl::StatusOr<uint32_t> SequencesOf(const AttentionJob& job, const TensorView& query,
+                                     const std::optional<TensorView>& offsets) {
+  if (const SourceJob* source = FirstWithTable(job)) return source->table.sequences;
+  if (!offsets.has_value()) return static_cast<uint32_t>(query.shape[0]);
+  if (offsets->rank != 1 || offsets->shape[0] < 1 || offsets->shape[0] > kMaxRows) {
+    return Invalid("offsets: got ", *offsets, ", needs shape [sequences + 1]");
+  }
+  return static_cast<uint32_t>(offsets->shape[0] - 1);
+}
+
 // Every source serves the same queries, and adds to the same output.
-absl::Status CheckFits(const SourceJob& source, const SourceJob& first, const TensorView& query) {
+absl::Status CheckFits(const SourceJob& source, const AttentionJob& job, const TensorView& query,
+                       const AttentionOptions& options) {
+  const SourceJob& first = job.sources[0];
   if (query.shape[2] != source.keys.coding.dim || query.shape[1] % source.heads != 0) {
     return Invalid("query: got ", query, ", needs a multiple of the keys' ", source.heads,
                    " heads, and their width of ", source.keys.coding.dim);
@@ -119,9 +142,15 @@ absl::Status CheckFits(const SourceJob& source, const SourceJob& first, const Te
     return Invalid("values: got a width of ", source.values.coding.dim,
                    ", needs the first source's ", first.values.coding.dim);
   }
-  if (source.table.sequences != first.table.sequences) {
+  if (source.sparse) return absl::OkStatus();
+  if (const uint32_t sequences = FirstWithTable(job)->table.sequences;
+      source.table.sequences != sequences) {
     return Invalid("page_table: got ", source.table.sequences,
-                   " sequences, needs the first source's ", first.table.sequences);
+                   " sequences, needs the first source's ", sequences);
+  }
+  if (options.tree_mask.has_value() && source.causal && source.ratio.divisor() != 1) {
+    return Invalid("ratio: got ", source.ratio.divisor(),
+                   " beside a tree_mask, but an entry pools tokens that follow one another");
   }
   return absl::OkStatus();
 }
@@ -130,19 +159,10 @@ absl::Status PlanQueries(const TensorView& query, const AttentionOptions& option
                          uint32_t sequences, const Launch& launch, Device device, QueryJob& job) {
   KVCACHE_ASSIGN_OR_RETURN(job.rows, ValueRowsOf("query", query, QueryShapeOf(query, device),
                                                  query.shape[2], Access::kRead));
-  KVCACHE_ASSIGN_OR_RETURN(job.faults, FaultSinkOf(launch, device));
-  job.tokens = static_cast<uint32_t>(query.shape[0]);
+  KVCACHE_RETURN_IF_ERROR(
+      PlanTokens(query.shape[0], sequences, options.offsets, launch, device, job));
   job.heads = static_cast<uint32_t>(query.shape[1]);
-  job.sequences = sequences;
-  job.tokens_each = job.tokens / std::max(sequences, 1U);
   job.max_splits = options.max_splits;
-  if (options.offsets.has_value()) {
-    KVCACHE_ASSIGN_OR_RETURN(job.offsets,
-                             PerSequence("offsets", *options.offsets, sequences + 1, device));
-  } else if (job.tokens_each * sequences != job.tokens) {
-    return Invalid("offsets: got none, but ", sequences, " sequences cannot share ", job.tokens,
-                   " queries equally");
-  }
   if (const std::optional<TensorView>& mask = options.tree_mask) {
     if (mask->dtype != DType::kInt64 || mask->rank != 1 || mask->shape[0] != job.tokens) {
       return Invalid("tree_mask: got ", *mask, ", needs int64[", job.tokens, "]");
@@ -215,9 +235,13 @@ absl::Status CheckNoOverlap(std::span<const AttentionSource> sources, const Tens
   if (options.lse.has_value()) operands.Output("lse", *options.lse);
   if (options.workspace.has_value()) operands.Output("workspace", *options.workspace);
   for (const AttentionSource& source : sources) {
-    operands.Input("keys", source.keys.pages).Input("values", source.values.pages);
-    operands.Input("page_table", source.page_table).Input("lengths", source.lengths);
+    operands.Input("keys", source.keys.pages).Input("slots", source.slots);
     AddOperands(source.keys.options, operands);
+    if (!source.slots.has_value()) {
+      operands.Input("page_table", source.page_table).Input("lengths", source.lengths);
+    }
+    if (source.values.layout == nullptr) continue;
+    operands.Input("values", source.values.pages);
     AddOperands(source.values.options, operands);
   }
   return operands.CheckDisjoint();
@@ -244,15 +268,17 @@ absl::Status Attend(std::span<const AttentionSource> sources, const TensorView& 
   attention::AttentionJob job;
   for (const AttentionSource& source : sources) {
     attention::SourceJob& planned = job.sources[job.source_count++];
-    absl::Status status = attention::PlanSource(source, device, launch, planned);
-    if (status.ok()) status = attention::CheckFits(planned, job.sources[0], query);
+    absl::Status status = attention::PlanSource(source, query, device, launch, planned);
+    if (status.ok()) status = attention::CheckFits(planned, job, query, options);
     if (status.ok()) continue;
     return sources.size() == 1
                ? status
                : internal::Prefixed(status, "sources[", job.source_count - 1, "]: ");
   }
-  KVCACHE_RETURN_IF_ERROR(attention::PlanQueries(query, options, job.sources[0].table.sequences,
-                                                 launch, device, job.queries));
+  KVCACHE_ASSIGN_OR_RETURN(const uint32_t sequences,
+                           attention::SequencesOf(job, query, options.offsets));
+  KVCACHE_RETURN_IF_ERROR(
+      attention::PlanQueries(query, options, sequences, launch, device, job.queries));
   KVCACHE_ASSIGN_OR_RETURN(job.sinks,
                            attention::SinkLogitsOf(options.sink_logits, query.shape[1], device));
   KVCACHE_ASSIGN_OR_RETURN(

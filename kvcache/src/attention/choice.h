@@ -39,8 +39,9 @@ inline std::optional<Format> TunedAs(Format format) {
 inline bool HasTunedKernel(const SourceJob& source) {
   const Coding& keys = source.keys.coding;
   const Coding& values = source.values.coding;
-  return TunedAs(keys.format).has_value() && TunedAs(keys.format) == TunedAs(values.format) &&
-         keys.dim == values.dim && (keys.dim == 64 || keys.dim == 128 || keys.dim == 256) &&
+  return !source.sparse && TunedAs(keys.format).has_value() &&
+         TunedAs(keys.format) == TunedAs(values.format) && keys.dim == values.dim &&
+         (keys.dim == 64 || keys.dim == 128 || keys.dim == 256) &&
          source.table.rows_per_page.divisor() % kTileRows == 0;
 }
 
@@ -52,11 +53,12 @@ inline void TileQueries(const QueryJob& queries, const SourceJob& source, uint32
   // Where every sequence seems to have the same few drafts, a tile takes all of them and fewer
   // heads. The other heads are then slices, which read the same pages at the same time.
   const uint32_t each = queries.tokens_each;
-  const bool drafts = each * queries.sequences == queries.tokens && each <= kTileColumns;
+  const bool drafts =
+      !source.sparse && each * queries.sequences == queries.tokens && each <= kTileColumns;
   const uint32_t most_heads = std::max(drafts ? columns / each : columns, 1U);
   const uint32_t head_tiles = cuda::CeilDiv(tiling.group, most_heads);
   tiling.tile_heads = cuda::CeilDiv(tiling.group, head_tiles);
-  tiling.tile_tokens = columns / tiling.tile_heads;
+  tiling.tile_tokens = source.sparse ? 1 : columns / tiling.tile_heads;
   tiling.slices = head_tiles * tiling.head_blocks;
   tiling.by_block_heads = codec::Divider(tiling.block_heads);
   tiling.by_head_blocks = codec::Divider(tiling.head_blocks);
@@ -142,7 +144,8 @@ inline std::optional<Stage> StageFor(const SourceJob& source, const Tiling& tili
 inline uint32_t GuessedRows(const QueryJob& queries, const SourceJob& source,
                             const Tiling& tiling) {
   constexpr uint32_t kBytes = 80 << 10;  // What the bus brings a block while prepare runs.
-  if (source.filter.only_ends || source.filter.may_leave_gap()) return 0;
+  if (source.filter.only_ends || source.filter.may_leave_gap() || source.ratio.divisor() != 1)
+    return 0;
   uint32_t token_bytes = 0;
   for (const StoredRows* rows : {&source.keys, &source.values}) {
     for (int i = 0; i < kPlaneKinds; ++i) {

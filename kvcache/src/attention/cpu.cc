@@ -8,6 +8,7 @@
 #include <numeric>
 #include <vector>
 
+#include "attention/checks.h"
 #include "attention/cpu_rows.h"
 #include "attention/workers.h"
 #include "errors.h"
@@ -18,8 +19,6 @@ namespace {
 
 constexpr uint32_t kTaskQueries = 64;
 constexpr int kBatchRows = 32;  // With their keys and values, they stay in L1.
-// Less work than this, in values of keys scored, does not pay for waking a thread.
-constexpr int64_t kThreadValues = 1 << 17;
 
 using RowMatrix = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 
@@ -40,14 +39,24 @@ struct Task {
   uint32_t heads;
 };
 
+absl::StatusOr<int64_t> CheckSlots(const SourceJob& source, uint32_t first, uint32_t end) {
+  for (uint32_t token = first; token < end; ++token) {
+    for (uint32_t i = 0; i < source.table.tokens; ++i) {
+      if (const Found found = source.Find(0, token, i); found.is_bad()) {
+        return OutOfRange("slots: got ", found.index, " for token ", token, ", needs one under ",
+                          source.keys.pages.slots);
+      }
+    }
+  }
+  return source.table.tokens;
+}
+
 // Returns how many rows the sequence's queries see between them, at most.
 absl::StatusOr<int64_t> CheckRows(const QueryJob& queries, const SourceJob& source,
                                   uint32_t sequence, uint32_t first, uint32_t end) {
-  const int64_t length = source.lengths.At(0, sequence);
-  if (length > source.table.tokens) {
-    return OutOfRange("lengths: got ", length, " at index ", sequence, ", needs at most the ",
-                      source.table.tokens, " rows that the page table reaches");
-  }
+  if (source.sparse) return CheckSlots(source, first, end);
+  KVCACHE_RETURN_IF_ERROR(CheckLength(source, sequence, "the page table reaches"));
+  const int64_t length = source.LengthOf(sequence);
   RowsInUse rows = RowsInUse::None();
   for (uint32_t token = first; token < end; ++token) {
     rows.Add(queries.RowsSeen(source, length, first, end, token));
@@ -57,8 +66,7 @@ absl::StatusOr<int64_t> CheckRows(const QueryJob& queries, const SourceJob& sour
   for (int64_t row = rows.first; row < rows.end; row += page_rows - row % page_rows) {
     row = rows.PastGap(static_cast<int32_t>(row));
     if (const Found found = source.table.Translate(sequence, row); found.is_bad()) {
-      return OutOfRange("page_table: got page ", found.index, " for sequence ", sequence,
-                        ", needs one under ", source.table.num_pages);
+      return ExplainBadPage(source.table, sequence, found);
     }
   }
   return std::max(rows.end - rows.first, 0) - (rows.gap_end - rows.gap_first);
@@ -102,7 +110,9 @@ class TaskRunner {
     for (const SourceJob& source : std::span(job_.sources, job_.source_count)) {
       const uint32_t head = task.first_head / (job_.queries.heads / source.heads);
       for (uint32_t i = 0; i < count; ++i) Prepare(i, IdOf(task, i), source.keys, head);
-      AddRows(task, source, head);
+      const uint32_t sharing = source.sparse ? 1 : task.tokens;
+      for (uint32_t i = 0; i < task.tokens; i += sharing)
+        AddRows(task, source, head, i, i + sharing);
       for (uint32_t i = 0; i < count; ++i) Merge(i, source.values, head);
     }
     for (uint32_t i = 0; i < count; ++i) Write(i, IdOf(task, i));
@@ -152,13 +162,16 @@ class TaskRunner {
     source_sums_.row(i).setZero();
   }
 
-  void AddRows(const Task& task, const SourceJob& source, uint32_t head) {
+  // For the task's tokens [from, to), which share their rows.
+  void AddRows(const Task& task, const SourceJob& source, uint32_t head, uint32_t from,
+               uint32_t to) {
     const QueryJob& queries = job_.queries;
-    const int64_t length = source.lengths.At(0, task.sequence);
+    const SequenceQueries sequence = queries.QueriesOf(task.sequence);
+    const int64_t length = source.LengthOf(task.sequence);
     RowsInUse rows = RowsInUse::None();
-    for (uint32_t i = 0; i < task.tokens; ++i) {
-      visible_[i] = queries.RowsSeen(source, length, queries.Offset(task.sequence),
-                                     queries.Offset(task.sequence + 1), task.first_token + i);
+    for (uint32_t i = from; i < to; ++i) {
+      visible_[i] =
+          queries.RowsSeen(source, length, sequence.first, sequence.end, task.first_token + i);
       rows.Add(visible_[i]);
     }
     rows.Close(INT32_MAX);
@@ -166,14 +179,18 @@ class TaskRunner {
     for (int32_t row = rows.first; row < rows.end;) {
       int count = 0;
       for (; row < rows.end && count < kBatchRows; row = rows.PastGap(row + 1)) {
-        const Found found = source.table.Translate(task.sequence, row);
+        const Found found = source.Find(task.sequence, task.first_token + from, row);
         if (!found.is_row) continue;
         slots[count] = found.index;
         positions_[count++] = row;
       }
       DecodeStoredRows(source.keys, std::span(slots).first(count), head, AllOf(keys_));
-      DecodeStoredRows(source.values, std::span(slots).first(count), head, AllOf(values_));
-      for (uint32_t i = 0; i < task.tokens * task.heads; ++i) {
+      if (source.keys_are_values) {
+        values_.topRows(count) = keys_.topLeftCorner(count, values_.cols());
+      } else {
+        DecodeStoredRows(source.values, std::span(slots).first(count), head, AllOf(values_));
+      }
+      for (uint32_t i = from * task.heads; i < to * task.heads; ++i) {
         AddBatch(i, visible_[i / task.heads], count);
       }
     }
@@ -259,18 +276,6 @@ class TaskRunner {
   std::array<int32_t, kBatchRows> positions_{};
 };
 
-absl::Status CheckOffsets(const QueryJob& queries) {
-  for (int64_t i = 0, least = 0; i <= queries.sequences; ++i) {
-    const int64_t offset = queries.Offset(i);
-    if (offset < least || offset > queries.tokens) {
-      return OutOfRange("offsets: got ", offset, " at index ", i, ", needs ", least, " to ",
-                        queries.tokens);
-    }
-    least = offset;
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::Status AttendOnCpu(const AttentionJob& job) {
@@ -302,11 +307,9 @@ absl::Status AttendOnCpu(const AttentionJob& job) {
     }
   }
 
-  size_t threads = std::min(tasks.size(), WorkerCount());
-  threads =
-      static_cast<size_t>(std::min(static_cast<double>(threads), scored_values / kThreadValues));
+  size_t threads = WorkersFor(tasks.size(), scored_values);
   if (queries.max_splits != 0) threads = std::min<size_t>(threads, queries.max_splits);
-  std::vector<TaskRunner> runners(std::max<size_t>(threads, 1), TaskRunner(job));
+  std::vector<TaskRunner> runners(threads, TaskRunner(job));
   RunOnWorkers(runners.size(), tasks.size(),
                [&](size_t worker, size_t task) { runners[worker].Run(tasks[task]); });
 

@@ -110,10 +110,7 @@ __device__ __forceinline__ void FinishQuery(const FinishRound& finish, const Sea
   const PartialBatch early(round, first, dim, kOneSource ? seat.column : dim, seat.team,
                            seat.teams);
   Denominator total{kNoScore, 0};
-  if (finish.sinks.data != nullptr && first.has_sequence) {
-    const float sink = finish.sinks.At(seat.query_head) * kLog2E;
-    if (sink != -INFINITY) total = {Saturate(sink, kLargestScore), 1};
-  }
+  if (first.has_sequence) total = SinkOf(finish.sinks, seat.query_head);
   if (kOneSource && seat.teams == 1 &&
       __all_sync(cuda::kFullWarp, first.count <= PartialBatch::kSize)) {
     total = early.JoinedWith(total);
@@ -151,7 +148,7 @@ __device__ __forceinline__ void FinishQuery(const FinishRound& finish, const Sea
   const RowId id{0, round.first_token + seat.token, seat.query_head};
   finish.out.Store<kPiece>(id, seat.column, sums);
   if (seat.column == 0 && finish.out.lse.data != nullptr) {
-    codec::Store(finish.out.lse.At(id), (total.reference + __log2f(total.sum)) * (1 / kLog2E));
+    codec::Store(finish.out.lse.At(id), LogOf(total));
   }
 }
 

@@ -17,18 +17,6 @@ struct StepRows {
 };
 static_assert(kColumns == 4);
 
-// Calls visit(codec::Row<Spec>{}).
-template <class Visitor>
-__device__ __forceinline__ void VisitRow(Format format, const Visitor& visit) {
-  switch (format) {
-#define KVCACHE_CASE(id, name, codec_type, packing) \
-  case Format::id:                                  \
-    return visit(codec::Row<FormatSpec<Format::id>>{});
-    KVCACHE_FORMATS(KVCACHE_CASE)
-#undef KVCACHE_CASE
-  }
-}
-
 __device__ __forceinline__ void DotKey(const StoredRows& keys, int64_t slot, uint32_t head,
                                        const float* const* queries, float* dots) {
   const codec::RowAddress row = keys.pages.Address(slot, head);
@@ -95,7 +83,8 @@ __device__ void AttendSegment(const SourceRound& work, const Segment& segment, S
   for (uint32_t s = 0; s < segment.steps; ++s, step_row = rows.PastGap(step_row + kGeneralRows)) {
     const uint32_t position = step_row + lane;
     const Found found = position < rows.end && !rows.InGap(position)
-                            ? source.table.Translate(segment.span.sequence, position)
+                            ? source.Find(segment.span.sequence,
+                                          round.first_token + segment.span.first_token, position)
                             : Found{-1};
     if (found.is_bad()) queries.faults.BadIndex(found.index);
     float dots[kColumns] = {};

@@ -3,6 +3,7 @@
 #include "attention/gpu.h"
 
 #include "attention/choice.h"
+#include "attention/latent/plan.h"
 #include "cuda/runtime.h"
 #include "rows/plan.h"
 
@@ -21,9 +22,28 @@ int LaunchAttend(const SourceRound& work, const std::optional<Stage>& stage, cud
   __builtin_unreachable();
 }
 
+int LaunchLatentRounds(latent::LatentRound round, const Launch& launch, char* workspace) {
+  static_assert(sizeof(latent::Workspace) <= kWorkspaceBytesPerSource);
+  const uint32_t tokens = round.job.queries.tokens;
+  round.workspace = reinterpret_cast<latent::Workspace*>(workspace);
+  int error = 0;
+  for (; round.first_token < tokens && error == 0; round.first_token += kMostRoundTokens) {
+    round.tokens = std::min(kMostRoundTokens, tokens - round.first_token);
+    const bool last = round.first_token + round.tokens == tokens;
+    error = latent::LaunchAttend(round, BeforeOwnKernel(launch));
+    if (error == 0)
+      error = latent::LaunchFinish(round, last ? QueueOf(launch) : BeforeOwnKernel(launch));
+  }
+  return error;
+}
+
 int LaunchRounds(const AttentionJob& job, const Launch& launch, char* workspace) {
   const QueryJob& queries = job.queries;
   const cuda::Card card = cuda::CurrentCard();
+  if (const auto round = latent::ChooseLatent(job, card);
+      round.has_value() && latent::CanAttend()) {
+    return LaunchLatentRounds(*round, launch, workspace);
+  }
   std::array<AttendChoice, kMostSources> choices;
   uint32_t round_tokens = kMostRoundTokens;
   for (uint32_t s = 0; s < job.source_count; ++s) {

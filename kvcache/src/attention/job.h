@@ -45,6 +45,34 @@ struct SourceJob {
   uint32_t heads = 0;  // KV heads.
   RowFilter filter;
   bool causal = true;
+  bool keys_are_values = false;
+  // A sparse source is not causal, and its table has only `tokens`: the slots that each query has.
+  bool sparse = false;
+  Indices chosen;
+  codec::Divider ratio;  // Tokens to a row.
+
+  KVCACHE_HD int64_t LengthOf(uint32_t sequence) const {
+    return sparse ? table.tokens : lengths.At(0, sequence);
+  }
+  KVCACHE_HD bool IsPastTable(int64_t length) const {
+    return length >= (int64_t{table.tokens} + 1) * ratio.divisor();
+  }
+  // The rows that so many tokens have completed.
+  KVCACHE_HD uint32_t RowsOf(int64_t tokens) const {
+    return ratio.Divide(VisibleRows::Clamped(tokens)).quotient;
+  }
+  // The slot of a row that the query `token` sees.
+  KVCACHE_HD Found Find(uint32_t sequence, uint32_t token, uint32_t row) const {
+    return sparse ? Found::Within(chosen.At(token, row), keys.pages.slots)
+                  : table.Translate(sequence, row);
+  }
+};
+
+// A sequence's queries are the tokens [first, end).
+struct SequenceQueries {
+  uint32_t index;
+  uint32_t first;
+  uint32_t end;
 };
 
 // The batch's queries, and what every source does with their scores.
@@ -66,10 +94,20 @@ struct QueryJob {
     return offsets.data != nullptr ? offsets.At(0, sequence) : sequence * tokens_each;
   }
 
-  // For the query `token`, of a sequence whose queries are [first, end) and that has `length` rows.
+  // Once the offsets are known to be usable.
+  KVCACHE_HD SequenceQueries QueriesOf(uint32_t sequence) const {
+    return {sequence, static_cast<uint32_t>(Offset(sequence)),
+            static_cast<uint32_t>(Offset(sequence + 1))};
+  }
+
+  // For the query `token`, of a sequence whose queries are [first, end) and of `length` tokens.
   KVCACHE_HD VisibleRows RowsSeen(const SourceJob& source, int64_t length, uint32_t first,
                                   uint32_t end, uint32_t token) const {
-    if (!source.causal) return VisibleRows::All(length);
+    if (!source.causal) return VisibleRows::All(source.RowsOf(length));
+    if (source.ratio.divisor() != 1) {
+      return VisibleRows::All(
+          source.RowsOf(int64_t{VisibleRows::Clamped(length)} - (end - 1 - token)));
+    }
     const bool in_tree = tree_mask.data != nullptr && end - first <= VisibleRows::kMostTreeTokens;
     return VisibleRows::Causal(length, end - first, token - first, source.filter,
                                in_tree ? tree_mask.At(0, token) : -1);

@@ -2,6 +2,7 @@
 
 // Finds and loads a query's partials, for the finish kernel.
 
+#include "attention/denominators.cuh"
 #include "attention/kernels.h"
 #include "attention/row_pieces.cuh"
 
@@ -59,22 +60,6 @@ class PartialList {
   uint32_t continued_;
   uint32_t stride_;
 };
-
-__device__ __forceinline__ float SumAt(Denominator denominator, float reference) {
-  return denominator.sum * Exp2(denominator.reference - reference);
-}
-
-template <int kCount>
-__device__ __forceinline__ Denominator Joined(Denominator first,
-                                              const Denominator (&rest)[kCount]) {
-  float reference = first.reference;
-#pragma unroll
-  for (const Denominator& one : rest) reference = fmaxf(reference, one.reference);
-  float sum = SumAt(first, reference);
-#pragma unroll
-  for (const Denominator& one : rest) sum += SumAt(one, reference);
-  return {reference, sum};
-}
 
 // A lane's 8 values of a partial are two runs of 4.
 struct PiecePlace {

@@ -4,6 +4,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "attention/kernels.h"
+#include "attention/offsets.cuh"
 #include "attention/row_pieces.cuh"
 #include "rows/rotate.cuh"
 
@@ -21,33 +22,9 @@ struct Sequence {
 
   __device__ __forceinline__ static Sequence At(const SourceRound& work, uint32_t index) {
     return {index, work.queries.Offset(index), work.queries.Offset(index + 1),
-            work.source.lengths.At(0, index)};
+            work.source.LengthOf(index)};
   }
 };
-
-// By the whole block. With a bad offset no query has a sequence.
-__device__ __forceinline__ bool OffsetsAreUsable(const QueryJob& queries, bool report) {
-  bool bad = false;
-#pragma unroll 1
-  for (uint32_t i = threadIdx.x; i < queries.sequences; i += kThreads) {
-    const int64_t first = queries.Offset(i);
-    const int64_t end = queries.Offset(i + 1);
-    if ((first >= 0) & (first <= end) & (end <= queries.tokens)) continue;
-    bad = true;
-    if (report) queries.faults.BadIndex(first < 0 ? first : end);
-  }
-  return __syncthreads_or(bad) == 0;
-}
-
-// The token is some sequence's.
-__device__ __forceinline__ uint32_t SearchOffsets(const QueryJob& queries, uint32_t token) {
-  uint32_t low = 0;
-  for (uint32_t high = queries.sequences; high - low > 1;) {
-    const uint32_t middle = (low + high) / 2;
-    (queries.Offset(middle) <= token ? low : high) = middle;
-  }
-  return low;
-}
 
 // All but its start. It also writes the rows that the token sees.
 __device__ __forceinline__ Span SpanOf(const SourceRound& work, const Sequence& sequence,
@@ -56,7 +33,7 @@ __device__ __forceinline__ Span SpanOf(const SourceRound& work, const Sequence& 
   const Tiling& tiling = round.tiling;
   const auto first = static_cast<uint32_t>(sequence.first);
   const auto end = static_cast<uint32_t>(sequence.end);
-  if (token == first && sequence.length > source.table.tokens) {
+  if (token == first && source.IsPastTable(sequence.length)) {
     queries.faults.BadIndex(sequence.length);
   }
   const uint32_t from =

@@ -9,6 +9,18 @@ namespace kvcache::internal::attention {
 
 inline constexpr int kPiece = codec::kPieceValues;
 
+// Calls visit(codec::Row<Spec>{}).
+template <class Visitor>
+__device__ __forceinline__ void VisitRow(Format format, const Visitor& visit) {
+  switch (format) {
+#define KVCACHE_CASE(id, name, codec_type, packing) \
+  case Format::id:                                  \
+    return visit(codec::Row<FormatSpec<Format::id>>{});
+    KVCACHE_FORMATS(KVCACHE_CASE)
+#undef KVCACHE_CASE
+  }
+}
+
 // Over aligned teams of 8, 16 or 32 lanes. The whole warp calls these.
 template <class T>
 __device__ __forceinline__ T TeamSum(T value, uint32_t lanes = 32) {
@@ -27,6 +39,17 @@ __device__ __forceinline__ float TeamMax(float value, uint32_t lanes = 32) {
     value = fmaxf(value, __shfl_xor_sync(cuda::kFullWarp, value, distance));
   }
   return value;
+}
+
+// Over the four lanes that share a row of a tensor-core product.
+__device__ __forceinline__ float QuadSum(float value) {
+  value += __shfl_xor_sync(cuda::kFullWarp, value, 1);
+  return value + __shfl_xor_sync(cuda::kFullWarp, value, 2);
+}
+
+__device__ __forceinline__ float QuadMax(float value) {
+  value = fmaxf(value, __shfl_xor_sync(cuda::kFullWarp, value, 1));
+  return fmaxf(value, __shfl_xor_sync(cuda::kFullWarp, value, 2));
 }
 
 // A channel whose offset or scale is unusable reads as zero, as in Dequantize.

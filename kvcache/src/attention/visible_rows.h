@@ -66,11 +66,25 @@ struct VisibleRows {
            (bit >= kMostTreeTokens || ((hidden >> bit) & 1) == 0);
   }
 
- private:
+  // Only the rows before `reach` exist.
+  KVCACHE_HD void Clip(int32_t reach) {
+    if (end > reach) end = reach;
+    if (lead_end > reach) lead_end = reach;
+    if (first > end) first = end;
+    if (lead_first > lead_end) lead_first = lead_end;
+  }
+  // After Clip: the rows in order, the lead's first, and with those that a tree hides.
+  KVCACHE_HD uint32_t count() const { return (lead_end - lead_first) + (end - first); }
+  KVCACHE_HD int32_t At(uint32_t i) const {
+    const int32_t past_lead = static_cast<int32_t>(i) - (lead_end - lead_first);
+    return (past_lead < 0 ? lead_end : first) + past_lead;
+  }
+
   KVCACHE_HD static int32_t Clamped(int64_t row) {
     return static_cast<int32_t>(row < 0 ? 0 : row < INT32_MAX ? row : INT32_MAX);
   }
 
+ private:
   // From the window's rows to the filter's.
   KVCACHE_HD void Split(const RowFilter& filter, int32_t first_recent) {
     const auto first_rows = static_cast<int32_t>(filter.first);

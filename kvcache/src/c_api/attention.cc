@@ -12,31 +12,26 @@ AttentionPages AttentionPagesFrom(const char* name, const kvcache_attention_page
 
 AttentionSource SourceFrom(const kvcache_attention_source* source) {
   const kvcache_attention_source given = Read("sources", source);
+  const bool sparse = given.slots != nullptr;
   return {AttentionPagesFrom("keys", given.keys),
-          AttentionPagesFrom("values", given.values),
-          From("page_table", given.page_table),
-          From("lengths", given.lengths),
+          given.values != nullptr ? AttentionPagesFrom("values", given.values) : AttentionPages(),
+          sparse ? TensorView() : From("page_table", given.page_table),
+          sparse ? TensorView() : From("lengths", given.lengths),
           UnlessZero(given.window),
           given.not_causal == 0,
           given.keep_first,
           given.only_first,
           given.only_recent,
           given.skip_first,
-          given.skip_recent};
+          given.skip_recent,
+          given.value_dim,
+          UnlessZero(given.ratio).value_or(1),
+          Optional("slots", given.slots)};
 }
 
 PartialAttention PartialFrom(const kvcache_partial_attention* part) {
   const kvcache_partial_attention given = Read("parts", part);
   return {From("out", given.out), From("lse", given.lse)};
-}
-
-// Converts a short list with no allocation.
-template <size_t kMost, class Given, class Convert>
-auto ListFrom(const char* name, const Given* const* given, size_t count, const Convert& convert) {
-  Check(internal::CheckRange(name, std::ssize(ArrayOf(name, given, count)), 1, kMost));
-  std::array<decltype(convert(*given)), kMost> list;
-  std::transform(given, given + count, list.begin(), convert);
-  return list;
 }
 
 }  // namespace

@@ -180,20 +180,40 @@ kvcache_status kvcache_cache_attend(const kvcache_cache* cache, int32_t group, i
                                     const kvcache_batch* batch, const kvcache_tensor_view* query,
                                     const kvcache_tensor_view* out, const kvcache_launch* launch,
                                     const kvcache_attention_options* options, int64_t window) {
+  const kvcache_cache_source source{sizeof source, group, layer, batch, nullptr, window};
+  const kvcache_cache_source* sources = &source;
+  return kvcache_cache_attend_sources(cache, &sources, 1, query, out, launch, options);
+}
+
+kvcache_status kvcache_cache_attend_sources(const kvcache_cache* cache,
+                                            const kvcache_cache_source* const* sources,
+                                            size_t source_count, const kvcache_tensor_view* query,
+                                            const kvcache_tensor_view* out,
+                                            const kvcache_launch* launch,
+                                            const kvcache_attention_options* options) {
   return Guard([&] {
-    const Site site{.layer = layer, .group = group};
-    Check(From(cache).LayerAt(site));
-    const kvcache_batch given = Read("batch", batch);
-    Batch views{.lengths = From("lengths", given.lengths),
-                .offsets = From("offsets", given.offsets)};
-    const std::optional<int> exact = From(cache).ExactGroupOf(group);
-    views.groups.resize(exact.value_or(group) + 1);
-    const TensorView& table = views.groups[group].page_table = From("page_table", given.page_table);
-    if (exact.has_value()) {
-      views.groups[*exact] = Check(From(cache).PaddedBatch(table.shape[0], 0)).groups[*exact];
-    }
-    Check(From(cache).Attend(site, views, From("query", query), From("out", out), From(launch),
-                             From(options), UnlessZero(window)));
+    Batch views;
+    const auto convert = [&](const kvcache_cache_source* source) {
+      const kvcache_cache_source given = Read("sources", source);
+      const Site site{.layer = given.layer, .group = given.group};
+      Check(From(cache).LayerAt(site));
+      const kvcache_batch batch = Read("batch", given.batch);
+      views.lengths = From("lengths", batch.lengths);
+      views.offsets = From("offsets", batch.offsets);
+      const std::optional<int> exact = From(cache).ExactGroupOf(site.group);
+      views.groups.resize(std::max<size_t>(views.groups.size(), exact.value_or(site.group) + 1));
+      const TensorView& table = views.groups[site.group].page_table =
+          From("page_table", batch.page_table);
+      if (exact.has_value()) {
+        views.groups[*exact] = Check(From(cache).PaddedBatch(table.shape[0], 0)).groups[*exact];
+      }
+      return CacheSource{site, Optional("slots", given.slots), UnlessZero(given.window),
+                         given.value_dim};
+    };
+    const auto list = ListFrom<kMaxAttentionSources>("sources", sources, source_count, convert);
+    Check(From(cache).AttendSources(std::span(list).first(source_count), views,
+                                    From("query", query), From("out", out), From(launch),
+                                    From(options)));
   });
 }
 

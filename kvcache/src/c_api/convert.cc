@@ -204,6 +204,11 @@ Quantized From(const kvcache_quantized* quantized) {
           given.tiled != 0 ? ScaleLayout::kTiled : ScaleLayout::kLinear};
 }
 
+PagedRows PagedFrom(const char* name, const kvcache_paged_rows* rows) {
+  const kvcache_paged_rows given = Read(name, rows);
+  return {From(given.layout), From("pages", given.pages), From("page_table", given.page_table)};
+}
+
 Compressor From(const kvcache_compressor* compressor) {
   const kvcache_compressor given = Read("compressor", compressor);
   return {given.ratio, given.overlap != 0, Optional("bias", given.bias)};

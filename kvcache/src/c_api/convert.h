@@ -108,6 +108,15 @@ std::span<const T> ArrayOf(const char* name, const T* first, size_t count) {
   return count == 0 ? std::span<const T>() : std::span(&Required(name, first), count);
 }
 
+// Converts a short list with no allocation.
+template <size_t kMost, class Given, class Convert>
+auto ListFrom(const char* name, const Given* const* given, size_t count, const Convert& convert) {
+  Check(internal::CheckRange(name, std::ssize(ArrayOf(name, given, count)), 1, kMost));
+  std::array<decltype(convert(*given)), kMost> list;
+  std::transform(given, given + count, list.begin(), convert);
+  return list;
+}
+
 // These handles are the C++ objects themselves.
 template <class Handle, class T>
 void Adopt(const char* name, Handle** handle, T object) {
@@ -134,6 +143,7 @@ AttentionOptions From(const kvcache_attention_options* options);
 Planes From(const kvcache_planes* planes);
 Selection From(const kvcache_selection* selection);
 Quantized From(const kvcache_quantized* quantized);
+PagedRows PagedFrom(const char* name, const kvcache_paged_rows* rows);
 Compressor From(const kvcache_compressor* compressor);
 
 void Write(const char* name, kvcache_tensor_view* out, const TensorView& view);

@@ -13,11 +13,6 @@ StorePart PartFrom(const char* name, const kvcache_store_part* part) {
           From(given.options)};
 }
 
-PagedRows PagedFrom(const char* name, const kvcache_paged_rows* rows) {
-  const kvcache_paged_rows given = Read(name, rows);
-  return {From(given.layout), From("pages", given.pages), From("page_table", given.page_table)};
-}
-
 }  // namespace
 
 kvcache_status kvcache_store(const kvcache_page_layout* layout, const kvcache_tensor_view* pages,

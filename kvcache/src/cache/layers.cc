@@ -39,9 +39,9 @@ absl::StatusOr<AttentionPages> AttentionPagesOf(const Cache& cache, Site site) {
 absl::StatusOr<std::optional<int64_t>> WindowFor(const PoolSpec& pool, int group,
                                                  std::optional<int64_t> wanted) {
   const std::optional<Window>& kept = pool.window;
-  if (pool.ratio != 1 || (kept.has_value() && (kept->stride != 1 || kept->tail_only))) {
+  if (kept.has_value() && (pool.ratio != 1 || kept->stride != 1 || kept->tail_only)) {
     return internal::Invalid("group: got ", group,
-                             ", which holds a compressor's entries or state, needs one of tokens");
+                             ", which holds a compressor's state, needs one of tokens or entries");
   }
   if (!kept.has_value()) return wanted;
   if (wanted > kept->tokens) {
@@ -52,11 +52,13 @@ absl::StatusOr<std::optional<int64_t>> WindowFor(const PoolSpec& pool, int group
 }
 
 // Of a group's own pages, with every row visible.
-absl::StatusOr<AttentionSource> SourceOf(const Cache& cache, int layer, int group,
+absl::StatusOr<AttentionSource> SourceOf(const Cache& cache, int layer, int group, bool has_values,
                                          const Batch& batch) {
   AttentionSource source{.lengths = batch.lengths};
   KVCACHE_ASSIGN_OR_RETURN(source.keys, AttentionPagesOf(cache, {layer, Part::kKeys, group}));
-  KVCACHE_ASSIGN_OR_RETURN(source.values, AttentionPagesOf(cache, {layer, Part::kValues, group}));
+  if (has_values) {
+    KVCACHE_ASSIGN_OR_RETURN(source.values, AttentionPagesOf(cache, {layer, Part::kValues, group}));
+  }
   if (group >= std::ssize(batch.groups)) {
     return internal::Invalid("batch: got one with ", batch.groups.size(),
                              " groups, needs this cache's");
@@ -142,10 +144,42 @@ absl::Status Cache::Dequantize(Site site, const Selection& selection, const Tens
 absl::Status Cache::Attend(Site site, const Batch& batch, const TensorView& query,
                            const TensorView& out, const Launch& launch,
                            const AttentionOptions& options, std::optional<int64_t> window) const {
-  KVCACHE_ASSIGN_OR_RETURN(AttentionSource own, SourceOf(*this, site.layer, site.group, batch));
-  const PoolSpec& pool = state_->pools[site.group];
-  KVCACHE_ASSIGN_OR_RETURN(own.window, WindowFor(pool, site.group, window));
-  own.keep_first = pool.window.value_or(Window{}).keep_first;
+  const CacheSource source{.site = site, .window = window};
+  return AttendSources({&source, 1}, batch, query, out, launch, options);
+}
+
+absl::Status Cache::AttendSources(std::span<const CacheSource> sources, const Batch& batch,
+                                  const TensorView& query, const TensorView& out,
+                                  const Launch& launch, const AttentionOptions& options) const {
+  KVCACHE_RETURN_IF_ERROR(
+      internal::CheckRange("sources", std::ssize(sources), 1, kMaxAttentionSources));
+  std::array<AttentionSource, size_t{2} * kMaxAttentionSources> all;
+  size_t count = 0;
+  for (const auto& [site, slots, window, value_dim] : sources) {
+    KVCACHE_RETURN_IF_ERROR(LayerAt({.layer = site.layer, .group = site.group}).status());
+    const bool has_values = state_->map.groups[site.group].size() > 1;
+    KVCACHE_ASSIGN_OR_RETURN(AttentionSource own,
+                             SourceOf(*this, site.layer, site.group, has_values, batch));
+    const PoolSpec& pool = state_->pools[site.group];
+    KVCACHE_ASSIGN_OR_RETURN(own.window, WindowFor(pool, site.group, window));
+    own.keep_first = pool.window.value_or(Window{}).keep_first;
+    own.value_dim = value_dim;
+    own.ratio = pool.ratio;
+    own.slots = slots;
+    if (slots.has_value()) {
+      own.window = window;
+      own.keep_first = 0;
+    } else if (const std::optional<internal::ExactRows>& exact = state_->exact[site.group]) {
+      // The longer source comes last, so that its first rows are fetched while the other ends.
+      AttentionSource& wide = all[count++];
+      KVCACHE_ASSIGN_OR_RETURN(wide, SourceOf(*this, site.layer, exact->group, true, batch));
+      wide.window = own.window;
+      wide.keep_first = own.keep_first;
+      wide.only_first = own.skip_first = exact->first;
+      wide.only_recent = own.skip_recent = exact->recent;
+    }
+    all[count++] = own;
+  }
   if (options.offsets.has_value()) {
     return internal::Invalid("offsets: got some, but the batch has its own");
   }
@@ -154,24 +188,15 @@ absl::Status Cache::Attend(Site site, const Batch& batch, const TensorView& quer
   if (!whole.workspace.has_value()) {
     KVCACHE_ASSIGN_OR_RETURN(whole.workspace, AttentionWorkspace());
   }
-  const std::optional<internal::ExactRows>& exact = state_->exact[site.group];
-  if (!exact.has_value())
-    return kvcache::Attend(own, query, out, state_->WithFaults(launch), whole);
-  KVCACHE_ASSIGN_OR_RETURN(AttentionSource wide, SourceOf(*this, site.layer, exact->group, batch));
-  wide.window = own.window;
-  wide.keep_first = own.keep_first;
-  wide.only_first = own.skip_first = exact->first;
-  wide.only_recent = own.skip_recent = exact->recent;
-  // The longer source comes last, so that its first rows are fetched while the other ends.
-  return kvcache::Attend(std::array{wide, own}, query, out, state_->WithFaults(launch), whole);
+  return kvcache::Attend(std::span(all).first(count), query, out, state_->WithFaults(launch),
+                         whole);
 }
 
 absl::StatusOr<TensorView> Cache::AttentionWorkspace() const try {
   State::LazyWorkspace& workspace = *state_->workspace;
   const std::lock_guard lock(workspace.mutex);
   if (!workspace.tensor.has_value()) {
-    const bool two =
-        std::ranges::any_of(state_->exact, [](auto& rows) { return rows.has_value(); });
+    const bool two = state_->pools.size() > 1;
     KVCACHE_ASSIGN_OR_RETURN(const int64_t bytes, AttentionWorkspaceBytes(device(), two ? 2 : 1));
     KVCACHE_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Empty(DType::kUint8, {bytes}, device()));
     return workspace.tensor.emplace(std::move(tensor)).view();

@@ -1,6 +1,7 @@
 #include "model/config.h"
 
 #include <algorithm>
+#include <span>
 
 #include "errors.h"
 #include "kvcache/model.h"
@@ -60,7 +61,7 @@ absl::Status RefuseOtherState(const Json& config) {
   constexpr std::string_view kRecurrentPrefixes[] = {"mamba_", "ssm_", "linear_conv_",
                                                      "conv_L_cache", "conv1d_width"};
   constexpr std::string_view kUnevenLayers[] = {
-      "global_head_dim", "swa_head_dim",           "kv_source_layer_ids",    "per_layer_config",
+      "global_head_dim", "swa_head_dim",           "per_layer_config",
       "block_configs",   "cross_attention_layers", "sparse_attention_config"};
   const auto uncovered = [](std::string_view key) {
     return Invalid(key, ": got layers that no preset covers; list their groups yourself");
@@ -213,6 +214,70 @@ absl::Status ReadCompressed(const Json& config, Architecture& model) {
   return absl::OkStatus();
 }
 
+// Sets a flag in each layer that the list names.
+absl::Status MarkSources(const Json& config, const char* name, bool SharingLayer::* flag,
+                         std::vector<SharingLayer>& layers) {
+  const Json* list = Find(config, name);
+  if (list == nullptr || !list->IsArray()) {
+    return Invalid(name, ": got ", list != nullptr ? Show(*list) : "nothing",
+                   ", needs a list of layers");
+  }
+  for (const Json& item : list->GetArray()) {
+    KVCACHE_ASSIGN_OR_RETURN(const int64_t layer,
+                             WholeNumber(name, item, 0, std::ssize(layers) - 1));
+    if (layers[layer].ratio == 0)
+      return Invalid(name, ": got layer ", layer, ", which has no entries");
+    layers[layer].*flag = true;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSharing(std::span<const SharingLayer> layers) {
+  SharingLayer writer;
+  SharingLayer chooser;
+  for (int index = 0; const SharingLayer& layer : layers) {
+    if (layer.writes) writer = layer;
+    if (layer.indexes) chooser = layer;
+    if (layer.ratio != 0 && (writer.ratio != layer.ratio || chooser.ratio != layer.ratio)) {
+      return Invalid(writer.ratio != layer.ratio ? "kv" : "index",
+                     "_source_layer_ids: got no source of ratio ", layer.ratio, " for layer ",
+                     index, ", needs one at or before it");
+    }
+    if (layer.indexes && !writer.indexes) {
+      return Invalid("index_source_layer_ids: got layer ", index,
+                     ", but its entries' layer writes no keys for an indexer");
+    }
+    ++index;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Architecture> ReadSharedEntries(const Json& config) {
+  Architecture model{.family = Architecture::Family::kSharedEntries};
+  KVCACHE_ASSIGN_OR_RETURN(const int64_t count,
+                           Size(config, {"num_hidden_layers", "n_layers"}, 0, kMaxModelLayers));
+  const Json* ratios = Find(config, "compress_ratios");
+  if (ratios == nullptr || !ratios->IsArray() || ratios->Size() < count) {
+    return Invalid("compress_ratios: got ", ratios != nullptr ? Show(*ratios) : "nothing",
+                   " beside kv_source_layer_ids, needs one for each of ", count, " layers");
+  }
+  model.layers.assign(count, kSliding);
+  model.sharing.resize(count);
+  for (int64_t layer = 0; layer < count; ++layer) {
+    KVCACHE_ASSIGN_OR_RETURN(model.sharing[layer].ratio,
+                             WholeNumber("compress_ratios", ratios->Begin()[layer], 0, 2));
+  }
+  KVCACHE_RETURN_IF_ERROR(
+      MarkSources(config, "kv_source_layer_ids", &SharingLayer::writes, model.sharing));
+  KVCACHE_RETURN_IF_ERROR(
+      MarkSources(config, "index_source_layer_ids", &SharingLayer::indexes, model.sharing));
+  KVCACHE_RETURN_IF_ERROR(CheckSharing(model.sharing));
+  KVCACHE_ASSIGN_OR_RETURN(model.dim, Size(config, {"head_dim"}));
+  KVCACHE_ASSIGN_OR_RETURN(model.indexer_dim, Size(config, {"index_head_dim"}, 128));
+  KVCACHE_ASSIGN_OR_RETURN(model.window, Size(config, {"sliding_window", "window_size"}));
+  return model;
+}
+
 absl::StatusOr<input::JsonDocument> Parse(std::string_view bytes) {
   KVCACHE_RETURN_IF_ERROR(input::RefuseOtherKinds(bytes, "JSON"));
   return input::ParseObject(bytes);
@@ -227,6 +292,10 @@ absl::StatusOr<Architecture> ReadConfig(std::string_view bytes) {
   const Json& config = nested != nullptr ? *nested : *whole;
   if (!config.IsObject()) return Invalid("text_config: got ", Show(config), ", needs an object");
   KVCACHE_RETURN_IF_ERROR(RefuseOtherState(config));
+  if (const Json* sources = Find(config, "kv_source_layer_ids");
+      sources != nullptr && !IsEmpty(*sources)) {
+    return ReadSharedEntries(config);
+  }
   Architecture model;
   KVCACHE_ASSIGN_OR_RETURN(model.layers, LayersOf(config));
   const auto has = [&](LayerKind kind) { return std::ranges::count(model.layers, kind) > 0; };

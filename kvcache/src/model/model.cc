@@ -39,6 +39,20 @@ Architecture V4(LayerKind first_two, size_t layers) {
   return model;
 }
 
+Architecture V41Flash() {
+  Architecture model{.family = kSharedEntries,
+                     .layers = std::vector(40, kSliding),
+                     .dim = 512,
+                     .window = 128,
+                     .indexer_dim = 128};
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    const int ratio = layer < 2 ? 0 : layer < 20 ? 2 : 1;
+    const bool writes = layer <= 20 && layer % 6 == 2;
+    model.sharing.push_back({ratio, writes, writes || (layer > 20 && layer % 4 == 0)});
+  }
+  return model;
+}
+
 absl::StatusOr<Architecture> PresetNamed(std::string_view given) {
   std::string name = absl::AsciiStrToLower(std::string(given));
   if (name.starts_with("deepseek-")) name.erase(0, name.find('-') + 1);
@@ -51,17 +65,20 @@ absl::StatusOr<Architecture> PresetNamed(std::string_view given) {
   }
   if (name == "v4-flash") return V4(kSliding, 43);
   if (name == "v4-pro") return V4(kHca, 61);
-  return internal::Error(
-      absl::StatusCode::kNotFound, "model: got \"", given,
-      "\", needs llama-3-8b, deepseek-v3.2, deepseek-v4-flash or deepseek-v4-pro");
+  if (name == "v4.1-flash") return V41Flash();
+  return internal::Error(absl::StatusCode::kNotFound, "model: got \"", given,
+                         "\", needs llama-3-8b, deepseek-v3.2, deepseek-v4-flash, deepseek-v4-pro "
+                         "or deepseek-v4.1-flash");
 }
 
-class GroupList {
+}  // namespace
+
+class Model::GroupList {
  public:
   GroupList(const Architecture& model, const ModelOptions& options)
       : model_(model), options_(options) {}
 
-  absl::StatusOr<std::vector<ModelGroup>> Make() {
+  absl::StatusOr<Model> Make() {
     const int64_t ranks = options_.tensor_parallel;
     if (ranks < 1 || (model_.heads % ranks != 0 && ranks % model_.heads != 0)) {
       return Invalid("tensor_parallel: got ", ranks, ", needs a divisor or a multiple of ",
@@ -87,6 +104,10 @@ class GroupList {
       KVCACHE_RETURN_IF_ERROR(AddCompressed("csa", rows.keys, kCsa));
       KVCACHE_RETURN_IF_ERROR(AddCompressed("hca", rows.keys, kHca));
       KVCACHE_RETURN_IF_ERROR(AddCompressed("indexer", indexer, kCsa));
+    } else if (model_.family == kSharedEntries) {
+      Add("window", window, {kSliding});
+      KVCACHE_RETURN_IF_ERROR(AddShared(rows.keys, indexer, 2));
+      KVCACHE_RETURN_IF_ERROR(AddShared(rows.keys, indexer, 1));
     } else {
       Add("kv", rows, {kFull});
       Add("window", window, {kSliding});
@@ -99,12 +120,14 @@ class GroupList {
         return internal::Prefixed(status, "the ", made.name, " group: ");
       }
     }
-    return std::move(groups_);
+    return Model(std::move(groups_), std::move(readers_));
   }
 
  private:
   Format DefaultFormat() const {
-    const Format native = model_.family == kLatent ? Format::kMlaFp8 : Format::kDsv4Fp8;
+    const Format native = model_.family == kLatent       ? Format::kMlaFp8
+                          : model_.family == kCompressed ? Format::kDsv4Fp8
+                                                         : Format::kDsv41Fp8;
     return model_.family != kHeads && model_.dim == InfoOf(native).packing.dim ? native
                                                                                : Format::kFp8;
   }
@@ -124,17 +147,58 @@ class GroupList {
     entries.rows_per_page =
         std::lcm(kCompressedBlockTokens, std::lcm(model_.csa_ratio, model_.hca_ratio)) / ratio;
     Add(name, {.keys = entries, .ratio = ratio}, {kind});
+    KVCACHE_ASSIGN_OR_RETURN(const CacheGroup state, StateGroup(entries, ratio, overlap));
+    Add(name + "_state", state, {kind});
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<CacheGroup> StateGroup(const LayoutSpec& entries, int64_t ratio,
+                                        bool overlap) const {
     KVCACHE_ASSIGN_OR_RETURN(const LayoutSpec state,
                              StateLayoutOf({static_cast<int>(ratio), overlap}, entries.dim,
                                            options_.state_dtype, kStateRowsPerPage));
-    Add(name + "_state", {.keys = state, .window = StateWindowOf(ratio, overlap)}, {kind});
+    return CacheGroup{.keys = state, .window = StateWindowOf(ratio, overlap)};
+  }
+
+  // A group with a layer for each writer that `uses` it. The other layers that do are readers.
+  template <class Uses>
+  void AddSharedGroup(std::string name, const CacheGroup& group, int64_t ratio, const Uses& uses) {
+    ModelGroup added{std::move(name), group, {}};
+    for (int layer = 0; layer < std::ssize(model_.sharing); ++layer) {
+      const internal::SharingLayer& one = model_.sharing[layer];
+      if (one.ratio != ratio || !uses(one)) continue;
+      if (one.writes) {
+        added.layers.push_back(layer);
+      } else {
+        readers_.push_back({layer,
+                            {static_cast<int>(added.layers.size()) - 1, Part::kKeys,
+                             static_cast<int>(groups_.size())}});
+      }
+    }
+    added.group.layers = static_cast<int>(added.layers.size());
+    if (!added.layers.empty()) groups_.push_back(std::move(added));
+  }
+
+  // An indexer's keys are made from the entries, so they have no state of their own.
+  absl::Status AddShared(const LayoutSpec& entries, const LayoutSpec& indexer, int64_t ratio) {
+    const std::string name = absl::StrCat("entries_", ratio);
+    AddSharedGroup(name, {.keys = entries, .ratio = ratio}, ratio, [](auto&) { return true; });
+    if (ratio > 1) {
+      KVCACHE_ASSIGN_OR_RETURN(const CacheGroup state, StateGroup(entries, ratio, false));
+      AddSharedGroup(name + "_state", state, ratio, [](auto& layer) { return layer.writes; });
+    }
+    AddSharedGroup(absl::StrCat("indexer_", ratio), {.keys = indexer, .ratio = ratio}, ratio,
+                   [](auto& layer) { return layer.indexes; });
     return absl::OkStatus();
   }
 
   const Architecture& model_;
   const ModelOptions& options_;
   std::vector<ModelGroup> groups_;
+  std::vector<Reader> readers_;
 };
+
+namespace {
 
 // A group's pages are `fixed`, and `per_token` for each token that the cache holds.
 struct Need {
@@ -187,16 +251,14 @@ int64_t PagesFor(const Need& need, int64_t tokens) {
 
 absl::StatusOr<Model> Model::Preset(std::string_view name, const ModelOptions& options) try {
   KVCACHE_ASSIGN_OR_RETURN(const Architecture model, PresetNamed(name));
-  KVCACHE_ASSIGN_OR_RETURN(std::vector<ModelGroup> groups, GroupList(model, options).Make());
-  return Model(std::move(groups));
+  return GroupList(model, options).Make();
 } catch (const std::bad_alloc&) {
   return internal::NoHostMemory();
 }
 
 absl::StatusOr<Model> Model::FromConfig(std::string_view json, const ModelOptions& options) try {
   KVCACHE_ASSIGN_OR_RETURN(const Architecture model, internal::ReadConfig(json));
-  KVCACHE_ASSIGN_OR_RETURN(std::vector<ModelGroup> groups, GroupList(model, options).Make());
-  return Model(std::move(groups));
+  return GroupList(model, options).Make();
 } catch (const std::bad_alloc&) {
   return internal::NoHostMemory();
 }
@@ -206,9 +268,14 @@ absl::StatusOr<Site> Model::SiteOf(int layer, std::string_view name) const try {
   for (int group = 0; group < std::ssize(groups_); ++group) {
     const std::vector<int>& layers = groups_[group].layers;
     const auto found = std::ranges::find(layers, layer);
-    if (found == layers.end()) continue;
-    if (groups_[group].name == name)
-      return Site{static_cast<int>(found - layers.begin()), Part::kKeys, group};
+    const auto reader = std::ranges::find_if(
+        readers_, [&](const Reader& one) { return one.layer == layer && one.site.group == group; });
+    if (found == layers.end() && reader == readers_.end()) continue;
+    if (groups_[group].name == name) {
+      return reader != readers_.end()
+                 ? reader->site
+                 : Site{static_cast<int>(found - layers.begin()), Part::kKeys, group};
+    }
     names.push_back(groups_[group].name);
   }
   if (names.empty())

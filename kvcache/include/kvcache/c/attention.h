@@ -18,8 +18,8 @@ typedef struct {
 typedef struct {
   size_t size;
   const kvcache_attention_pages* keys;
-  const kvcache_attention_pages* values;
-  const kvcache_tensor_view* page_table;
+  const kvcache_attention_pages* values; /* Null if the keys are the values. */
+  const kvcache_tensor_view* page_table; /* With `slots`, this and the lengths may be null. */
   const kvcache_tensor_view* lengths;
   int64_t window; /* 0 for none. */
   int64_t not_causal;
@@ -28,6 +28,9 @@ typedef struct {
   int64_t only_recent;
   int64_t skip_first;
   int64_t skip_recent;
+  int64_t value_dim;
+  int64_t ratio; /* 0 for 1. */
+  const kvcache_tensor_view* slots;
 } kvcache_attention_source;
 
 typedef struct {

@@ -106,6 +106,22 @@ kvcache_status kvcache_cache_attend(const kvcache_cache* cache, int32_t group, i
                                     const kvcache_batch* batch, const kvcache_tensor_view* query,
                                     const kvcache_tensor_view* out, const kvcache_launch* launch,
                                     const kvcache_attention_options* options, int64_t window);
+typedef struct {
+  size_t size;
+  int32_t group;
+  int32_t layer;
+  const kvcache_batch* batch; /* This group's. All sources' are of one step. */
+  const kvcache_tensor_view* slots;
+  int64_t window; /* 0 for the group's. */
+  int64_t value_dim;
+} kvcache_cache_source;
+/* One softmax over several layers, as of DeepSeek-V4's window and entries. */
+kvcache_status kvcache_cache_attend_sources(const kvcache_cache* cache,
+                                            const kvcache_cache_source* const* sources,
+                                            size_t source_count, const kvcache_tensor_view* query,
+                                            const kvcache_tensor_view* out,
+                                            const kvcache_launch* launch,
+                                            const kvcache_attention_options* options);
 kvcache_status kvcache_cache_attention_workspace(const kvcache_cache* cache,
                                                  kvcache_tensor_view* workspace);
 /* The group that holds this one's exact rows, or -1. Such groups come after those of the config. */

@@ -113,10 +113,14 @@ __device__ __forceinline__ Words<4> ScaledE2m1Pairs(uint32_t codes, uint32_t sca
            MultiplyFp16x2(even & kE2m1InFp16, scales), MultiplyFp16x2(odd & kE2m1InFp16, scales)}};
 }
 
-// The same for refined codes, times 2^-4. Bytes 0 and 2 of `quarters` refine each half's codes.
+// The sign bits of pair i.
+__device__ __forceinline__ uint32_t E2m1Signs(uint32_t codes, int i) {
+  return (codes << (12 - 4 * i)) & 0x80008000;
+}
+
+// Refined codes' magnitudes, times 2^-4. Bytes 0 and 2 of `quarters` refine each half's codes.
 // A value is start + width * (quarter + 0.5), and both tables hold the high bytes of fp16s.
-__device__ __forceinline__ Words<4> ScaledRefinedPairs(uint32_t codes, uint32_t quarters,
-                                                       uint32_t scales) {
+__device__ __forceinline__ Words<4> RefinedMagnitudes(uint32_t codes, uint32_t quarters) {
   constexpr uint64_t kStarts = 0x3533312F2D2A2400;  // Times 2^-4.
   constexpr uint64_t kWidths = 0x686664626060605C;  // Times 2^12.
   const uint32_t low = codes & 0x7777;
@@ -138,11 +142,20 @@ __device__ __forceinline__ Words<4> ScaledRefinedPairs(uint32_t codes, uint32_t 
     asm("lop3.b32 %0, %1, 0x03000300, %2, 0xEA;"
         : "=r"(centres)
         : "r"(quarters << (8 - 2 * i)), "r"(0x00800080));
-    uint32_t magnitudes = 0;
     asm("fma.rn.f16x2 %0, %1, %2, %3;"
-        : "=r"(magnitudes)
+        : "=r"(pairs.word[i])
         : "r"(pair(widths, i)), "r"(centres), "r"(pair(starts, i)));
-    pairs.word[i] = MultiplyFp16x2(magnitudes, scales ^ ((codes << (12 - 4 * i)) & 0x80008000));
+  }
+  return pairs;
+}
+
+// As ScaledE2m1Pairs, times 2^-4.
+__device__ __forceinline__ Words<4> ScaledRefinedPairs(uint32_t codes, uint32_t quarters,
+                                                       uint32_t scales) {
+  Words<4> pairs = RefinedMagnitudes(codes, quarters);
+  KVCACHE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    pairs.word[i] = MultiplyFp16x2(pairs.word[i], scales ^ E2m1Signs(codes, i));
   }
   return pairs;
 }

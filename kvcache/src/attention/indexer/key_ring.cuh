@@ -1,0 +1,98 @@
+#pragma once
+
+// The tuned scores kernel's way from pages to wgmma's left operand.
+//
+// A warp has 16 entries of a step, and lane 4g + t has a quarter of entries g and g + 8. It copies
+// just those bytes to a ring of its own in shared memory, some steps ahead, and later decodes them.
+// So no lane waits for another.
+
+#include "attention/barrier.cuh"
+#include "attention/bf16_pairs.cuh"
+#include "attention/indexer/job.h"
+
+namespace kvcache::internal::attention::indexer {
+
+inline constexpr uint32_t kScoringThreads = 512;
+
+template <int kCodeBits>
+struct KeyRing {
+  static constexpr uint32_t kStages = kCodeBits == 8 ? 4 : 6;
+  static constexpr uint32_t kChunks = kCodeBits / 4;  // Of 16 bytes, in a quarter of an entry.
+
+  // Which piece of 8 values is the i-th of quarter t.
+  __device__ __forceinline__ static uint32_t PieceOf(uint32_t t, uint32_t i) {
+    return kCodeBits == 8 ? i / 2 * 8 + 2 * t + i % 2 : 4 * t + i;
+  }
+
+  // `first_row` is the warp's, in `page`.
+  __device__ __forceinline__ void StartCopy(uint32_t stage, const PageView& pages, uint32_t page,
+                                            uint32_t first_row) {
+    constexpr PlaneKind kScales = kCodeBits == 8 ? PlaneKind::kRowScales : PlaneKind::kBlockScales;
+    const char* start = pages.PageAt(page);
+    const uint32_t row = first_row + threadIdx.x % 32 / 4;
+    const char* own = start + (row * 16 * kCodeBits + threadIdx.x % 4 * 16);
+    const char* own_scale = start + (pages.planes[kScales].offset + 4 * row);
+#pragma unroll
+    for (uint32_t y = 0; y < 2; ++y) {
+#pragma unroll
+      for (uint32_t i = 0; i < kChunks; ++i) {
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(
+                         SharedAddress(&codes[stage][y][i][threadIdx.x])),
+                     "l"(own + 8 * y * 16 * kCodeBits + 64 * i)
+                     : "memory");
+      }
+      asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(
+                       SharedAddress(&scales[stage][y][threadIdx.x])),
+                   "l"(own_scale + 8 * y * 4)
+                   : "memory");
+    }
+  }
+
+  // Once for each step, whether or not it had a copy.
+  __device__ __forceinline__ static void EndStep() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+  __device__ __forceinline__ static void AwaitOldest() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
+  }
+
+  // Product 2i + x takes pairs 2x and 2x + 1 of piece i. A key is that times its factor.
+  __device__ __forceinline__ void Decode(uint32_t stage, uint32_t (&keys)[32],
+                                         float (&factors)[2]) const {
+#pragma unroll
+    for (uint32_t y = 0; y < 2; ++y) {
+      const uint32_t scale = scales[stage][y][threadIdx.x];
+      uint32_t relative = 0;
+      if constexpr (kCodeBits == 8) {
+        factors[y] = codec::FloatOf(scale);
+      } else {
+        // E8M0 scales are taken relative to the row's greatest, which leaves room for 2^126.
+        const uint32_t halves = __vmaxu2(scale, scale << 8);
+        const uint32_t greatest = max(halves, halves << 16) >> 24;
+        const auto own = static_cast<int>(scale >> (threadIdx.x % 4 * 8) & 0xFF);
+        relative = Bf16Power(max(126 + own - static_cast<int>(greatest), -127));
+        factors[y] = codec::FromE8m0(greatest);
+      }
+#pragma unroll
+      for (uint32_t chunk = 0; chunk < kChunks; ++chunk) {
+        const codec::Words<4> words = codes[stage][y][chunk][threadIdx.x];
+#pragma unroll
+        for (uint32_t i = 0; i < 4 / kChunks; ++i) {
+          Pairs pairs;
+          if constexpr (kCodeBits == 8) {
+            pairs = PairsOfE4m3(words.word[2 * i], words.word[2 * i + 1]);
+          } else {
+            pairs = Scaled(PairsOfE2m1(words.word[i]), relative);
+          }
+#pragma unroll
+          for (uint32_t c = 0; c < 4; ++c) keys[8 * (2 * chunk + i) + 2 * c + y] = pairs.word[c];
+        }
+      }
+    }
+  }
+
+  codec::Words<4> codes[kStages][2][kChunks][kScoringThreads];
+  uint32_t scales[kStages][2][kScoringThreads];
+};
+
+}  // namespace kvcache::internal::attention::indexer

@@ -1,0 +1,95 @@
+#pragma once
+
+// The warps that find each step's rows, and start them on their way to L2. They take the block's
+// steps in turn, so each has several steps' time to wait for its indices.
+
+#include "attention/latent/tiles.cuh"
+#include "attention/segments.cuh"
+
+namespace kvcache::internal::attention::latent {
+
+__device__ __forceinline__ VisibleRows RowsInReach(const QueryJob& queries, const SourceJob& source,
+                                                   const SequenceQueries& sequence,
+                                                   uint32_t token) {
+  VisibleRows rows = queries.RowsSeen(source, source.LengthOf(sequence.index), sequence.first,
+                                      sequence.end, token);
+  rows.Clip(static_cast<int32_t>(source.table.tokens));
+  return rows;
+}
+
+__device__ __forceinline__ uint32_t StepsOf(const VisibleRows& rows) {
+  return cuda::CeilDiv(rows.count(), kStepRows);
+}
+
+// A slot of -1 is a row that takes no part. The row scale is still loading on return.
+__device__ __forceinline__ RowPlace PlaceRow(const StoredRows& rows, int32_t slot, float& scale) {
+  using enum PlaneKind;
+  scale = StaticScaleOrZero(rows.coding, 0);
+  if (slot < 0) return {};
+  const codec::RowAddress row = rows.pages.Address(slot);
+  const char* codes = row.planes[kCodes];
+  if (rows.row_bytes[kRowScales] != 0) scale = codec::Load<float>(row.planes[kRowScales]);
+  if (rows.row_bytes[kBlockScales] != 0) PrefetchToL2(row.planes[kBlockScales]);
+  if (rows.row_bytes[kRefinement] != 0) PrefetchToL2(row.planes[kRefinement]);
+  const uint32_t bytes = rows.row_bytes[kCodes] + rows.row_bytes[kTail];
+#pragma unroll 1
+  for (uint32_t at = 0; at < bytes; at += 64) PrefetchToL2(codes + at);
+  return {codes, static_cast<int32_t>(row.planes[kBlockScales] - codes),
+          static_cast<int32_t>(row.planes[kRefinement] - codes)};
+}
+
+// By one warp, for the `count`-th step of the block. A lane has two rows.
+__device__ __forceinline__ void FindStep(const LatentRound& round, uint32_t s, uint32_t sequence,
+                                         uint32_t token, const VisibleRows& rows, uint32_t step,
+                                         uint32_t count, Shared& shared) {
+  const SourceJob& source = round.job.sources[s];
+  const uint32_t lane = threadIdx.x % 32;
+  int32_t slots[2];
+#pragma unroll
+  for (uint32_t y = 0; y < 2; ++y) {
+    const uint32_t i = step * kStepRows + 32 * y + lane;
+    const Found found = i < rows.count() && rows.Sees(rows.At(i))
+                            ? source.Find(sequence, token, rows.At(i))
+                            : Found{-1};
+    if (found.is_bad() && blockIdx.y == 0) round.job.queries.faults.BadIndex(found.index);
+    slots[y] = found.is_row ? static_cast<int32_t>(found.index) : -1;
+  }
+  float scales[2];
+  const RowPlace places[2] = {PlaceRow(source.keys, slots[0], scales[0]),
+                              PlaceRow(source.keys, slots[1], scales[1])};
+  const FinderTurn turn{count};
+  turn.Of(shared.taken).Wait(turn.parity() ^ 1);
+  FoundRows& found = shared.found_rows[turn.stage()];
+#pragma unroll
+  for (uint32_t y = 0; y < 2; ++y) {
+    found.places[32 * y + lane] = places[y];
+    found.scales[32 * y + lane] = scales[y];
+  }
+  if (lane == 0) found.coding = round.codings[s];
+  turn.Of(shared.found).Arrive();
+}
+
+// A token's steps are those of each source in turn.
+__device__ __forceinline__ void FindSteps(const LatentRound& round, uint32_t finder,
+                                          Shared& shared) {
+  const AttentionJob& job = round.job;
+  uint32_t count = 0;
+  shared.line.ForEachSegment([&](const TokenSegment& segment) {
+    const uint32_t token = round.first_token + segment.token;
+    uint32_t step = segment.first_step;
+    const uint32_t end_count = count + segment.steps;
+#pragma unroll 1
+    for (uint32_t s = 0; count != end_count; ++s) {
+      const VisibleRows rows =
+          RowsInReach(job.queries, job.sources[s], job.queries.QueriesOf(segment.sequence), token);
+#pragma unroll 1
+      for (; step < StepsOf(rows) && count != end_count; ++step, ++count) {
+        if (count % kFinders == finder)
+          FindStep(round, s, segment.sequence, token, rows, step, count, shared);
+      }
+      step -= StepsOf(rows);
+    }
+  });
+}
+
+}  // namespace kvcache::internal::attention::latent
