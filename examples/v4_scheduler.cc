@@ -1,8 +1,9 @@
 // A continuous-batching server on the DeepSeek-V4 preset, with chunked prefill, graph-captured
-// decode, speculation and preemption. A table lookup stands in for the model.
+// decode, speculation and preemption. Each layer stores, compresses, scores, chooses and attends on
+// four-bit pages. A table lookup stands in for its projections.
 //
 // It serves the requests twice: all at once in a cache that is too small, and then one at a time in
-// one step each. Every request must end with the same bytes.
+// one step each. Every request must end with the same bytes, and attend alike at every token.
 
 #include <kvcache/kvcache.h>
 
@@ -27,6 +28,8 @@ constexpr int64_t kDrafts = 3;
 constexpr int64_t kDecodeTokens = kMaxSequences * (1 + kDrafts);
 constexpr int64_t kVocabulary = 64;
 constexpr int64_t kWidth = 2048;
+constexpr int64_t kHeads = 2;  // V4-Flash has 64, and chooses 512 entries.
+constexpr int64_t kChosen = 16;
 
 void Must(const absl::Status& status) {
   if (!status.ok()) throw std::runtime_error(std::string(status.message()));
@@ -70,14 +73,19 @@ class Graph {
   Stream stream_ = nullptr;
 };
 
-// Fills the caches as a model's forward pass would.
+// Writes and reads the caches as a model's forward pass would.
 class Network {
  public:
   Network(const Model& model, const Cache& cache)
       : model_(model),
         cache_(cache),
         tokens_(Must(Tensor::Zeros(DType::kInt32, {kMaxTokens}, cache.device()))),
-        hidden_(Must(Tensor::Zeros(DType::kFp32, {kMaxTokens, kWidth}, cache.device()))) {
+        hidden_(Must(Tensor::Zeros(DType::kFp32, {kMaxTokens, kWidth}, cache.device()))),
+        queries_(Must(Tensor::Zeros(DType::kBf16, {kMaxTokens, kWidth}, cache.device()))),
+        scores_(Must(Tensor::Zeros(DType::kFp32, {kMaxTokens, kMaxTokens / 4}, cache.device()))),
+        chosen_(Must(Tensor::Zeros(DType::kInt32, {kMaxTokens, kChosen}, cache.device()))),
+        out_(
+            Must(Tensor::Zeros(DType::kFp32, {kMaxTokens, kLayers, kHeads, 512}, cache.device()))) {
     std::vector<float> table(kVocabulary * kWidth);
     std::mt19937 random(1);
     std::ranges::generate(table, [&] { return std::normal_distribution<float>()(random); });
@@ -94,8 +102,10 @@ class Network {
     const Launch on{stream, &cache_.faults()};
     const int64_t count = batch.positions.shape[0];
     const TensorView hidden = hidden_.view().Slice(0, 0, count);
-    Must(DequantizeRows({Format::kFp32, {{embeddings_.view()}}}, tokens_.view().Slice(0, 0, count),
-                        hidden, on));
+    for (const TensorView& rows : {hidden, queries_.view().Slice(0, 0, count)}) {
+      Must(DequantizeRows({Format::kFp32, {{embeddings_.view()}}},
+                          tokens_.view().Slice(0, 0, count), rows, on));
+    }
     for (int layer = 0; layer < kLayers; ++layer) {
       const Site window = Must(model_.SiteOf(layer, "window"));
       Must(cache_.Store(window, batch.slots(window.group), hidden.Slice(1, 0, 512), on));
@@ -108,10 +118,40 @@ class Network {
         Must(CompressStore(RowsAt(*entries, batch), state, hidden.Slice(1, 0, width),
                            hidden.Slice(1, width, width), compressor, batch.compress(), on));
       }
+      Attend(layer, batch, on);
     }
   }
 
+  // [tokens, layers, heads, 512], on the host.
+  Tensor Output(int64_t tokens, Stream stream) const {
+    return Must(Tensor::CopyOf(out_.view().Slice(0, 0, tokens), Device::Cpu(), stream));
+  }
+
  private:
+  // One softmax over the window, and the chosen CSA entries or all HCA entries.
+  void Attend(int layer, const Batch& batch, const Launch& on) const {
+    const int64_t count = batch.positions.shape[0];
+    const auto rows_of = [&](const Tensor& all) { return all.view().Slice(0, 0, count); };
+    const auto heads_of = [&](int64_t dim) {
+      const TensorView whole(queries_.view().data, DType::kBf16, {count, kWidth / dim, dim},
+                             cache_.device());
+      return whole.Slice(1, 1, kHeads);
+    };
+    std::vector<CacheSource> sources{{Must(model_.SiteOf(layer, "window"))}};
+    if (const absl::StatusOr<Site> hca = model_.SiteOf(layer, "hca"); hca.ok())
+      sources.push_back({*hca});
+    if (const absl::StatusOr<Site> csa = model_.SiteOf(layer, "csa"); csa.ok()) {
+      const IndexerBatch seen{batch.lengths, batch.offsets, 4};
+      Must(IndexScores(RowsAt(Must(model_.SiteOf(layer, "indexer")), batch), seen, heads_of(128),
+                       rows_of(hidden_).Slice(1, 0, kHeads), rows_of(scores_), on));
+      Must(TopSlots(rows_of(scores_), seen, RowsAt(*csa, batch), rows_of(chosen_), on));
+      sources.push_back({*csa, rows_of(chosen_)});
+    }
+    Must(cache_.AttendSources(
+        sources, batch, heads_of(512), rows_of(out_).Select(1, layer), on,
+        {.sink_logits = embeddings_.view().Select(0, layer).Slice(0, 0, kHeads)}));
+  }
+
   PagedRows RowsAt(Site site, const Batch& batch) const {
     const Cache::Layer layer = Must(cache_.LayerAt(site));
     return {*layer.layout, layer.pages, batch.page_table(site.group)};
@@ -121,6 +161,10 @@ class Network {
   const Cache& cache_;
   Tensor tokens_;
   Tensor hidden_;
+  Tensor queries_;
+  Tensor scores_;
+  Tensor chosen_;
+  Tensor out_;
   Tensor embeddings_;
 };
 
@@ -162,6 +206,7 @@ class Server {
   void Forget() { cache_.DropCached(); }
 
   std::map<int, std::vector<float>> results;
+  std::map<std::pair<int, int64_t>, Tensor> attended;  // By request and position.
   int64_t preemptions = 0;
   int64_t replays = 0;
 
@@ -245,6 +290,13 @@ class Server {
     } else {
       network_.Forward(*batch, decode_.stream());
     }
+    const Tensor out = network_.Output(std::ssize(inputs), decode_.stream());
+    for (int64_t i = 0, first = 0; i < std::ssize(running_); first += growths[i++].tokens) {
+      for (int64_t j = 0; j < accepted[i]; ++j) {
+        attended[{running_[i].number, LengthOf(running_[i]) + j}] =
+            Must(Tensor::CopyOf(out.view().Select(0, first + j), Device::Cpu()));
+      }
+    }
     Must(cache_.Commit(batch->step, accepted));
 
     for (Request& request : running_) {
@@ -305,7 +357,8 @@ class Server {
 }  // namespace
 
 int main() try {
-  const Model model = Must(Model::Preset("deepseek-v4-flash"));
+  const Model model = Must(Model::Preset(
+      "deepseek-v4-flash", {.format = Format::kNvfp4, .indexer_format = Format::kMxfp4}));
   std::deque<Request> requests;
   for (int number = 0; number < 6; ++number) {
     Request request{number, {}, 540 + 9 * number};
@@ -328,11 +381,16 @@ int main() try {
   }
 
   const bool same = busy.results == plain.results;
+  // A GPU rounds its weights to bf16, in a way that depends on how it splits the batch.
+  const bool alike = std::ranges::all_of(busy.attended, [&](const auto& token) {
+    return Must(MeasureError(plain.attended.at(token.first), token.second)).relative_error < 0.01;
+  });
   std::cout << busy.results.size() << " requests on " << Name(DefaultDevice()) << ": "
             << busy.counters().hit_tokens << " tokens hit, " << busy.replays << " decode steps, "
             << busy.preemptions << " preemptions, " << (same ? "the same bytes" : "DIFFERENT bytes")
-            << '\n';
-  return same ? 0 : 1;
+            << (alike ? ", and the same attention for " : ", and DIFFERENT attention for ")
+            << busy.attended.size() << " tokens\n";
+  return same && alike ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -23,6 +23,8 @@ function(kvcache_cover architecture)
 endfunction()
 
 kvcache_cover(80 attend_kernels.cu row_kernels.cu ${PROJECT_SOURCE_DIR}/quant/src/matmul/matmul.cu
+              ${PROJECT_SOURCE_DIR}/kvcache/src/attention/indexer/tuned_scores.cu
+              ${PROJECT_SOURCE_DIR}/kvcache/src/attention/latent/attend.cu
               ${PROJECT_SOURCE_DIR}/kvcache/src/compress/compress.cu)
 if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
   kvcache_cover(100a row_kernels.cu)

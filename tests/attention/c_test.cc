@@ -124,6 +124,76 @@ BACKEND_TEST("A C cache stores, reads and attends with its layers' codings", "[a
         KVCACHE_INVALID_ARGUMENT, "group: got -1");
 }
 
+BACKEND_TEST("C scores a cache's entries, chooses some, and attends to them", "[attention][c]") {
+  Structs c;
+  const kvcache_page_layout* layout = c.Layout("fp32", 32, 4);
+  const kvcache_cache_group group{
+      .size = sizeof group, .keys = layout, .layers = 1, .num_pages = 4, .ratio = 2};
+  const kvcache_cache_group* groups = &group;
+  const kvcache_cache_config config{
+      .size = sizeof config, .groups = &groups, .group_count = 1, .device = device.cuda_index};
+  kvcache_cache* cache = nullptr;
+  Ok(kvcache_cache_create(&config, &cache));
+  const std::shared_ptr<kvcache_cache> owner(cache, kvcache_cache_destroy);
+  kvcache_growth growth{.tokens = 12};
+  uint64_t step = 0;
+  std::array<kvcache_tensor_view, 5> views{};
+  for (kvcache_tensor_view& view : views) view.size = sizeof view;
+  const kvcache_batch batch{.size = sizeof batch,
+                            .slots = views.data(),
+                            .page_table = &views[1],
+                            .lengths = &views[2],
+                            .offsets = &views[3]};
+  Ok(kvcache_add_sequence(kvcache_cache_allocator(cache), nullptr, &growth.sequence));
+  Ok(kvcache_cache_reserve(cache, &growth, 1, nullptr, KVCACHE_LOADS_BEFORE_STEP, &step));
+  Ok(kvcache_cache_batch(cache, 0, &batch));
+  Ok(kvcache_cache_layer_at(cache, 0, 0, KVCACHE_PART_KEYS, &layout, &views[4]));
+
+  // Every value of entry i is 2i + 1, so each query's best entry is its newest.
+  Floats values;
+  for (int token = 0; token < 12; ++token)
+    values.insert(values.end(), 32, static_cast<float>(token));
+  const Tensor rows = UploadFloats(values, DType::kFp32, {12, 1, 32}, device);
+  const Tensor weights = UploadFloats(Floats(12, 1), DType::kFp32, {12, 1}, device);
+  const Tensor scores = Poisoned(DType::kFp32, {12, 6}, device);
+  std::array<Tensor, 3> chosen;
+  for (Tensor& one : chosen) one = Poisoned(DType::kInt32, {12, 1}, device);
+  const kvcache_paged_rows entries{sizeof entries, layout, &views[4], batch.page_table};
+  const kvcache_indexer_batch seen{sizeof seen, batch.lengths, batch.offsets, 2};
+  Ok(kvcache_cache_store(cache, 0, 0, KVCACHE_PART_KEYS, batch.slots, c(rows), nullptr, nullptr));
+  Ok(kvcache_index_scores(&entries, &seen, c(rows), c(weights), c(scores), nullptr));
+  Ok(kvcache_top_positions(c(scores), &seen, c(chosen[0]), nullptr));
+  Ok(kvcache_top_slots(c(scores), &seen, &entries, c(chosen[1]), nullptr));
+  Ok(kvcache_slots_of(&entries, c(chosen[0]), c(chosen[2]), nullptr, batch.offsets));
+  CHECK(Download<int32_t>(chosen[0]) == std::vector{-1, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5});
+  CHECK(Download<int32_t>(chosen[1]) == Download<int32_t>(chosen[2]));
+  Fails(kvcache_top_positions(c(scores), nullptr, c(chosen[0]), nullptr), KVCACHE_INVALID_ARGUMENT,
+        "batch: got a null pointer");
+
+  const Tensor out = Poisoned(DType::kFp32, {12, 1, 16}, device);
+  const auto last = [&] { return Download<float>(out).back(); };
+  const kvcache_cache_source site{
+      .size = sizeof site, .batch = &batch, .slots = c(chosen[1]), .value_dim = 16};
+  const kvcache_cache_source* sites = &site;
+  Ok(kvcache_cache_attend_sources(cache, &sites, 1, c(rows), c(out), nullptr, nullptr));
+  CHECK(std::abs(last() - 11) < 1e-4);
+
+  kvcache_tensor_view workspace{.size = sizeof workspace};
+  Ok(kvcache_cache_attention_workspace(cache, &workspace));
+  const kvcache_attention_options options{
+      .size = sizeof options, .softmax_scale = -1, .workspace = &workspace};
+  const kvcache_attention_pages keys{sizeof keys, layout, &views[4]};
+  const kvcache_attention_source all{.size = sizeof all,
+                                     .keys = &keys,
+                                     .page_table = batch.page_table,
+                                     .lengths = batch.lengths,
+                                     .value_dim = 16,
+                                     .ratio = 2};
+  const kvcache_attention_source* sources = &all;
+  Ok(kvcache_attend(&sources, 1, c(rows), c(out), nullptr, &options));
+  CHECK(std::abs(last() - 1) < 1e-4);
+}
+
 BACKEND_TEST("A C model's cache keeps exact rows, and a larger one takes it over",
              "[attention][c]") {
   Structs c;

@@ -67,6 +67,7 @@ BACKEND_TEST("A window, entries and chosen slots are one softmax", "[attention][
                        .dtype = trial % 4 == 3 ? DType::kFp32 : DType::kBf16,
                        .padding_before = trial % 2,
                        .padding_after = trial % 3,
+                       .softmax_scale = OneOf({0.05, 0.05, -0.1, 0.0}, random),
                        .sinks = trial % 5 != 0,
                        .max_splits = OneOf({0, 1, 2, 3, 7}, random),
                        .index_dtype = OneOf({DType::kInt32, DType::kInt64}, random)};

@@ -134,6 +134,49 @@ TEST_CASE("A reader that never waits sees all that an operation wrote", "[releas
   CHECK(StaleAfter(operation, device, {}) == 0);
 }
 
+TEST_CASE("A reader that never waits sees all that DeepSeek's read path wrote", "[release][gpu]") {
+  const std::string operation =
+      GENERATE("tuned scores", "general scores", "top", "slots", "attend");
+  CAPTURE(operation);
+  const Device device = Gpu();
+  constexpr int64_t kTokens = 8;
+  // All inputs are zeros, and so are all results.
+  const auto zeros = [&](DType dtype, const Shape& shape) {
+    return Must(Tensor::Zeros(dtype, shape, device));
+  };
+  const int64_t dim = operation == "attend" ? 512 : 128;
+  const PageLayout layout = Must(PageLayout::Create({Format::kFp8, dim, 1, 512}));
+  const Tensor pages = zeros(DType::kUint8, {1, layout.page_bytes()});
+  const Tensor table = zeros(DType::kInt32, {kTokens, 1});
+  const Tensor lengths = UploadIndices(Shape(kTokens, 512), device);
+  const Tensor query =
+      zeros(operation == "general scores" ? DType::kFp32 : DType::kBf16, {kTokens, 1, dim});
+  const Tensor scores = zeros(DType::kFp32, {kTokens, 512});
+  const Tensor workspace = zeros(DType::kUint8, {Must(AttentionWorkspaceBytes(device))});
+  const Tensor out = zeros(DType::kFp32, {kTokens, 512});
+  const Tensor poison = Poisoned(DType::kFp32, {kTokens, 512}, device);
+  Must(Synchronize(device));
+  const EarlyReader reader(device);
+  const Launch on{reader.side.stream};
+  const PagedRows rows{layout, pages, table};
+  const TensorView first = TensorView(out.view().data, DType::kInt32, {kTokens, 1}, device);
+  const auto run = [&] {
+    if (operation == "top") return TopPositions(scores, {lengths}, first, on);
+    if (operation == "slots") return SlotsOf(rows, table, first, on);
+    if (operation != "attend")
+      return IndexScores(rows, {lengths}, query, scores.view().Slice(1, 0, 1), out, on);
+    return Attend({.keys = {&layout, pages}, .page_table = table, .lengths = lengths}, query,
+                  {out.view().data, DType::kFp32, {kTokens, 1, 512}, device}, on,
+                  {.workspace = workspace});
+  };
+  const bool indices = operation == "top" || operation == "slots";
+  for (int round = 0; round < kRaceRounds / 10; ++round) {
+    Must(Copy(out, poison, on.stream));
+    reader.Race([&] { Must(run()); }, indices ? first : out.view(), indices ? 4 : 512, 0);
+  }
+  CHECK(reader.Stale() == 0);
+}
+
 TEST_CASE("A reader that never waits sees a step's tensors and its cleared pages",
           "[release][gpu]") {
   const Device device = Gpu();

@@ -72,6 +72,24 @@ def attention_arguments(tokens):
     return pages, rows, torch.tensor([[0, 1]]), torch.tensor([tokens]), torch.randn(64)
 
 
+def read_path(pages, rows, table, lengths):
+    kvcache.store(ENTRIES, pages, torch.arange(rows.shape[0], device=rows.device), rows[:, 0])
+    entries, seen = (ENTRIES, pages, table), {"lengths": lengths, "ratio": 2}
+    scores = kvcache.index_scores(*entries, rows, rows[:, :, 0], **seen)
+    slots = kvcache.top_slots(*entries, scores, 2, **seen)
+    sources = [
+        kvcache.AttentionSource(ENTRIES, pages, None, table, value_dim=32, **seen),
+        kvcache.AttentionSource(ENTRIES, pages, value_dim=32, slots=slots),
+    ]
+    positions = kvcache.top_positions(scores, 2, **seen)
+    return kvcache.attend(sources, rows), kvcache.slots_of(*entries, positions)
+
+
+def read_path_arguments(tokens):
+    pages, rows = torch.zeros(2, ENTRIES.page_bytes, dtype=torch.uint8), torch.randn(tokens, 2, 64)
+    return pages, rows, torch.tensor([[0, 1]]), torch.tensor([tokens])
+
+
 def drop_ins(keys, slots, sglang, vllm, flash, scale, table, offsets):
     compat.fused_store_index_k_cache(keys, sglang, slots)
     compat.indexer_k_quant_and_cache(keys, vllm, slots, 128, "ue8m0")
@@ -124,6 +142,7 @@ TRACERS = {
         (paged, paged_arguments),
         (dense, dense_arguments),
         (attention, attention_arguments),
+        (read_path, read_path_arguments),
         (drop_ins, drop_in_arguments),
     ],
 )

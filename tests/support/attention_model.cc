@@ -158,8 +158,10 @@ void AttentionModel::ChooseSlots(size_t source, Random& random) {
   stored.chosen_slots.assign(tokens * k, INT32_MAX);
   for (size_t sequence = 0; sequence < plan_.queries.size(); ++sequence) {
     const int64_t rows = plan.lengths[sequence] / plan.ratio;
+    Shape order;
     for (int64_t i = offsets_[sequence] * k; i < offsets_[sequence + 1] * k; ++i) {
-      const int64_t row = Between(-1 - rows / 8, rows - 1, random);
+      if (i % k == 0) order = Permutation(std::max(rows + rows / 8, k), random);
+      const int64_t row = order[i % k] < rows ? order[i % k] : -1;
       const int64_t page =
           row < 0 ? -1 : stored.table[sequence * stored.columns + row / plan.rows_per_page];
       stored.chosen_rows[i] = page < 0 ? -1 : row;

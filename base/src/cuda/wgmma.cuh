@@ -73,15 +73,24 @@ __device__ __forceinline__ void Pin(uint32_t (&pairs)[kCount]) {
   for (uint32_t& pair : pairs) asm volatile("" : "+r"(pair)::"memory");
 }
 
-// Runs the products that `issue` starts, and waits for them. All four warps call it.
+// All four warps call these two. In between they may do work that leaves the operands alone.
 template <int kCount, class Issue>
-__device__ __forceinline__ void RunWgmma(float (&sums)[kCount], const Issue& issue) {
+__device__ __forceinline__ void StartWgmma(float (&sums)[kCount], const Issue& issue) {
   Pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   issue();
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+template <int kCount>
+__device__ __forceinline__ void AwaitWgmma(float (&sums)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   Pin(sums);
+}
+
+template <int kCount, class Issue>
+__device__ __forceinline__ void RunWgmma(float (&sums)[kCount], const Issue& issue) {
+  StartWgmma(sums, issue);
+  AwaitWgmma(sums);
 }
 
 #define KVCACHE_SUMS_4(as, i) as(sums[i]), as(sums[(i) + 1]), as(sums[(i) + 2]), as(sums[(i) + 3])

@@ -97,8 +97,9 @@ absl::Status PlanSource(const AttentionSource& source, const TensorView& query, 
       return Invalid("slots: got ", *slots, ", needs a row for each of ", query.shape[0],
                      " tokens");
     }
-    KVCACHE_ASSIGN_OR_RETURN(job.chosen, IndicesOf("slots", *slots, device));
+    KVCACHE_ASSIGN_OR_RETURN(job.table.entries, IndicesOf("slots", *slots, device));
     job.table.tokens = static_cast<uint32_t>(slots->shape[1]);
+    job.table.num_pages = job.keys.pages.slots;
     job.sparse = true;
     job.causal = false;
     return absl::OkStatus();

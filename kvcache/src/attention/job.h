@@ -46,9 +46,8 @@ struct SourceJob {
   RowFilter filter;
   bool causal = true;
   bool keys_are_values = false;
-  // A sparse source is not causal, and its table has only `tokens`: the slots that each query has.
+  // A sparse source is not causal. Its table is its slots: a row for each token, and pages of one.
   bool sparse = false;
-  Indices chosen;
   codec::Divider ratio;  // Tokens to a row.
 
   KVCACHE_HD int64_t LengthOf(uint32_t sequence) const {
@@ -63,8 +62,7 @@ struct SourceJob {
   }
   // The slot of a row that the query `token` sees.
   KVCACHE_HD Found Find(uint32_t sequence, uint32_t token, uint32_t row) const {
-    return sparse ? Found::Within(chosen.At(token, row), keys.pages.slots)
-                  : table.Translate(sequence, row);
+    return table.Translate(sparse ? token : sequence, row);
   }
 };
 

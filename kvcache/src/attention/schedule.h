@@ -92,15 +92,6 @@ struct alignas(16) Span {
   }
 };
 
-// A token's place on a TokenLine.
-struct alignas(16) TokenPlace {
-  static constexpr uint32_t kPadding = UINT32_MAX;
-
-  int64_t start;
-  uint32_t steps;
-  uint32_t sequence;
-};
-
 // Places on the line are under 2^47.
 struct alignas(16) Line {
   int64_t block_length;

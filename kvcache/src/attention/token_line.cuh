@@ -15,6 +15,12 @@
 
 namespace kvcache::internal::attention {
 
+struct alignas(16) TokenPlace {
+  int64_t start;
+  uint32_t steps;
+  uint32_t sequence;
+};
+
 // A block's part of one token's steps.
 struct TokenSegment {
   uint32_t token;  // Within the round.
@@ -67,8 +73,7 @@ class TokenLine {
           start = stretch * parts * rank;
         }
       }
-      places[threadIdx.x] = {start, steps,
-                             sequence.end != 0 ? sequence.index : TokenPlace::kPadding};
+      places[threadIdx.x] = {start, steps, sequence.index};
       if (threadIdx.x == 0) block_steps = stretch;
       const int64_t from = blockIdx.x * stretch;
       if (max(start, from) < min(start + steps, from + stretch)) {

@@ -22,7 +22,7 @@ template <int kCodeBits>
 struct Shared {
   alignas(1024) char heads[kSpanTokens][kTunedDim / 64][cuda::kPanelBytes];
   KeyRing<kCodeBits> ring;
-  alignas(16) float weights[kSpanTokens][4][kTunedHeads / 4 + 4];  // By lane, padded past a bank.
+  alignas(16) float weights[kSpanTokens][4][kTunedHeads / 4 + 4];  // Halved, and by lane.
   uint32_t seen[kSpanTokens];
   TokenLine line;
 };
@@ -66,7 +66,7 @@ __device__ __forceinline__ void StageSpan(const ScoresJob& job, const SequenceQu
       weight = job.WeightOf(first + s, head);
     }
     if (threadIdx.x == 0) shared.seen[s] = job.entries.SeenBy(sequence, first + s);
-    if (threadIdx.x % 8 == 0) shared.weights[s][head / 2 % 4][head / 8 * 2 + head % 2] = weight;
+    if (threadIdx.x % 8 == 0) shared.weights[s][head / 2 % 4][head / 8 * 2 + head % 2] = weight / 2;
 #pragma unroll
     for (uint32_t panel = 0; panel < 2; ++panel) {
       const Pairs pairs = PairsOfBf16(pieces[panel]);
@@ -81,54 +81,34 @@ __device__ __forceinline__ void StageSpan(const ScoresJob& job, const SequenceQu
   __syncthreads();
 }
 
-// The warpgroups take turns to start their products. If they shared the tensor cores they would all
-// finish together, and then leave them idle while they all decode.
-struct TensorTurn {
-  uint32_t warpgroup = __shfl_sync(cuda::kFullWarp, threadIdx.x / cuda::kWarpgroup, 0);
+// A lane's share of two entries' scores. The warp finishes them while its next product runs.
+struct PendingScores {
+  float sums[2] = {};
+  float factor = 0;  // This and the rest are for the lane's entry t % 2.
+  float bias = 0;
+  float* target = nullptr;  // Null if the lane writes none.
 
-  __device__ __forceinline__ void Await() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(2 * cuda::kWarpgroup) : "memory");
+  // Twice a ReLU is a sum, which leaves the unit that takes maxima to the decoding.
+  __device__ __forceinline__ void Weigh(const float (&dots)[32], const float (&weights)[16]) {
+    float shares[4] = {};
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      shares[i % 4] = fmaf(weights[i / 4 * 2 + i % 2], dots[i] + fabsf(dots[i]), shares[i % 4]);
+    }
+    sums[0] = shares[0] + shares[1];
+    sums[1] = shares[2] + shares[3];
   }
-  __device__ __forceinline__ void Pass() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(1 + (warpgroup + 1) % 4), "n"(2 * cuda::kWarpgroup)
-                 : "memory");
+
+  __device__ __forceinline__ void Write() const {
+    const bool odd = threadIdx.x % 2 != 0;
+    float sum =
+        (odd ? sums[1] : sums[0]) + __shfl_xor_sync(cuda::kFullWarp, odd ? sums[0] : sums[1], 1);
+    sum += __shfl_xor_sync(cuda::kFullWarp, sum, 2);
+    if (target != nullptr) *target = bias == 0 ? sum * factor : bias;
   }
 };
 
-// The score of the lane's entry t % 2, before its factor.
-__device__ __forceinline__ float ScoreOfEntry(uint32_t (&keys)[32], const char* heads,
-                                              const float* weights, TensorTurn turn) {
-  const auto panels = cuda::Panels::At(SharedAddress(heads));
-  float dots[32] = {};
-  cuda::Pin(keys);
-  turn.Await();
-  cuda::RunWgmma(dots, [&] {
-#pragma unroll
-    for (uint32_t i = 0; i < kTunedDim / 16; ++i) {
-      cuda::DotRows(dots, keys + 4 * i, panels.Columns(i), i != 0);
-      if (i == 5) turn.Pass();  // The next warpgroup takes a while to wake.
-    }
-  });
-  // Twice a ReLU is a sum, which leaves the unit that takes maxima to the decoding.
-  float sums[2] = {};
-#pragma unroll
-  for (int i = 0; i < 32; i += 8) {
-    float four[4];
-    LoadVector<DType::kFp32, 4, false>(reinterpret_cast<const char*>(weights + i / 2), four);
-#pragma unroll
-    for (int k = 0; k < 8; ++k) {
-      float& sum = sums[k / 2 % 2];
-      sum = fmaf(four[k / 4 * 2 + k % 2], dots[i + k] + fabsf(dots[i + k]), sum);
-    }
-  }
-  const bool odd = threadIdx.x % 2 != 0;
-  float sum =
-      (odd ? sums[1] : sums[0]) + __shfl_xor_sync(cuda::kFullWarp, odd ? sums[0] : sums[1], 1);
-  sum += __shfl_xor_sync(cuda::kFullWarp, sum, 2);
-  return 0.5F * sum;
-}
-
-template <int kCodeBits>
+template <bool kOneToken, int kCodeBits>
 __device__ __forceinline__ void ScoreSegment(const ScoresRound& round, const TokenSegment& segment,
                                              Shared<kCodeBits>& shared) {
   using Ring = KeyRing<kCodeBits>;
@@ -143,54 +123,67 @@ __device__ __forceinline__ void ScoreSegment(const ScoresRound& round, const Tok
   const uint32_t end = min(job.entries.SeenBy(sequence, first + tokens - 1),
                            (segment.first_step + segment.steps) * kStepEntries);
 
-  // Lane i has the warp's first slot in every 32nd step from the i-th. A step that has none is not
-  // copied.
-  int32_t slots = -1;
-  uint32_t copied = 0;  // A bit for each stage.
+  // Lane i has the warp's page, and its first row there, in every 32nd step from the i-th.
+  int32_t pages = -1;
+  uint32_t rows = 0;
+  uint32_t copied = 0;  // A bit for each of the latest steps, with the newest lowest.
   const auto start_copy = [&](uint32_t step, uint32_t stage) {
     if (step % 32 == 0) {
       const uint32_t entry = start + (step + lane) * kStepEntries;
       const Found found = entry < end ? table.Translate(sequence.index, entry) : Found{-1};
       if (found.is_bad()) job.entries.queries.faults.BadIndex(found.index);
-      slots = found.is_row ? static_cast<int32_t>(found.index) : -1;
+      const auto [page, row] = table.rows_per_page.Divide(static_cast<uint32_t>(found.index));
+      pages = found.is_row ? static_cast<int32_t>(page) : -1;
+      rows = row;
     }
-    const int32_t slot = __shfl_sync(cuda::kFullWarp, slots, step % 32);
-    copied &= ~(1U << stage);
-    if (slot >= 0) {
-      const auto [page, row] = table.rows_per_page.Divide(slot);
-      shared.ring.StartCopy(stage, source.keys.pages, page, row);
-      copied |= 1U << stage;
-    }
+    const int32_t page = __shfl_sync(cuda::kFullWarp, pages, step % 32);
+    const uint32_t row = __shfl_sync(cuda::kFullWarp, rows, step % 32);
+    copied = 2 * copied + (page >= 0 ? 1 : 0);
+    if (page >= 0) shared.ring.StartCopy(stage, source.keys.pages, page, row);
     Ring::EndStep();
   };
 #pragma unroll 1
   for (uint32_t step = 0; step < Ring::kStages; ++step) start_copy(step, step);
   StageSpan(job, sequence, first, tokens, shared);
 
-  const TensorTurn turn;
-  if (turn.warpgroup == 3) turn.Pass();
+  PendingScores pending;
   uint32_t stage = 0;
+  uint32_t entry = start + lane / 4 + lane % 2 * 8;
 #pragma unroll 1
-  for (uint32_t step = 0; step < segment.steps; ++step) {
+  for (uint32_t step = 0; step < segment.steps; ++step, entry += kStepEntries) {
     uint32_t keys[32];
     float factors[2];
     Ring::AwaitOldest();
     shared.ring.Decode(stage, keys, factors);
-    const bool exists = (copied >> stage & 1) != 0;
-    cuda::Pin(keys);
-    start_copy(step + Ring::kStages, stage);
-    stage = stage + 1 == Ring::kStages ? 0 : stage + 1;
-    const uint32_t entry = start + step * kStepEntries + lane / 4 + lane % 2 * 8;
-    const float factor = lane % 2 != 0 ? factors[1] : factors[0];
+    const float bias = (copied >> (Ring::kStages - 1) & 1) != 0 ? 0 : -INFINITY;
 #pragma unroll 1
-    for (uint32_t s = 0; s < tokens; ++s) {
-      const float score = ScoreOfEntry(keys, shared.heads[s][0], shared.weights[s][lane % 4], turn);
-      if (lane % 4 < 2 && entry < shared.seen[s]) {
-        job.scores.Of(first + s)[entry] = exists ? score * factor : -INFINITY;
-      }
+    for (uint32_t s = 0; s < (kOneToken ? 1 : tokens); ++s) {
+      const auto heads = cuda::Panels::At(SharedAddress(shared.heads[s]));
+      float dots[32] = {};
+      cuda::Pin(keys);
+      cuda::StartWgmma(dots, [&] {
+#pragma unroll
+        for (uint32_t i = 0; i < kTunedDim / 16; ++i) {
+          cuda::DotRows(dots, keys + 4 * i, heads.Columns(i), i != 0);
+        }
+      });
+      pending.Write();
+      if (s == 0) start_copy(step + Ring::kStages, stage);
+      pending.factor = lane % 2 != 0 ? factors[1] : factors[0];
+      pending.bias = bias;
+      pending.target = lane % 4 < 2 && entry < (kOneToken ? end : shared.seen[s])
+                           ? job.scores.Of(first + s) + entry
+                           : nullptr;
+      float weights[16];
+      LoadVector<DType::kFp32, 16, false>(
+          reinterpret_cast<const char*>(shared.weights[s][lane % 4]), weights);
+      cuda::AwaitWgmma(dots);
+      cuda::Pin(keys);
+      pending.Weigh(dots, weights);
     }
+    stage = stage + 1 == Ring::kStages ? 0 : stage + 1;
   }
-  if (turn.warpgroup == 0) turn.Await();
+  pending.Write();
 }
 
 #endif
@@ -211,8 +204,14 @@ __global__ void __launch_bounds__(cuda::WgmmaBound(kScoringThreads), 1)
   const uint32_t tokens = SpanFrom(round, sequence, token);
   const uint32_t seen = tokens != 0 ? entries.SeenBy(sequence, token + tokens - 1) : 0;
   shared.line.LayOut(sequence, cuda::CeilDiv(seen, kStepEntries), kStartSteps);
-  shared.line.ForEachSegment(
-      [&](const TokenSegment& segment) { ScoreSegment(round, segment, shared); });
+  shared.line.ForEachSegment([&](const TokenSegment& segment) {
+    if (SpanFrom(round, entries.queries.QueriesOf(segment.sequence),
+                 round.first_token + segment.token) == 1) {
+      ScoreSegment<true>(round, segment, shared);
+    } else {
+      ScoreSegment<false>(round, segment, shared);
+    }
+  });
 #endif
 }
 

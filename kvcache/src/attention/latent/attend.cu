@@ -8,7 +8,7 @@
 
 #include "attention/latent/decode.cuh"
 #include "attention/latent/find.cuh"
-#include "attention/latent/sums.cuh"
+#include "attention/latent/softmax.cuh"
 
 namespace kvcache::internal::attention::latent {
 namespace {
@@ -19,107 +19,22 @@ constexpr uint32_t kThreads = 4 * cuda::kWarpgroup;
 
 // Loading a token's queries and writing its result take about as long as so many steps.
 constexpr uint32_t kStartSteps = 2;
-// A reference moves only when a score is so far above it, so sums are seldom rescaled.
-constexpr float kSlack = 8;
 
 __device__ __forceinline__ void SyncScoringWarps() {
   asm volatile("barrier.sync 1, %0;" ::"n"(cuda::kWarpgroup) : "memory");
 }
 
-// Each head is scaled by a power of two to under kPreparedQueryBound. `factors` undo that, and give
-// scores in units of ln 2.
-template <uint32_t kKeyDim>
-__device__ __forceinline__ void LoadQueries(const QueryJob& queries, uint32_t token, Tile& tile,
-                                            float (&factors)[2]) {
-  const uint32_t j = threadIdx.x % 8;
-  Bf16Decoder<kKeyDim> rows[4] = {};
-#pragma unroll
-  for (uint32_t pass = 0; pass < 4; ++pass) {
-    const uint32_t head = blockIdx.y * kBlockHeads + FirstRowOfWarp() + RowInWarp(pass);
-    if (head < queries.heads) rows[pass].Load({}, {queries.rows.rows.At({0, token, head})});
-  }
-#pragma unroll
-  for (uint32_t pass = 0; pass < 4; ++pass) {
-    uint32_t greatest = 0;
-#pragma unroll
-    for (uint32_t i = 0; i < kKeyDim / 16; ++i) {
-      asm("max.xorsign.abs.bf16x2 %0, %0, %1;"
-          : "+r"(greatest)
-          : "r"(rows[pass].pieces[i / 4].word[i % 4]));
-    }
-    uint32_t exponent = max(greatest >> 7 & 0xFF, greatest >> 23 & 0xFF);
-#pragma unroll
-    for (uint32_t distance = 1; distance < 8; distance *= 2) {
-      exponent = max(exponent, __shfl_xor_sync(cuda::kFullWarp, exponent, distance));
-    }
-    // Values are under 2^(exponent - 126). The power may pass bf16's range, so it is two factors.
-    static_assert(kPreparedQueryBound == 0x1p-11F);
-    const int shift = static_cast<int>(exponent) - 126 + 11;
-#pragma unroll
-    for (uint32_t i = 0; i < kKeyDim / 64; ++i) {
-      const Pairs halfway = Scaled(PairsOfBf16(rows[pass].pieces[i]), Bf16Power(-shift / 2));
-      tile.StorePiece(FirstRowOfWarp() + RowInWarp(pass), i, j,
-                      Scaled(halfway, Bf16Power(shift / 2 - shift)));
-    }
-    const uint32_t g = threadIdx.x % 32 / 4;
-    const int own = __shfl_sync(cuda::kFullWarp, shift, g / 2 * 8);
-    if (g % 2 == pass % 2) {
-      factors[pass / 2] = Saturate(queries.softmax_scale * kLog2E * codec::FromE8m0(127 + own / 2) *
-                                       codec::FromE8m0(127 + own - own / 2),
-                                   FLT_MAX);
-    }
-  }
-  cuda::PublishToWgmma();
-  SyncScoringWarps();
-}
-
-// From a step's products to its weights, which include the rows' scales. Each lane keeps its own
-// share of the denominators' sums.
-__device__ __forceinline__ void Weigh(float (&scores)[32], const RowTerms* terms,
-                                      const float (&factors)[2], Denominator (&denominators)[2],
-                                      float (&kept)[2], uint32_t (&weights)[16]) {
-  const auto* own_terms = reinterpret_cast<const float4*>(terms) + threadIdx.x % 4;
-  float greatest[2] = {-INFINITY, -INFINITY};
-#pragma unroll
-  for (int n = 0; n < 8; ++n) {
-    const float4 two = own_terms[4 * n];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      float& score = scores[4 * n + i];
-      score = score * (i % 2 == 0 ? two.x : two.z) * factors[i / 2];
-      asm("max.NaN.f32 %0, %0, %1;" : "+f"(score) : "f"(-kLargestScore));
-      asm("min.NaN.f32 %0, %0, %1;" : "+f"(score) : "f"(i % 2 == 0 ? two.y : two.w));
-      greatest[i / 2] = fmaxf(greatest[i / 2], score);
-    }
-  }
-#pragma unroll
-  for (int y = 0; y < 2; ++y) {
-    auto& [reference, sum] = denominators[y];
-    const float wanted = QuadMax(greatest[y]);
-    const float moved = wanted - reference > kSlack ? wanted : reference;
-    kept[y] = Exp2(reference - moved);
-    reference = moved;
-    sum *= kept[y];
-  }
-#pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    const float first = Exp2(scores[2 * i] - denominators[i % 2].reference);
-    const float second = Exp2(scores[2 * i + 1] - denominators[i % 2].reference);
-    denominators[i % 2].sum += first + second;
-    const float4 two = own_terms[i / 2 * 4];
-    weights[i] = ToBf16Pair(first * (two.x * kWeightScale), second * (two.z * kWeightScale));
-  }
-}
-
 template <uint32_t kKeyDim>
 __device__ __forceinline__ void ScoreAndSum(const LatentRound& round, const TokenSegment& segment,
                                             Shared& shared, Turn& turn) {
-  float factors[2] = {};
-  LoadQueries<kKeyDim>(round.job.queries, round.first_token + segment.token, shared.queries,
-                       factors);
+  Softmax softmax;
+  softmax.LoadQueries<kKeyDim>(round.job.queries, round.first_token + segment.token,
+                               shared.queries);
+  cuda::PublishToWgmma();
+  SyncScoringWarps();
   const auto queries = cuda::Panels::At(SharedAddress(&shared.queries));
   HalfSums sums(0);
-  Denominator denominators[2] = {{kNoScore, 0}, {kNoScore, 0}};
+  Denominator denominators[2] = {};
   for (uint32_t step = 0; step < segment.steps; ++step, ++turn.count) {
     Tile& tile = shared.rows[turn.stage()];
     const auto rows = cuda::Panels::At(SharedAddress(&tile));
@@ -133,7 +48,7 @@ __device__ __forceinline__ void ScoreAndSum(const LatentRound& round, const Toke
     });
     float kept[2];
     uint32_t weights[16];
-    Weigh(scores, shared.terms[turn.stage()], factors, denominators, kept, weights);
+    softmax.Weigh(scores, shared.terms[turn.stage()], kept, weights);
 
     // The other warps may still be reading the last panel, and after the last step the queries.
     const bool last = step + 1 == segment.steps;
@@ -146,16 +61,18 @@ __device__ __forceinline__ void ScoreAndSum(const LatentRound& round, const Toke
 #pragma unroll
     for (int y = 0; y < 2; ++y) {
       if (step == 0) kept[y] = 1;
-      if (last) denominators[y].sum = QuadSum(denominators[y].sum);
+      if (last) denominators[y] = softmax.DenominatorOf(y);
       if (threadIdx.x % 4 != 0) continue;
       shared.kept[turn.stage()][HeadInBlock(y)] = kept[y];
-      if (last) shared.denominators[turn.stage()][HeadInBlock(y)] = denominators[y];
+      if (last) shared.denominators[HeadInBlock(y)] = denominators[y];
     }
     turn.Of(shared.weighed).Arrive();
     sums.Add(kept, weights, tile);
     turn.Of(shared.emptied).Arrive();
   }
   sums.Write(round, segment, denominators);
+  const Turn last{turn.count - 1};
+  last.Of(shared.emptied).Wait(last.parity());
 }
 
 __device__ __forceinline__ void SumSecondHalf(const LatentRound& round, const TokenSegment& segment,
@@ -178,7 +95,7 @@ __device__ __forceinline__ void SumSecondHalf(const LatentRound& round, const To
     for (int y = 0; y < 2; ++y) {
       kept[y] = shared.kept[turn.stage()][HeadInBlock(y)];
       if (step + 1 == segment.steps) {
-        denominators[y] = shared.denominators[turn.stage()][HeadInBlock(y)];
+        denominators[y] = shared.denominators[HeadInBlock(y)];
       }
     }
     sums.Add(kept, weights, tile);
@@ -187,7 +104,7 @@ __device__ __forceinline__ void SumSecondHalf(const LatentRound& round, const To
   sums.Write(round, segment, denominators);
 }
 
-// By the whole block. The first also reports faults, and leaves the line for the finish kernel.
+// By the whole block. The first also reports faults, and tells the finish kernel what to merge.
 __device__ __forceinline__ void LayOutLine(const LatentRound& round, TokenLine& line) {
   const QueryJob& queries = round.job.queries;
   const bool reports = blockIdx.x == 0 && blockIdx.y == 0;
@@ -205,8 +122,14 @@ __device__ __forceinline__ void LayOutLine(const LatentRound& round, TokenLine& 
   }
   line.LayOut(sequence, steps, kStartSteps);
   if (!reports || threadIdx.x >= round.tokens) return;
-  round.workspace->places[threadIdx.x] = line.places[threadIdx.x];
-  if (threadIdx.x == 0) round.workspace->block_steps = line.block_steps;
+  const TokenPlace place = line.places[threadIdx.x];
+  TokenParts parts{.has_sequence = sequence.end != 0};
+  if (place.steps != 0) {
+    const auto stretch = static_cast<uint64_t>(line.block_steps);
+    parts.first_block = place.start / stretch;
+    parts.count = (place.start + place.steps - 1) / stretch - parts.first_block + 1;
+  }
+  round.workspace->tokens[threadIdx.x] = parts;
 }
 
 #endif

@@ -1,8 +1,7 @@
 #pragma once
 
 // Decodes a warp's 16 rows of a step into a tile. Each decoder loads a lane's share of a row, and
-// later stores it, so that the loads of several rows are in flight together. A row that was not
-// loaded stores zeros.
+// later stores it, so that the loads of several rows are in flight together.
 
 #include "attention/latent/tiles.cuh"
 
@@ -16,9 +15,9 @@ struct Seat {
   RowCoding coding;
   uint32_t j = threadIdx.x % 8;
 
-  // A tail is the last 64 values, which have no codes.
+  // A tail is the last 64 values, which have no codes. Its runs still load bytes of the row.
   __device__ __forceinline__ bool HasRun(uint32_t half) const {
-    return kWide || half == 0 || j < 6 || !coding.has_tail;
+    return kWide || half == 0 || j < 6 || coding.to_tail == 0;
   }
   __device__ __forceinline__ uint32_t RunColumn(uint32_t half) const {
     return half * kHalfDim + 32 * j;
@@ -65,7 +64,6 @@ struct E4m3Decoder {
   __device__ __forceinline__ void Load(const Seat<kKeyDim>& seat, const RowPlace& row) {
 #pragma unroll
     for (uint32_t half = 0; half < 2; ++half) {
-      if (!seat.HasRun(half)) continue;
       const uint32_t column = seat.RunColumn(half);
       const uint32_t block = column >> seat.coding.block_shift;
       codes[half][0] = LoadFrom<codec::Words<4>>(row, column);
@@ -76,8 +74,8 @@ struct E4m3Decoder {
         scales[half] = LoadFrom<uint32_t>(row, row.to_block_scales + 4 * block);
       }
     }
-    if (seat.coding.has_tail) {
-      last = LoadFrom<codec::Words<4>>(row, kKeyDim - 64 + 16 * seat.j);
+    if (seat.coding.to_tail != 0) {
+      last = LoadFrom<codec::Words<4>>(row, seat.coding.to_tail + 16 * seat.j);
     } else if (seat.kWide) {
       const auto piece = LoadFrom<codec::Words<2>>(row, seat.last_column());
       last = {{piece.word[0], piece.word[1]}};
@@ -99,7 +97,7 @@ struct E4m3Decoder {
       }
       if (seat.HasRun(half)) tile.StoreRun(row, half, seat.j, pieces);
     }
-    if (seat.coding.has_tail) {
+    if (seat.coding.to_tail != 0) {
       tile.StorePiece(row, kKeyDim / 64 - 1, seat.j, PairsOfBf16(last));
     } else if (seat.kWide) {
       tile.StorePiece(row, 8, seat.j, PairsOfE4m3(last.word[0], last.word[1]));
@@ -120,7 +118,6 @@ struct E2m1Decoder {
   __device__ __forceinline__ void Load(const Seat<kKeyDim>& seat, const RowPlace& row) {
 #pragma unroll
     for (uint32_t half = 0; half < 2; ++half) {
-      if (!seat.HasRun(half)) continue;
       const uint32_t column = seat.RunColumn(half);
       codes[half] = LoadFrom<codec::Words<4>>(row, column / 2);
       scales[half] = LoadFrom<uint16_t>(row, row.to_block_scales + column / 16);
@@ -131,8 +128,8 @@ struct E2m1Decoder {
       last.word[0] = LoadFrom<uint32_t>(row, column / 2);
       last.word[1] = LoadFrom<uint8_t>(row, row.to_block_scales + column / 16);
       if (kRefined) last.word[2] = LoadFrom<uint16_t>(row, row.to_refinement + column / 4);
-    } else if (!kRefined && seat.coding.has_tail) {
-      last = LoadFrom<codec::Words<4>>(row, (kKeyDim - 64) / 2 + 16 * seat.j);
+    } else if (!kRefined && seat.coding.to_tail != 0) {
+      last = LoadFrom<codec::Words<4>>(row, seat.coding.to_tail + 16 * seat.j);
     }
   }
 
@@ -153,7 +150,7 @@ struct E2m1Decoder {
       tile.StorePiece(row, 8, seat.j,
                       Decode(last.word[0], __byte_perm(last.word[2], 0, 0x1100),
                              FactorsOf(last.word[1] * 0x101)));
-    } else if (!kRefined && seat.coding.has_tail) {
+    } else if (!kRefined && seat.coding.to_tail != 0) {
       tile.StorePiece(row, 7, seat.j, Scaled(PairsOfBf16(last), Bf16Power(-8)));
     }
   }
@@ -171,31 +168,50 @@ struct E2m1Decoder {
   }
 };
 
-// It waits for room only once the first loads are on their way.
+__device__ __forceinline__ RowCoding AwaitFound(uint32_t count, const Shared& shared) {
+  const FinderTurn finder{count};
+  finder.Of(shared.found).Wait(finder.parity());
+  return shared.found_rows[finder.stage()].coding;
+}
+
+// The block's steps from `count` on, for as long as they have this decoder. A step waits for room
+// only once its first loads are on their way.
 template <class RowDecoder, uint32_t kKeyDim>
-__device__ __forceinline__ void DecodeRows(const Seat<kKeyDim>& seat, uint32_t count,
-                                           Shared& shared) {
-  const Turn turn{count};
-  const FoundRows& found = shared.found_rows[FinderTurn{count}.stage()];
-  RowDecoder rows[4] = {};
-  const auto load = [&](uint32_t pass) {
-    const RowPlace place = found.places[FirstRowOfWarp() + RowInWarp(pass)];
-    if (place.codes != nullptr) rows[pass].Load(seat, place);
-  };
+__device__ __forceinline__ void DecodeWhileAlike(uint32_t steps, uint32_t& count, RowCoding& coding,
+                                                 Shared& shared) {
+  // Or the compiler would keep every decoder's addresses in registers at once.
+  uint32_t thread = threadIdx.x;
+  asm volatile("" : "+r"(thread));
+  const Decoder decoder = coding.decoder;
+#pragma unroll 1
+  do {
+    const Turn turn{count};
+    const FinderTurn finder{count};
+    const FoundRows& found = shared.found_rows[finder.stage()];
+    const Seat<kKeyDim> seat{coding, thread % 8};
+    constexpr uint32_t kAhead = RowDecoder::kRowsInFlight;
+    RowPlace places[4];
+    RowDecoder rows[4] = {};
 #pragma unroll
-  for (uint32_t pass = 0; pass < RowDecoder::kRowsInFlight; ++pass) load(pass);
-  turn.Of(shared.emptied).Wait(turn.parity() ^ 1);
-  if (threadIdx.x % 32 < 16) {
-    const uint32_t row = FirstRowOfWarp() + threadIdx.x % 32;
-    shared.terms[turn.stage()][row] = {
-        found.scales[row] * RowDecoder::kUnit,
-        found.places[row].codes != nullptr ? kLargestScore : -INFINITY};
-  }
+    for (uint32_t pass = 0; pass < kAhead; ++pass) places[pass] = found.places[RowOf(thread, pass)];
 #pragma unroll
-  for (uint32_t pass = 0; pass < 4; ++pass) {
-    rows[pass].Store(seat, shared.rows[turn.stage()], FirstRowOfWarp() + RowInWarp(pass));
-    if (pass + RowDecoder::kRowsInFlight < 4) load(pass + RowDecoder::kRowsInFlight);
-  }
+    for (uint32_t pass = 0; pass < kAhead; ++pass) rows[pass].Load(seat, places[pass]);
+    RowTerms terms = found.terms[thread / 2 % kStepRows];
+    terms.scale *= RowDecoder::kUnit;
+    turn.Of(shared.emptied).Wait(turn.parity() ^ 1);
+    if (thread % 2 == 0) shared.terms[turn.stage()][thread / 2 % kStepRows] = terms;
+#pragma unroll
+    for (uint32_t pass = 0; pass < 4; ++pass) {
+      rows[pass].Store(seat, shared.rows[turn.stage()], RowOf(thread, pass));
+      if (pass + kAhead < 4)
+        rows[pass + kAhead].Load(seat, found.places[RowOf(thread, pass + kAhead)]);
+    }
+    cuda::PublishToWgmma();
+    turn.Of(shared.filled).Arrive();
+    finder.Of(shared.taken).Arrive();
+    if (++count == steps) return;
+    coding = AwaitFound(count, shared);
+  } while (coding.decoder == decoder);
 }
 
 // The whole work of the decoding warpgroup.
@@ -203,23 +219,19 @@ template <uint32_t kKeyDim>
 __device__ __forceinline__ void DecodeSteps(Shared& shared) {
   uint32_t steps = 0;
   shared.line.ForEachSegment([&](const TokenSegment& segment) { steps += segment.steps; });
+  if (steps == 0) return;
+  RowCoding coding = AwaitFound(0, shared);
 #pragma unroll 1
-  for (uint32_t count = 0; count < steps; ++count) {
-    const FinderTurn finder{count};
-    finder.Of(shared.found).Wait(finder.parity());
-    const Seat<kKeyDim> seat{shared.found_rows[finder.stage()].coding};
-    if (seat.coding.decoder == Decoder::kE2m1) {
-      DecodeRows<E2m1Decoder<kKeyDim, false>>(seat, count, shared);
-    } else if (seat.coding.decoder == Decoder::kRefined) {
-      DecodeRows<E2m1Decoder<kKeyDim, true>>(seat, count, shared);
-    } else if (seat.coding.decoder == Decoder::kE4m3) {
-      DecodeRows<E4m3Decoder<kKeyDim>>(seat, count, shared);
+  for (uint32_t count = 0; count < steps;) {
+    if (coding.decoder == Decoder::kE2m1) {
+      DecodeWhileAlike<E2m1Decoder<kKeyDim, false>, kKeyDim>(steps, count, coding, shared);
+    } else if (coding.decoder == Decoder::kRefined) {
+      DecodeWhileAlike<E2m1Decoder<kKeyDim, true>, kKeyDim>(steps, count, coding, shared);
+    } else if (coding.decoder == Decoder::kE4m3) {
+      DecodeWhileAlike<E4m3Decoder<kKeyDim>, kKeyDim>(steps, count, coding, shared);
     } else {
-      DecodeRows<Bf16Decoder<kKeyDim>>(seat, count, shared);
+      DecodeWhileAlike<Bf16Decoder<kKeyDim>, kKeyDim>(steps, count, coding, shared);
     }
-    cuda::PublishToWgmma();
-    Turn{count}.Of(shared.filled).Arrive();
-    finder.Of(shared.taken).Arrive();
   }
 }
 

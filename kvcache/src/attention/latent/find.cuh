@@ -21,16 +21,24 @@ __device__ __forceinline__ uint32_t StepsOf(const VisibleRows& rows) {
   return cuda::CeilDiv(rows.count(), kStepRows);
 }
 
-// A slot of -1 is a row that takes no part. The row scale is still loading on return.
-__device__ __forceinline__ RowPlace PlaceRow(const StoredRows& rows, int32_t slot, float& scale) {
+// What a row that takes no part is decoded from, in any format.
+__device__ const codec::Words<4> kZeroRow[2 * kWideKeyDim / 16] = {};
+
+// For a slot, or -1. The row scale is still loading on return.
+__device__ __forceinline__ RowPlace PlaceRow(const StoredRows& rows, int32_t slot,
+                                             RowTerms& terms) {
   using enum PlaneKind;
-  scale = StaticScaleOrZero(rows.coding, 0);
-  if (slot < 0) return {};
+  terms = {StaticScaleOrZero(rows.coding, 0), slot < 0 ? -INFINITY : 0};
+  if (slot < 0) return {reinterpret_cast<const char*>(kZeroRow)};
   const codec::RowAddress row = rows.pages.Address(slot);
   const char* codes = row.planes[kCodes];
-  if (rows.row_bytes[kRowScales] != 0) scale = codec::Load<float>(row.planes[kRowScales]);
+  if (rows.row_bytes[kRowScales] != 0) terms.scale = codec::Load<float>(row.planes[kRowScales]);
   if (rows.row_bytes[kBlockScales] != 0) PrefetchToL2(row.planes[kBlockScales]);
-  if (rows.row_bytes[kRefinement] != 0) PrefetchToL2(row.planes[kRefinement]);
+  if (rows.row_bytes[kRefinement] != 0) {
+    PrefetchToL2(row.planes[kRefinement]);
+    PrefetchToL2(row.planes[kRefinement] + 64);
+  }
+  // A tail comes soon after the codes.
   const uint32_t bytes = rows.row_bytes[kCodes] + rows.row_bytes[kTail];
 #pragma unroll 1
   for (uint32_t at = 0; at < bytes; at += 64) PrefetchToL2(codes + at);
@@ -44,26 +52,36 @@ __device__ __forceinline__ void FindStep(const LatentRound& round, uint32_t s, u
                                          uint32_t count, Shared& shared) {
   const SourceJob& source = round.job.sources[s];
   const uint32_t lane = threadIdx.x % 32;
-  int32_t slots[2];
+  // Both rows' slots or page ids load together.
+  const Indices& indices = source.table.entries;
+  Indices::Halves loading[2];
+  uint32_t rows_in_page[2];
 #pragma unroll
   for (uint32_t y = 0; y < 2; ++y) {
     const uint32_t i = step * kStepRows + 32 * y + lane;
-    const Found found = i < rows.count() && rows.Sees(rows.At(i))
-                            ? source.Find(sequence, token, rows.At(i))
-                            : Found{-1};
-    if (found.is_bad() && blockIdx.y == 0) round.job.queries.faults.BadIndex(found.index);
-    slots[y] = found.is_row ? static_cast<int32_t>(found.index) : -1;
+    const auto [entry, row] = source.table.rows_per_page.Divide(rows.At(i));
+    rows_in_page[y] = row;
+    loading[y] = {-1, -1};
+    if (i < rows.count() && rows.Sees(rows.At(i)))
+      loading[y] = indices.Begin(source.sparse ? token : sequence, entry);
   }
-  float scales[2];
-  const RowPlace places[2] = {PlaceRow(source.keys, slots[0], scales[0]),
-                              PlaceRow(source.keys, slots[1], scales[1])};
+  RowTerms terms[2];
+  RowPlace places[2];
+#pragma unroll
+  for (uint32_t y = 0; y < 2; ++y) {
+    const Found found = Found::Within(indices.Value(loading[y]), source.table.num_pages);
+    if (found.is_bad() && blockIdx.y == 0) round.job.queries.faults.BadIndex(found.index);
+    const uint32_t slot =
+        static_cast<uint32_t>(found.index) * source.table.rows_per_page.divisor() + rows_in_page[y];
+    places[y] = PlaceRow(source.keys, found.is_row ? static_cast<int32_t>(slot) : -1, terms[y]);
+  }
   const FinderTurn turn{count};
   turn.Of(shared.taken).Wait(turn.parity() ^ 1);
   FoundRows& found = shared.found_rows[turn.stage()];
 #pragma unroll
   for (uint32_t y = 0; y < 2; ++y) {
     found.places[32 * y + lane] = places[y];
-    found.scales[32 * y + lane] = scales[y];
+    found.terms[32 * y + lane] = terms[y];
   }
   if (lane == 0) found.coding = round.codings[s];
   turn.Of(shared.found).Arrive();

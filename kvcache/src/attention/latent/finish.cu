@@ -9,29 +9,22 @@ namespace kvcache::internal::attention::latent {
 namespace {
 
 constexpr uint32_t kWarps = 8;
-constexpr uint32_t kBatch = 4;  // Partials whose loads are in flight together.
+constexpr uint32_t kBatch = 3;  // Partials whose loads are in flight together.
 
-__global__ void __launch_bounds__(32 * kWarps)
+__global__ void __launch_bounds__(32 * kWarps, 4)
     LatentFinishKernel(const __grid_constant__ LatentRound round, cuda::Release release) {
   const AttentionJob& job = round.job;
   const Workspace& workspace = *round.workspace;
   const RowId id{0, round.first_token + blockIdx.x, blockIdx.y * kWarps + threadIdx.x / 32};
   cuda::AwaitPreviousKernel(release);
-  const TokenPlace place = workspace.places[blockIdx.x];
-  const auto stretch = static_cast<uint64_t>(workspace.block_steps);
-  uint32_t first_block = 0;
-  uint32_t count = 0;
-  if (place.steps != 0) {
-    first_block = place.start / stretch;
-    count = (place.start + place.steps - 1) / stretch - first_block + 1;
-  }
+  const auto [first_block, count, has_sequence] = workspace.tokens[blockIdx.x];
   if (count == 1 || id.head >= job.queries.heads) return;
 
   const uint32_t head = id.head % kBlockHeads;
   const uint32_t half = threadIdx.x % 32 / 16;
   const uint32_t first_piece = half * 32 + threadIdx.x % 16;
   Denominator total{kNoScore, 0};
-  if (place.sequence != TokenPlace::kPadding) total = SinkOf(job.sinks, id.head);
+  if (has_sequence) total = SinkOf(job.sinks, id.head);
   float sums[2][kPiece] = {};  // They stay normalised, so that they cannot outgrow the values.
   for (uint32_t first = 0; first < count; first += kBatch) {
     Denominator denominators[kBatch];

@@ -25,9 +25,9 @@ inline constexpr uint32_t kMostBlocks = 240;  // Their partials fill one source'
 enum class Decoder : uint8_t { kBf16, kE4m3, kE2m1, kRefined };
 
 // What the kernel needs of a format, which it takes at run time.
-struct alignas(4) RowCoding {
+struct alignas(8) RowCoding {
+  uint16_t to_tail;  // From the codes, or 0 for none.
   Decoder decoder;
-  bool has_tail;
   // Of a block scale. Under E4M3 codes, 1 is E8M0 and 4 is a float.
   uint8_t scale_bytes;
   uint8_t block_shift;
@@ -39,9 +39,16 @@ struct alignas(16) PartialHalf {
   float scale;
 };
 
+// The blocks that share a token's steps.
+struct alignas(4) TokenParts {
+  uint8_t first_block = 0;
+  uint8_t count = 0;
+  bool has_sequence = false;
+};
+static_assert(kMostBlocks <= UINT8_MAX);
+
 struct Workspace {
-  TokenPlace places[kMostRoundTokens];
-  int64_t block_steps;
+  TokenParts tokens[kMostRoundTokens];
   // A block has two: for the token that it continues, and for the one that it starts.
   PartialHalf halves[2 * kMostBlocks][kBlockHeads][2];
   codec::Words<4> means[2 * kMostBlocks][kBlockHeads][kValueDim / 8];
@@ -75,8 +82,11 @@ inline std::optional<RowCoding> RowCodingOf(const StoredRows& rows) {
                           : traits.code_bits == 4 ? Decoder::kE2m1
                           : traits.code_bits == 8 ? Decoder::kE4m3
                                                   : Decoder::kBf16;
+  const uint32_t to_tail = info.packing.tail != 0
+                               ? planes[PlaneKind::kTail].offset - planes[PlaneKind::kCodes].offset
+                               : 0;
   return RowCoding{
-      decoder, info.packing.tail != 0,
+      static_cast<uint16_t>(to_tail), decoder,
       static_cast<uint8_t>(traits.block_size != 0 ? SizeOf(traits.block_scale_dtype) : 0),
       static_cast<uint8_t>(codec::Log2(traits.block_size))};
 }

@@ -9,11 +9,12 @@
 namespace kvcache::internal::attention::latent {
 
 // Weights are kept times this, which leaves room to sum any finite values.
-inline constexpr float kWeightScale = 0x1p-28F;
+inline constexpr int kWeightExponent = -28;
+inline constexpr float kWeightScale = 1.0F / (1 << -kWeightExponent);
 
 // A lane has two of its warp's heads.
 __device__ __forceinline__ uint32_t HeadInBlock(uint32_t y) {
-  return FirstRowOfWarp() + threadIdx.x % 32 / 4 + 8 * y;
+  return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * y;
 }
 
 class HalfSums {
@@ -37,25 +38,81 @@ class HalfSums {
     });
   }
 
+  // To the output if the segment is a whole token, and otherwise as a partial.
   __device__ __forceinline__ void Write(const LatentRound& round, const TokenSegment& segment,
                                         const Denominator (&denominators)[2]) const {
+    Target targets[2];
+    if (segment.whole) {
 #pragma unroll
-    for (int y = 0; y < 2; ++y) {
-      if (segment.whole) {
-        WriteResult(round, segment.token, y, denominators[y]);
-      } else {
-        WritePartial(round, segment.first_step == 0, y, denominators[y]);
-      }
+      for (int y = 0; y < 2; ++y) targets[y] = ResultOf(round, segment.token, y, denominators[y]);
+    } else {
+#pragma unroll
+      for (int y = 0; y < 2; ++y)
+        targets[y] = PartialOf(round, segment.first_step == 0, y, denominators[y]);
+    }
+    const DType dtype = segment.whole ? round.job.out.rows.dtype : DType::kFp16;
+    if (dtype == DType::kBf16) {
+      StorePieces<DType::kBf16>(targets);
+    } else if (dtype == DType::kFp16) {
+      StorePieces<DType::kFp16>(targets);
+    } else {
+      StorePieces<DType::kFp32>(targets);
     }
   }
 
  private:
-  // The lane's piece of each run, for its y-th head. They saturate at the range of 16 bits.
-  template <DType kType>
-  __device__ __forceinline__ void StorePieces(char* row, int y, float factor) const {
+  // Where one of the lane's heads goes, and what its sums are multiplied by.
+  struct Target {
+    char* row = nullptr;  // Null for a head past the last.
+    float factor = 0;
+  };
+
+  // It also writes the LSE.
+  __device__ __forceinline__ Target ResultOf(const LatentRound& round, uint32_t token, int y,
+                                             Denominator own) const {
+    const AttentionOutput& out = round.job.out;
+    const RowId id{0, round.first_token + token, blockIdx.y * kBlockHeads + HeadInBlock(y)};
+    if (id.head >= round.job.queries.heads) return {};
+    const Denominator sink[1] = {SinkOf(round.job.sinks, id.head)};
+    const Denominator total = Joined(own, sink);
+    if (ColumnOf(0) == 0 && out.lse.data != nullptr) codec::Store(out.lse.At(id), LogOf(total));
+    const float share = Exp2(own.reference - total.reference);
+    return {out.rows.rows.At(id), own.sum == 0 ? 0 : __fdividef(share, total.sum * kWeightScale)};
+  }
+
+  // The greatest value comes near the top of fp16. It also writes the PartialHalf.
+  __device__ __forceinline__ Target PartialOf(const LatentRound& round, bool starts_token, int y,
+                                              Denominator own) const {
+    float greatest = 0x1p-100F;
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const auto value = [&](int i) { return sums_[4 * (i % 4 * 8 + j) + 2 * y + i / 4] * factor; };
+    for (int i = 0; i < 64; ++i)
+      greatest = fmaxf(greatest, fabsf(sums_[i / 2 * 4 + 2 * y + i % 2]));
+    const float unit = QuadMax(greatest) * 0x1p-15F;
+    const uint32_t head = HeadInBlock(y);
+    if (blockIdx.y * kBlockHeads + head >= round.job.queries.heads) return {};
+    const uint32_t partial = round.PartialOf(blockIdx.x, blockIdx.y, starts_token);
+    if (threadIdx.x % 4 == 0) {
+      const float scale = own.sum == 0 ? 0 : __fdividef(unit, own.sum * kWeightScale);
+      codec::Store(&round.workspace->halves[partial][head][half_],
+                   float4{own.reference, own.sum, scale, 0});
+    }
+    return {reinterpret_cast<char*>(round.workspace->means[partial][head]), __fdividef(1, unit)};
+  }
+
+  __device__ __forceinline__ uint32_t ColumnOf(int run) const {
+    return half_ * kHalfDim + 32 * run + threadIdx.x % 4 * 8;
+  }
+
+  // The lane's piece of each run. They saturate at the range of 16 bits.
+  template <DType kType>
+  __device__ __forceinline__ void StorePieces(const Target (&targets)[2]) const {
+#pragma unroll
+    for (int piece = 0; piece < 16; ++piece) {
+      const int y = piece / 8;
+      const int run = piece % 8;
+      const auto value = [&](int i) {
+        return sums_[4 * (i % 4 * 8 + run) + 2 * y + i / 4] * targets[y].factor;
+      };
       codec::Words<2 * SizeOf(kType)> words;
 #pragma unroll
       for (int i = 0; i < 2 * SizeOf(kType); ++i) {
@@ -71,53 +128,9 @@ class HalfSums {
               : "f"(value(2 * i + 1)), "f"(value(2 * i)));
         }
       }
-      codec::Store(row + SizeOf(kType) * ColumnOf(j), words);
+      char* address = targets[y].row + SizeOf(kType) * ColumnOf(run);
+      if (targets[y].row != nullptr) codec::Store(address, words);
     }
-  }
-  __device__ __forceinline__ uint32_t ColumnOf(int j) const {
-    return half_ * kHalfDim + 32 * j + threadIdx.x % 4 * 8;
-  }
-
-  __device__ __forceinline__ void WriteResult(const LatentRound& round, uint32_t token, int y,
-                                              Denominator own) const {
-    const AttentionOutput& out = round.job.out;
-    const RowId id{0, round.first_token + token, blockIdx.y * kBlockHeads + HeadInBlock(y)};
-    if (id.head >= round.job.queries.heads) return;
-    const Denominator sink[1] = {SinkOf(round.job.sinks, id.head)};
-    const Denominator total = Joined(own, sink);
-    const float factor =
-        own.sum == 0
-            ? 0
-            : __fdividef(Exp2(own.reference - total.reference), total.sum) * (1 / kWeightScale);
-    if (ColumnOf(0) == 0 && out.lse.data != nullptr) codec::Store(out.lse.At(id), LogOf(total));
-    char* row = out.rows.rows.At(id);
-    if (out.rows.dtype == DType::kBf16) {
-      StorePieces<DType::kBf16>(row, y, factor);
-    } else if (out.rows.dtype == DType::kFp16) {
-      StorePieces<DType::kFp16>(row, y, factor);
-    } else {
-      StorePieces<DType::kFp32>(row, y, factor);
-    }
-  }
-
-  // In fp16, with the greatest value near its top.
-  __device__ __forceinline__ void WritePartial(const LatentRound& round, bool starts_token, int y,
-                                               Denominator own) const {
-    float greatest = 0x1p-100F;
-#pragma unroll
-    for (int i = 0; i < 64; ++i)
-      greatest = fmaxf(greatest, fabsf(sums_[i / 2 * 4 + 2 * y + i % 2]));
-    const float unit = QuadMax(greatest) * 0x1p-15F;
-    const uint32_t head = HeadInBlock(y);
-    if (blockIdx.y * kBlockHeads + head >= round.job.queries.heads) return;
-    const uint32_t partial = round.PartialOf(blockIdx.x, blockIdx.y, starts_token);
-    if (threadIdx.x % 4 == 0) {
-      codec::Store(&round.workspace->halves[partial][head][half_],
-                   float4{own.reference, own.sum,
-                          own.sum == 0 ? 0 : __fdividef(unit, own.sum * kWeightScale), 0});
-    }
-    StorePieces<DType::kFp16>(reinterpret_cast<char*>(round.workspace->means[partial][head]), y,
-                              __fdividef(1, unit));
   }
 
   uint32_t half_;

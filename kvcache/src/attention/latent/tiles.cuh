@@ -46,27 +46,25 @@ struct alignas(1024) Tile {
 
 // A warp fills 16 rows in four passes, with 8 lanes to a row. A pass takes every other row, which
 // keeps the stores of pieces in different banks.
-__device__ __forceinline__ uint32_t RowInWarp(uint32_t pass) {
-  return threadIdx.x % 32 / 8 * 2 + pass % 2 + pass / 2 * 8;
+__device__ __forceinline__ uint32_t RowOf(uint32_t thread, uint32_t pass) {
+  return thread / 32 % 4 * 16 + thread % 32 / 8 * 2 + pass % 2 + pass / 2 * 8;
 }
-__device__ __forceinline__ uint32_t FirstRowOfWarp() { return threadIdx.x / 32 % 4 * 16; }
 
-// A row's tail follows its codes.
 struct alignas(16) RowPlace {
-  const char* codes;  // Null for a row that takes no part.
+  const char* codes;
   int32_t to_block_scales;
   int32_t to_refinement;
 };
 
-struct FoundRows {
-  RowPlace places[kStepRows];
-  float scales[kStepRows];
-  RowCoding coding;
+struct alignas(8) RowTerms {
+  float scale;  // A value is this times what the tile holds.
+  float bias;   // 0, or -infinity for a row that takes no part.
 };
 
-struct alignas(8) RowTerms {
-  float scale;    // A value is this times what the tile holds.
-  float ceiling;  // Of its scores: kLargestScore, or -infinity for a row that takes no part.
+struct FoundRows {
+  RowPlace places[kStepRows];
+  RowTerms terms[kStepRows];
+  RowCoding coding;
 };
 
 // The weights that a lane of the scoring warpgroup hands to the same lane of the other. They lie in
@@ -81,7 +79,8 @@ struct Shared {
   Tile rows[kStages];
   alignas(16) RowTerms terms[kStages][kStepRows];
   float kept[kStages][kBlockHeads];  // What a step leaves of each head's earlier sums.
-  Denominator denominators[kStages][kBlockHeads];  // After a segment's last step.
+  // After a segment's last step. The scoring warps wait for its stage before they write more.
+  Denominator denominators[kBlockHeads];
   FoundRows found_rows[kFinders];
   // Barriers, in the order that a step passes them.
   uint64_t found[kFinders];
