@@ -122,7 +122,8 @@ BACKEND_TEST("The indexer scores the entries that each query sees, and no others
                            {format, 128, 1, OneOf({16, 48, 64}, random)}, device, random);
       if (trial % 2 == 1) indexed.SetPage(2 * indexed.columns + 1, -1);
       INFO(Name(format) << " trial " << trial);
-      CheckScores(indexed, trial == 0 ? 64 : OneOf({1, 5, 32}, random), DType::kBf16, random);
+      CheckScores(indexed, trial == 0 ? 64 : OneOf({1, 5, 32}, random),
+                  trial % 3 == 2 ? DType::kFp16 : DType::kBf16, random);
     }
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
-// Hopper's warpgroup matrix products, in bf16 with fp32 sums. Only sm_90a code has them.
+// Hopper's warpgroup matrix products, with fp32 sums, and in bf16 unless stated. Only sm_90a code
+// has them.
 //
 // Lane 4g + t of warp w has rows 16w + g and 16w + g + 8 of a product. Its sum 4n + 2y + x is in
 // the y-th of those rows, and in column 8n + 2t + x. A left operand in registers has, for the same
@@ -113,12 +114,12 @@ __device__ __forceinline__ void DotRows(float (&sums)[32], uint64_t left, uint64
       : "l"(left), "l"(right), "r"(static_cast<int>(add)));
 }
 
-// The same, with `left` in four registers.
-__device__ __forceinline__ void DotRows(float (&sums)[32], const uint32_t* left, uint64_t right,
-                                        bool add) {
+// The same in fp16, with `left` in four registers.
+__device__ __forceinline__ void DotFp16Rows(float (&sums)[32], const uint32_t* left, uint64_t right,
+                                            bool add) {
   asm volatile(
       "{ .reg .pred add; setp.ne.b32 add, %37, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" KVCACHE_FIRST_32
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" KVCACHE_FIRST_32
       "}, {%32, %33, %34, %35}, %36, add, 1, 1, 0; }"
       : KVCACHE_SUMS_32(0)
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right),

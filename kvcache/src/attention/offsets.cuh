@@ -37,10 +37,13 @@ __device__ __forceinline__ SequenceQueries SequenceOf(const QueryJob& queries, u
     if (token >= queries.tokens) return {};
     return queries.QueriesOf(token / queries.tokens_each);
   }
-  if (!OffsetsAreUsable(queries, report) || token < queries.Offset(0) ||
-      token >= queries.Offset(queries.sequences)) {
-    return {};
-  }
+  if (queries.sequences == 0) return {};
+  // A search is a chain of loads, so it first guesses that all have equal shares.
+  const SequenceQueries guess =
+      queries.QueriesOf(min(token / max(queries.tokens_each, 1U), queries.sequences - 1));
+  if (!OffsetsAreUsable(queries, report) || token >= queries.tokens) return {};
+  if (token >= guess.first && token < guess.end) return guess;
+  if (token < queries.Offset(0) || token >= queries.Offset(queries.sequences)) return {};
   return queries.QueriesOf(SearchOffsets(queries, token));
 }
 

@@ -97,7 +97,7 @@ inline bool IsTuned(const ScoresJob& job) {
   const Format format = source.keys.coding.format;
   return (format == Format::kFp8 || format == Format::kFp8Pow2 || format == Format::kMxfp4) &&
          source.keys.coding.dim == kTunedDim && source.table.rows_per_page.divisor() % 16 == 0 &&
-         queries.heads <= kTunedHeads && queries.rows.dtype == DType::kBf16 &&
+         queries.heads <= kTunedHeads && queries.rows.dtype != DType::kFp32 &&
          queries.rows.vectorized;
 }
 

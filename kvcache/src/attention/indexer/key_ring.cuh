@@ -7,8 +7,8 @@
 // So no lane waits for another.
 
 #include "attention/barrier.cuh"
-#include "attention/bf16_pairs.cuh"
 #include "attention/indexer/job.h"
+#include "kvcache/codec/fragments.h"
 
 namespace kvcache::internal::attention::indexer {
 
@@ -22,6 +22,11 @@ struct KeyRing {
   // Which piece of 8 values is the i-th of quarter t.
   __device__ __forceinline__ static uint32_t PieceOf(uint32_t t, uint32_t i) {
     return kCodeBits == 8 ? i / 2 * 8 + 2 * t + i % 2 : 4 * t + i;
+  }
+
+  // Which value of a piece is half x of its pair c.
+  __device__ __forceinline__ static constexpr int ValueOf(int c, int x) {
+    return kCodeBits == 8 ? 2 * c + x : c + 4 * x;
   }
 
   // `first_row` is the warp's, in `page`.
@@ -66,23 +71,23 @@ struct KeyRing {
       if constexpr (kCodeBits == 8) {
         factors[y] = codec::FloatOf(scale);
       } else {
-        // E8M0 scales are taken relative to the row's greatest, which leaves room for 2^126.
+        // E8M0 scales are taken relative to the row's greatest, which is 2^15 in fp16.
         const uint32_t halves = __vmaxu2(scale, scale << 8);
         const uint32_t greatest = max(halves, halves << 16) >> 24;
         const auto own = static_cast<int>(scale >> (threadIdx.x % 4 * 8) & 0xFF);
-        relative = Bf16Power(max(126 + own - static_cast<int>(greatest), -127));
-        factors[y] = codec::FromE8m0(greatest);
+        relative = max(30 + own - static_cast<int>(greatest), 0) * 0x04000400;
+        factors[y] = codec::FloatOf(greatest << 23) / 2;
       }
 #pragma unroll
       for (uint32_t chunk = 0; chunk < kChunks; ++chunk) {
         const codec::Words<4> words = codes[stage][y][chunk][threadIdx.x];
 #pragma unroll
         for (uint32_t i = 0; i < 4 / kChunks; ++i) {
-          Pairs pairs;
+          codec::Words<4> pairs;
           if constexpr (kCodeBits == 8) {
-            pairs = PairsOfE4m3(words.word[2 * i], words.word[2 * i + 1]);
+            pairs = codec::Fragments<codec::Fp8>::AlongRow(codec::PackedBytes<16>{words}, i);
           } else {
-            pairs = Scaled(PairsOfE2m1(words.word[i]), relative);
+            pairs = codec::ScaledE2m1Pairs(words.word[i], relative);
           }
 #pragma unroll
           for (uint32_t c = 0; c < 4; ++c) keys[8 * (2 * chunk + i) + 2 * c + y] = pairs.word[c];

@@ -42,43 +42,61 @@ __device__ __forceinline__ uint32_t SpanFrom(const ScoresRound& round,
   return min(min(sequence.end, round.first_token + round.tokens) - token, kSpanTokens);
 }
 
-// By the whole block. The heads' values go in the order that the keys are decoded in.
+// By the whole block, with 8 lanes to a head. Its values go in the order that the keys are decoded
+// in, and are scaled to the top of fp16 by a power of two that its weight undoes.
 template <int kCodeBits>
 __device__ __forceinline__ void StageSpan(const ScoresJob& job, const SequenceQueries& sequence,
                                           uint32_t first, uint32_t tokens,
                                           Shared<kCodeBits>& shared) {
+  using Ring = KeyRing<kCodeBits>;
   const QueryJob& queries = job.entries.queries;
   const uint32_t head = threadIdx.x / 8;
   const uint32_t t = threadIdx.x % 4;
+  const uint32_t i = threadIdx.x / 4 % 2;
   __syncthreads();
 #pragma unroll 1
   for (uint32_t s = 0; s < tokens; ++s) {
-    const char* row = queries.rows.rows.At({0, first + s, head});
-    codec::Words<4> pieces[2] = {};
+    float values[2 * kPiece] = {};  // A piece for each panel.
     float weight = 0;
-    const uint32_t i = threadIdx.x / 4 % 2;
     if (head < queries.heads) {
+      const char* row = queries.rows.rows.At({0, first + s, head});
 #pragma unroll
       for (uint32_t panel = 0; panel < 2; ++panel) {
-        pieces[panel] =
-            codec::Load<codec::Words<4>>(row + 16 * KeyRing<kCodeBits>::PieceOf(t, 2 * panel + i));
+        LoadVector<kPiece>(row, kPiece * Ring::PieceOf(t, 2 * panel + i), queries.rows.dtype,
+                           values + kPiece * panel);
       }
       weight = job.WeightOf(first + s, head);
     }
+    const uint32_t exponent =
+        codec::BitsOf(TeamMax(codec::MaxMagnitude<2 * kPiece>(values), 8)) >> 23;
+    const uint32_t unit = max(exponent, 15U) - 14;
     if (threadIdx.x == 0) shared.seen[s] = job.entries.SeenBy(sequence, first + s);
-    if (threadIdx.x % 8 == 0) shared.weights[s][head / 2 % 4][head / 8 * 2 + head % 2] = weight / 2;
+    if (threadIdx.x % 8 == 0) {
+      shared.weights[s][head / 2 % 4][head / 8 * 2 + head % 2] = weight / 2 * codec::FromE8m0(unit);
+    }
 #pragma unroll
-    for (uint32_t panel = 0; panel < 2; ++panel) {
-      const Pairs pairs = PairsOfBf16(pieces[panel]);
-#pragma unroll
-      for (uint32_t c = 0; c < 4; ++c) {
-        codec::Store(shared.heads[s][panel] + cuda::InPanel(head, 4 * i + c) + 4 * t,
-                     pairs.word[c]);
-      }
+    for (uint32_t k = 0; k < kPiece; ++k) {
+      const float* piece = values + k / 4 * kPiece;
+      const float pair[2] = {piece[Ring::ValueOf(k % 4, 0)] * codec::InverseOfE8m0(unit),
+                             piece[Ring::ValueOf(k % 4, 1)] * codec::InverseOfE8m0(unit)};
+      codec::Store(shared.heads[s][k / 4] + cuda::InPanel(head, 4 * i + k % 4) + 4 * t,
+                   codec::PackPair<DType::kFp16, false>(pair));
     }
   }
   cuda::PublishToWgmma();
   __syncthreads();
+}
+
+// Or the loads of StageSpan would queue behind the first keys.
+__device__ __forceinline__ void PrefetchSpan(const ScoresJob& job, uint32_t first,
+                                             uint32_t tokens) {
+  const QueryJob& queries = job.entries.queries;
+  const RowId id{0, first + threadIdx.x / 2 / kTunedHeads, threadIdx.x / 2 % kTunedHeads};
+  if (id.inner >= first + tokens || id.head >= queries.heads) return;
+  const char* half = queries.rows.rows.At(id) + threadIdx.x % 2 * kTunedDim;
+  PrefetchToL2(half);
+  PrefetchToL2(half + 64);
+  PrefetchToL2(job.weights.rows.At({0, id.inner, 0}) + id.head * job.weights.value_stride);
 }
 
 // A lane's share of two entries' scores. The warp finishes them while its next product runs.
@@ -118,6 +136,7 @@ __device__ __forceinline__ void ScoreSegment(const ScoresRound& round, const Tok
   const SequenceQueries sequence = job.entries.queries.QueriesOf(segment.sequence);
   const uint32_t first = round.first_token + segment.token;
   const uint32_t tokens = SpanFrom(round, sequence, first);
+  PrefetchSpan(job, first, tokens);
   const uint32_t lane = threadIdx.x % 32;
   const uint32_t start = segment.first_step * kStepEntries + threadIdx.x / 32 * 16;
   const uint32_t end = min(job.entries.SeenBy(sequence, first + tokens - 1),
@@ -164,7 +183,7 @@ __device__ __forceinline__ void ScoreSegment(const ScoresRound& round, const Tok
       cuda::StartWgmma(dots, [&] {
 #pragma unroll
         for (uint32_t i = 0; i < kTunedDim / 16; ++i) {
-          cuda::DotRows(dots, keys + 4 * i, heads.Columns(i), i != 0);
+          cuda::DotFp16Rows(dots, keys + 4 * i, heads.Columns(i), i != 0);
         }
       });
       pending.Write();

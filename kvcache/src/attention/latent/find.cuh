@@ -11,6 +11,7 @@ namespace kvcache::internal::attention::latent {
 __device__ __forceinline__ VisibleRows RowsInReach(const QueryJob& queries, const SourceJob& source,
                                                    const SequenceQueries& sequence,
                                                    uint32_t token) {
+  if (source.sparse) return VisibleRows::All(source.table.tokens);
   VisibleRows rows = queries.RowsSeen(source, source.LengthOf(sequence.index), sequence.first,
                                       sequence.end, token);
   rows.Clip(static_cast<int32_t>(source.table.tokens));
@@ -87,27 +88,35 @@ __device__ __forceinline__ void FindStep(const LatentRound& round, uint32_t s, u
   turn.Of(shared.found).Arrive();
 }
 
-// A token's steps are those of each source in turn.
+// A token's steps are those of each source in turn. A finder has few registers, so it keeps only
+// its place among the segments from one step to the next.
 __device__ __forceinline__ void FindSteps(const LatentRound& round, uint32_t finder,
                                           Shared& shared) {
   const AttentionJob& job = round.job;
-  uint32_t count = 0;
-  shared.line.ForEachSegment([&](const TokenSegment& segment) {
-    const uint32_t token = round.first_token + segment.token;
-    uint32_t step = segment.first_step;
-    const uint32_t end_count = count + segment.steps;
+  uint32_t from_token = 0;
+  uint32_t earlier_steps = 0;  // Of the segments before that token.
 #pragma unroll 1
-    for (uint32_t s = 0; count != end_count; ++s) {
-      const VisibleRows rows =
-          RowsInReach(job.queries, job.sources[s], job.queries.QueriesOf(segment.sequence), token);
-#pragma unroll 1
-      for (; step < StepsOf(rows) && count != end_count; ++step, ++count) {
-        if (count % kFinders == finder)
-          FindStep(round, s, segment.sequence, token, rows, step, count, shared);
-      }
-      step -= StepsOf(rows);
+  for (uint32_t count = finder;;) {
+    const TokenSegment segment = shared.line.SegmentFrom(from_token);
+    if (segment.steps == 0) return;
+    if (count - earlier_steps >= segment.steps) {
+      earlier_steps += segment.steps;
+      from_token = segment.token + 1;
+      continue;
     }
-  });
+    const uint32_t token = round.first_token + segment.token;
+    uint32_t step = segment.first_step + count - earlier_steps;
+    uint32_t s = 0;
+    VisibleRows rows;
+#pragma unroll 1
+    for (;; step -= StepsOf(rows), ++s) {
+      rows =
+          RowsInReach(job.queries, job.sources[s], job.queries.QueriesOf(segment.sequence), token);
+      if (step < StepsOf(rows)) break;
+    }
+    FindStep(round, s, segment.sequence, token, rows, step, count, shared);
+    count += kFinders;
+  }
 }
 
 }  // namespace kvcache::internal::attention::latent

@@ -9,17 +9,13 @@ namespace kvcache::internal::attention::latent {
 namespace {
 
 constexpr uint32_t kWarps = 8;
-constexpr uint32_t kBatch = 3;  // Partials whose loads are in flight together.
+constexpr uint32_t kResidentBlocks = 4;  // On a multiprocessor.
+constexpr uint32_t kBatch = 3;           // Partials whose loads are in flight together.
 
-__global__ void __launch_bounds__(32 * kWarps, 4)
-    LatentFinishKernel(const __grid_constant__ LatentRound round, cuda::Release release) {
+__device__ __forceinline__ void MergeQuery(const LatentRound& round, RowId id, TokenParts parts) {
   const AttentionJob& job = round.job;
   const Workspace& workspace = *round.workspace;
-  const RowId id{0, round.first_token + blockIdx.x, blockIdx.y * kWarps + threadIdx.x / 32};
-  cuda::AwaitPreviousKernel(release);
-  const auto [first_block, count, has_sequence] = workspace.tokens[blockIdx.x];
-  if (count == 1 || id.head >= job.queries.heads) return;
-
+  const auto [first_block, count, has_sequence] = parts;
   const uint32_t head = id.head % kBlockHeads;
   const uint32_t half = threadIdx.x % 32 / 16;
   const uint32_t first_piece = half * 32 + threadIdx.x % 16;
@@ -69,10 +65,27 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
   }
 }
 
+// Blocks along x have a token, and along y share its heads.
+__global__ void __launch_bounds__(32 * kWarps, kResidentBlocks)
+    LatentFinishKernel(const __grid_constant__ LatentRound round, cuda::Release release) {
+  cuda::AwaitPreviousKernel(release);
+  const TokenParts parts = round.workspace->tokens[blockIdx.x];
+  if (parts.count == 1) return;
+#pragma unroll 1
+  for (uint32_t head = blockIdx.y * kWarps + threadIdx.x / 32; head < round.job.queries.heads;
+       head += gridDim.y * kWarps) {
+    MergeQuery(round, {0, round.first_token + blockIdx.x, head}, parts);
+  }
+}
+
 }  // namespace
 
+// Most often there is little to merge, so all the blocks start at once.
 int LaunchFinish(const LatentRound& round, cuda::Queue queue) {
-  const cuda::Blocks blocks{round.tokens, cuda::CeilDiv(round.job.queries.heads, kWarps)};
+  const uint32_t resident = kResidentBlocks * round.blocks.x * round.blocks.y;
+  const cuda::Blocks blocks{
+      round.tokens,
+      std::clamp(resident / round.tokens, 1U, cuda::CeilDiv(round.job.queries.heads, kWarps))};
   return cuda::Launch<LatentFinishKernel>({blocks, 32 * kWarps}, queue, round);
 }
 

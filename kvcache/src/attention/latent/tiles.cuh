@@ -8,7 +8,7 @@
 // panel has the 64 further values of a wide key, a piece in each chunk.
 
 #include "attention/barrier.cuh"
-#include "attention/bf16_pairs.cuh"
+#include "attention/latent/bf16_pairs.cuh"
 #include "attention/latent/plan.h"
 #include "attention/token_line.cuh"
 #include "cuda/wgmma.cuh"

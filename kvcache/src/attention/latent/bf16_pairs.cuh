@@ -6,7 +6,7 @@
 
 #include "kvcache/codec/fragments.h"
 
-namespace kvcache::internal::attention {
+namespace kvcache::internal::attention::latent {
 
 using Pairs = codec::Words<4>;
 
@@ -73,4 +73,4 @@ __device__ __forceinline__ Pairs PairsOfRefined(uint32_t codes, uint32_t quarter
   return pairs;
 }
 
-}  // namespace kvcache::internal::attention
+}  // namespace kvcache::internal::attention::latent
