@@ -2,23 +2,13 @@
 
 // Finds a lane's runs of keys or values in a stage of shared memory.
 
+#include "attention/pinned.cuh"
 #include "attention/segments.cuh"
 #include "attention/stage.h"
 #include "cuda/launch.cuh"
 #include "kvcache/codec/fragments.h"
 
 namespace kvcache::internal::attention {
-
-// Keeps a value in a register. The compiler would rather work it out again in the inner loop, from
-// constant memory, and with two warps to a scheduler nothing hides that latency.
-__device__ __forceinline__ uint32_t Pinned(uint32_t value) {
-  return __shfl_sync(cuda::kFullWarp, value, threadIdx.x % 32);
-}
-// The same for one that all lanes share, so that a branch on it is known not to diverge.
-template <class T>
-__device__ __forceinline__ T Uniform(T value) {
-  return __shfl_sync(cuda::kFullWarp, value, 0);
-}
 
 struct TilePlace {
   uint32_t stage;  // Its address in shared memory.

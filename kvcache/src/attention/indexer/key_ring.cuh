@@ -30,24 +30,24 @@ struct KeyRing {
   }
 
   // `first_row` is the warp's, in `page`.
-  __device__ __forceinline__ void StartCopy(uint32_t stage, const PageView& pages, uint32_t page,
-                                            uint32_t first_row) {
+  __device__ __forceinline__ void StartCopy(uint32_t thread, uint32_t stage, const PageView& pages,
+                                            uint32_t page, uint32_t first_row) {
     constexpr PlaneKind kScales = kCodeBits == 8 ? PlaneKind::kRowScales : PlaneKind::kBlockScales;
     const char* start = pages.PageAt(page);
-    const uint32_t row = first_row + threadIdx.x % 32 / 4;
-    const char* own = start + (row * 16 * kCodeBits + threadIdx.x % 4 * 16);
+    const uint32_t row = first_row + thread % 32 / 4;
+    const char* own = start + (row * 16 * kCodeBits + thread % 4 * 16);
     const char* own_scale = start + (pages.planes[kScales].offset + 4 * row);
 #pragma unroll
     for (uint32_t y = 0; y < 2; ++y) {
 #pragma unroll
       for (uint32_t i = 0; i < kChunks; ++i) {
         asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(
-                         SharedAddress(&codes[stage][y][i][threadIdx.x])),
+                         SharedAddress(&codes[stage][y][i][thread])),
                      "l"(own + 8 * y * 16 * kCodeBits + 64 * i)
                      : "memory");
       }
       asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(
-                       SharedAddress(&scales[stage][y][threadIdx.x])),
+                       SharedAddress(&scales[stage][y][thread])),
                    "l"(own_scale + 8 * y * 4)
                    : "memory");
     }
@@ -62,11 +62,11 @@ struct KeyRing {
   }
 
   // Product 2i + x takes pairs 2x and 2x + 1 of piece i. A key is that times its factor.
-  __device__ __forceinline__ void Decode(uint32_t stage, uint32_t (&keys)[32],
+  __device__ __forceinline__ void Decode(uint32_t thread, uint32_t stage, uint32_t (&keys)[32],
                                          float (&factors)[2]) const {
 #pragma unroll
     for (uint32_t y = 0; y < 2; ++y) {
-      const uint32_t scale = scales[stage][y][threadIdx.x];
+      const uint32_t scale = scales[stage][y][thread];
       uint32_t relative = 0;
       if constexpr (kCodeBits == 8) {
         factors[y] = codec::FloatOf(scale);
@@ -74,13 +74,13 @@ struct KeyRing {
         // E8M0 scales are taken relative to the row's greatest, which is 2^15 in fp16.
         const uint32_t halves = __vmaxu2(scale, scale << 8);
         const uint32_t greatest = max(halves, halves << 16) >> 24;
-        const auto own = static_cast<int>(scale >> (threadIdx.x % 4 * 8) & 0xFF);
+        const auto own = static_cast<int>(scale >> (thread % 4 * 8) & 0xFF);
         relative = max(30 + own - static_cast<int>(greatest), 0) * 0x04000400;
         factors[y] = codec::FloatOf(greatest << 23) / 2;
       }
 #pragma unroll
       for (uint32_t chunk = 0; chunk < kChunks; ++chunk) {
-        const codec::Words<4> words = codes[stage][y][chunk][threadIdx.x];
+        const codec::Words<4> words = codes[stage][y][chunk][thread];
 #pragma unroll
         for (uint32_t i = 0; i < 4 / kChunks; ++i) {
           codec::Words<4> pairs;

@@ -3,6 +3,7 @@
 // sequence's neighbouring tokens shares one pass over the entries.
 
 #include "attention/indexer/key_ring.cuh"
+#include "attention/pinned.cuh"
 #include "attention/row_pieces.cuh"
 #include "attention/token_line.cuh"
 #include "cuda/wgmma.cuh"
@@ -103,8 +104,9 @@ __device__ __forceinline__ void PrefetchSpan(const ScoresJob& job, uint32_t firs
 struct PendingScores {
   float sums[2] = {};
   float factor = 0;  // This and the rest are for the lane's entry t % 2.
-  float bias = 0;
-  float* target = nullptr;  // Null if the lane writes none.
+  bool has_page = false;
+  bool writes = false;
+  char* target = nullptr;
 
   // Twice a ReLU is a sum, which leaves the unit that takes maxima to the decoding.
   __device__ __forceinline__ void Weigh(const float (&dots)[32], const float (&weights)[16]) {
@@ -122,7 +124,7 @@ struct PendingScores {
     float sum =
         (odd ? sums[1] : sums[0]) + __shfl_xor_sync(cuda::kFullWarp, odd ? sums[0] : sums[1], 1);
     sum += __shfl_xor_sync(cuda::kFullWarp, sum, 2);
-    if (target != nullptr) *target = bias == 0 ? sum * factor : bias;
+    if (writes) codec::Store(target, has_page ? sum * factor : -INFINITY);
   }
 };
 
@@ -137,7 +139,8 @@ __device__ __forceinline__ void ScoreSegment(const ScoresRound& round, const Tok
   const uint32_t first = round.first_token + segment.token;
   const uint32_t tokens = SpanFrom(round, sequence, first);
   PrefetchSpan(job, first, tokens);
-  const uint32_t lane = threadIdx.x % 32;
+  const uint32_t thread = Pinned(threadIdx.x);
+  const uint32_t lane = thread % 32;
   const uint32_t start = segment.first_step * kStepEntries + threadIdx.x / 32 * 16;
   const uint32_t end = min(job.entries.SeenBy(sequence, first + tokens - 1),
                            (segment.first_step + segment.steps) * kStepEntries);
@@ -158,7 +161,7 @@ __device__ __forceinline__ void ScoreSegment(const ScoresRound& round, const Tok
     const int32_t page = __shfl_sync(cuda::kFullWarp, pages, step % 32);
     const uint32_t row = __shfl_sync(cuda::kFullWarp, rows, step % 32);
     copied = 2 * copied + (page >= 0 ? 1 : 0);
-    if (page >= 0) shared.ring.StartCopy(stage, source.keys.pages, page, row);
+    if (page >= 0) shared.ring.StartCopy(thread, stage, source.keys.pages, page, row);
     Ring::EndStep();
   };
 #pragma unroll 1
@@ -167,14 +170,16 @@ __device__ __forceinline__ void ScoreSegment(const ScoresRound& round, const Tok
 
   PendingScores pending;
   uint32_t stage = 0;
-  uint32_t entry = start + lane / 4 + lane % 2 * 8;
+  // Two of a quad's lanes write. The others stay past every end.
+  uint32_t entry = (start + lane / 4 + lane % 2 * 8) | (lane % 4 < 2 ? 0 : 0x80000000);
+  const int64_t first_scores = Uniform(first * job.scores.rows.inner);
 #pragma unroll 1
   for (uint32_t step = 0; step < segment.steps; ++step, entry += kStepEntries) {
     uint32_t keys[32];
     float factors[2];
     Ring::AwaitOldest();
-    shared.ring.Decode(stage, keys, factors);
-    const float bias = (copied >> (Ring::kStages - 1) & 1) != 0 ? 0 : -INFINITY;
+    shared.ring.Decode(thread, stage, keys, factors);
+    const bool has_page = (copied >> (Ring::kStages - 1) & 1) != 0;
 #pragma unroll 1
     for (uint32_t s = 0; s < (kOneToken ? 1 : tokens); ++s) {
       const auto heads = cuda::Panels::At(SharedAddress(shared.heads[s]));
@@ -186,13 +191,13 @@ __device__ __forceinline__ void ScoreSegment(const ScoresRound& round, const Tok
           cuda::DotFp16Rows(dots, keys + 4 * i, heads.Columns(i), i != 0);
         }
       });
-      pending.Write();
       if (s == 0) start_copy(step + Ring::kStages, stage);
+      pending.Write();
       pending.factor = lane % 2 != 0 ? factors[1] : factors[0];
-      pending.bias = bias;
-      pending.target = lane % 4 < 2 && entry < (kOneToken ? end : shared.seen[s])
-                           ? job.scores.Of(first + s) + entry
-                           : nullptr;
+      pending.has_page = has_page;
+      pending.writes = entry < (kOneToken ? end : shared.seen[s]);
+      pending.target =
+          job.scores.rows.data + first_scores + s * job.scores.rows.inner + entry * sizeof(float);
       float weights[16];
       LoadVector<DType::kFp32, 16, false>(
           reinterpret_cast<const char*>(shared.weights[s][lane % 4]), weights);
@@ -213,7 +218,8 @@ __global__ void __launch_bounds__(cuda::WgmmaBound(kScoringThreads), 1)
                       [[maybe_unused]] cuda::Release release) {
 #if KVCACHE_HAS_WGMMA
   extern __shared__ __align__(1024) char scoring_memory[];
-  auto& shared = *reinterpret_cast<Shared<kCodeBits>*>(scoring_memory);
+  auto& shared = *static_cast<Shared<kCodeBits>*>(
+      __cvta_shared_to_generic(Uniform(SharedAddress(scoring_memory))));
   const Entries& entries = round.job.entries;
   const uint32_t token = threadIdx.x < round.tokens ? round.first_token + threadIdx.x : UINT32_MAX;
   cuda::AwaitPreviousKernel(release);
