@@ -57,16 +57,31 @@ struct KeyRing {
   __device__ __forceinline__ static void EndStep() {
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
-  __device__ __forceinline__ static void AwaitOldest() {
+
+  // A lane's bytes of one step.
+  struct Stored {
+    codec::Words<4> codes[2][kChunks];
+    uint32_t scales[2];
+  };
+  // `stage` is that of the oldest step in the ring.
+  __device__ __forceinline__ Stored TakeOldest(uint32_t thread, uint32_t stage) const {
     asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
+    Stored stored;
+#pragma unroll
+    for (uint32_t y = 0; y < 2; ++y) {
+      stored.scales[y] = scales[stage][y][thread];
+#pragma unroll
+      for (uint32_t i = 0; i < kChunks; ++i) stored.codes[y][i] = codes[stage][y][i][thread];
+    }
+    return stored;
   }
 
   // Product 2i + x takes pairs 2x and 2x + 1 of piece i. A key is that times its factor.
-  __device__ __forceinline__ void Decode(uint32_t thread, uint32_t stage, uint32_t (&keys)[32],
-                                         float (&factors)[2]) const {
+  __device__ __forceinline__ static void Decode(uint32_t thread, const Stored& stored,
+                                                uint32_t (&keys)[32], float (&factors)[2]) {
 #pragma unroll
     for (uint32_t y = 0; y < 2; ++y) {
-      const uint32_t scale = scales[stage][y][thread];
+      const uint32_t scale = stored.scales[y];
       uint32_t relative = 0;
       if constexpr (kCodeBits == 8) {
         factors[y] = codec::FloatOf(scale);
@@ -80,7 +95,7 @@ struct KeyRing {
       }
 #pragma unroll
       for (uint32_t chunk = 0; chunk < kChunks; ++chunk) {
-        const codec::Words<4> words = codes[stage][y][chunk][thread];
+        const codec::Words<4> words = stored.codes[y][chunk];
 #pragma unroll
         for (uint32_t i = 0; i < 4 / kChunks; ++i) {
           codec::Words<4> pairs;

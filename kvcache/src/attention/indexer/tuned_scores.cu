@@ -170,6 +170,7 @@ __device__ __forceinline__ void ScoreSegment(const ScoresRound& round, const Tok
 
   PendingScores pending;
   uint32_t stage = 0;
+  typename Ring::Stored stored = shared.ring.TakeOldest(thread, stage);
   // Two of a quad's lanes write. The others stay past every end.
   uint32_t entry = (start + lane / 4 + lane % 2 * 8) | (lane % 4 < 2 ? 0 : 0x80000000);
   const int64_t first_scores = Uniform(first * job.scores.rows.inner);
@@ -177,8 +178,7 @@ __device__ __forceinline__ void ScoreSegment(const ScoresRound& round, const Tok
   for (uint32_t step = 0; step < segment.steps; ++step, entry += kStepEntries) {
     uint32_t keys[32];
     float factors[2];
-    Ring::AwaitOldest();
-    shared.ring.Decode(thread, stage, keys, factors);
+    Ring::Decode(thread, stored, keys, factors);
     const bool has_page = (copied >> (Ring::kStages - 1) & 1) != 0;
 #pragma unroll 1
     for (uint32_t s = 0; s < (kOneToken ? 1 : tokens); ++s) {
@@ -191,7 +191,11 @@ __device__ __forceinline__ void ScoreSegment(const ScoresRound& round, const Tok
           cuda::DotFp16Rows(dots, keys + 4 * i, heads.Columns(i), i != 0);
         }
       });
-      if (s == 0) start_copy(step + Ring::kStages, stage);
+      if (s == 0) {
+        start_copy(step + Ring::kStages, stage);
+        stage = stage + 1 == Ring::kStages ? 0 : stage + 1;
+        stored = shared.ring.TakeOldest(thread, stage);
+      }
       pending.Write();
       pending.factor = lane % 2 != 0 ? factors[1] : factors[0];
       pending.has_page = has_page;
@@ -205,7 +209,6 @@ __device__ __forceinline__ void ScoreSegment(const ScoresRound& round, const Tok
       cuda::Pin(keys);
       pending.Weigh(dots, weights);
     }
-    stage = stage + 1 == Ring::kStages ? 0 : stage + 1;
   }
   pending.Write();
 }
