@@ -249,6 +249,16 @@ def merge_attention(arg0: list | None, arg1: object | None, arg2: object | None,
 
 def attention_workspace_bytes(device: str | None, sources: int | None) -> int: ...
 
+MAX_TOP_K: int = 2048
+
+def index_scores(arg0: object | None, arg1: object | None, arg2: object | None, arg3: object | None, arg4: object | None, arg5: object | None, arg6: dict | None, arg7: dict | None, /) -> None: ...
+
+def top_positions(arg0: object | None, arg1: object | None, arg2: dict | None, arg3: dict | None, /) -> None: ...
+
+def top_slots(arg0: object | None, arg1: object | None, arg2: object | None, arg3: object | None, arg4: object | None, arg5: dict | None, arg6: dict | None, /) -> None: ...
+
+def slots_of(arg0: object | None, arg1: object | None, arg2: object | None, arg3: object | None, arg4: object | None, arg5: object | None, arg6: dict | None, /) -> None: ...
+
 def has_valkey() -> bool:
     """Whether this build can open valkey:// URLs."""
 

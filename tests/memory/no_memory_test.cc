@@ -149,6 +149,23 @@ BACKEND_TEST("Codings and attention survive any failed allocation", "[memory]") 
   });
 }
 
+BACKEND_TEST("The indexer survives any failed allocation", "[memory]") {
+  const PageLayout layout = Must(PageLayout::Create({Format::kFp32, 16, 1, 4}));
+  const Tensor ones = UploadFloats(Floats(64, 1), DType::kFp32, {4, 1, 16}, device);
+  const Tensor table = UploadIndices({0}, device, {1, 1});
+  const Tensor lengths = UploadIndices({4}, device);
+  const PagedRows keys{layout, {ones.view().data, DType::kUint8, {1, 256}, device}, table};
+  const Tensor scores = Poisoned(DType::kFp32, {4, 4}, device);
+  const Tensor positions = Poisoned(DType::kInt32, {4, 2}, device);
+  const Tensor slots = Poisoned(DType::kInt32, {4, 2}, device);
+  FailEachAllocation(device.is_cuda() ? 0 : 8, [&](Ration& run) {
+    run([&] { return IndexScores(keys, {lengths}, ones, ones.view().Select(2, 0), scores); });
+    run([&] { return TopPositions(scores, {lengths}, positions); });
+    run([&] { return SlotsOf(keys, positions, slots); });
+    CHECK(Download<int32_t>(slots) == std::vector{0, -1, 0, 1, 0, 1, 0, 1});
+  });
+}
+
 BACKEND_TEST("Exact rows and taking over survive any failed allocation", "[memory]") {
   const Tensor rows = UploadFloats(Floats(64, 1.5F), DType::kFp32, {4, 1, 16}, device);
   const Tensor out = Poisoned(DType::kFp32, {4, 1, 16}, device);
@@ -183,6 +200,7 @@ TEST_CASE("Reading a model survives any failed allocation", "[memory]") {
     CHECK(run([&] { return model.Fit({1 << 30}); }).tokens > 0);
     CHECK(run([&] { return model.SiteOf(3, "kv"); }).layer == 3);
     CHECK(run([] { return Model::Preset("deepseek-v3.2"); }).groups().size() == 2);
+    CHECK(run([] { return Model::Preset("deepseek-v4.1-flash"); }).groups().size() == 6);
     Refused(run.Retried([] { return Model::FromConfig("{\n,"); }), "line 2");
   });
 }

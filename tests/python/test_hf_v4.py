@@ -1,4 +1,4 @@
-"""Transformers' DeepSeek-V4, small and with random weights, judges the V4 preset and its read path."""
+"""Transformers' DeepSeek-V4, small and with random weights, judges the V4 preset and read path."""
 
 import dataclasses
 import functools

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-
-import kvcache
 from tools.bandwidth.deepseek import layer, peers
 from tools.bandwidth.deepseek.pages import Pages, difference, index_query
+
+import kvcache
 
 on_gpu = pytest.mark.skipif(kvcache.cuda_device_count() == 0, reason="the peers need a GPU")
 LENGTHS = [2048, 1501, 70, 9]

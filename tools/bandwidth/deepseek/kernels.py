@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -15,7 +15,7 @@ from .pages import ENTRIES, SEQUENCES, TURNS, Pages, difference, index_query
 from .peers import Run, deep_gemm, flash_mla
 
 
-def microseconds(runs: Sequence[Run]) -> str:
+def microseconds(runs: Sequence[Callable[[], object]]) -> str:
     return f"{launch_seconds(list(runs)) * 1e6:.1f} us"
 
 

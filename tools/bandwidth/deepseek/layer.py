@@ -16,6 +16,8 @@ from .peers import Run, deep_gemm, flash_mla
 _RATIO = 4
 _WINDOW = 128
 _TOP = 512
+# Of the window and the entries, and of the indexer.
+_FORMATS = {"nvfp4": "mxfp4", "nvfp4_refined": "mxfp4", "dsv4_fp8": "fp8_pow2"}
 
 
 class Layer:
@@ -110,7 +112,7 @@ class Layer:
 
 
 def measure() -> Iterator[str]:
-    for formats in ("nvfp4", "mxfp4"), ("nvfp4_refined", "mxfp4"), ("dsv4_fp8", "fp8_pow2"):
+    for formats in _FORMATS.items():
         layer = Layer(*formats, SEQUENCES, ENTRIES, "cuda")
         line = f"layer in {' and '.join(formats)}: {layer.bytes_a_token:.0f} bytes a token, "
         line += microseconds([layer.step() for _ in range(TURNS)])
