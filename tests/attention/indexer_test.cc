@@ -237,7 +237,7 @@ BACKEND_TEST("The indexer never follows an index past the end", "[attention][ind
     CHECK(status.code() == BadIndexCode(device));
     return Download<int32_t>(out.view().Select(0, 1));
   };
-  const auto on_gpu = [&](std::vector<int32_t> results) {
+  const auto on_gpu = [&](const std::vector<int32_t>& results) {
     return device.is_cuda() ? results : std::vector{0, 0};
   };
   const Tensor far = UploadIndices({0, 0, -5, 256, 0, 0}, device, {3, 2});
