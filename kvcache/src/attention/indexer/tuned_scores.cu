@@ -157,6 +157,11 @@ __device__ __forceinline__ void ScoreSegment(const ScoresRound& round, const Tok
       const auto [page, row] = table.rows_per_page.Divide(static_cast<uint32_t>(found.index));
       pages = found.is_row ? static_cast<int32_t>(page) : -1;
       rows = row;
+      // All the warps wait for the next page ids at the same step.
+      if (const uint32_t later = entry + 32 * kStepEntries; later < end) {
+        PrefetchToL2(
+            table.entries.AddressOf(sequence.index, table.rows_per_page.Divide(later).quotient));
+      }
     }
     const int32_t page = __shfl_sync(cuda::kFullWarp, pages, step % 32);
     const uint32_t row = __shfl_sync(cuda::kFullWarp, rows, step % 32);
