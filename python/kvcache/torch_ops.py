@@ -66,7 +66,7 @@ _SOURCES = ListOf(
     Plain("causal", "bool"),
     Plain("keep_first", "int"),
     *(Plain(f"{side}_{end}", "int") for side in ("only", "skip") for end in ("first", "recent")),
-    Plain("value_dim", "int?"),
+    Plain("value_channels", "int?"),  # The values' layout has the name value_dim.
     Plain("ratio", "int"),
     Plain("slots", "Tensor?"),
 )
