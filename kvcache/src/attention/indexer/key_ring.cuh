@@ -16,7 +16,8 @@ inline constexpr uint32_t kScoringThreads = 512;
 
 template <int kCodeBits>
 struct KeyRing {
-  static constexpr uint32_t kStages = kCodeBits == 8 ? 4 : 6;
+  // About 70 KB in flight for a block fill the bus. More would only queue.
+  static constexpr uint32_t kStages = kCodeBits == 8 ? 2 : 4;
   static constexpr uint32_t kChunks = kCodeBits / 4;  // Of 16 bytes, in a quarter of an entry.
 
   // Which piece of 8 values is the i-th of quarter t.
