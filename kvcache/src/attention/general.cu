@@ -1,6 +1,7 @@
 // The attend kernel for any format, width and page, in fp32. A block is one warp. In a step each
 // lane scores one row, and then sums its own pieces of all the step's values.
 
+#include "attention/dot_key.cuh"
 #include "attention/kernels.h"
 #include "attention/row_pieces.cuh"
 #include "attention/segments.cuh"
@@ -16,28 +17,6 @@ struct StepRows {
   int32_t slots[kGeneralRows];   // Of the live rows, which come first.
 };
 static_assert(kColumns == 4);
-
-__device__ __forceinline__ void DotKey(const StoredRows& keys, int64_t slot, uint32_t head,
-                                       const float* const* queries, float* dots) {
-  const codec::RowAddress row = keys.pages.Address(slot, head);
-  const float static_scale = StaticScaleOrZero(keys.coding, head);
-  VisitRow(keys.coding.format, [&]<class Row>(Row) {
-    const float scale = Row::LoadOuterScale(row, static_scale);
-#pragma unroll 2
-    for (uint32_t column = 0; column < keys.coding.dim; column += kPiece) {
-      float key[kPiece];
-      Row::Decode(Row::LoadPiece(row, column), column, scale, key);
-#pragma unroll
-      for (int c = 0; c < kColumns; ++c) {
-        float query[kPiece];
-        LoadVector<DType::kFp32, kPiece, false>(reinterpret_cast<const char*>(queries[c] + column),
-                                                query);
-#pragma unroll
-        for (int i = 0; i < kPiece; ++i) dots[c] = fmaf(query[i], key[i], dots[c]);
-      }
-    }
-  });
-}
 
 __device__ __forceinline__ void AddValues(const StoredRows& values, uint32_t head, uint32_t column,
                                           const StepRows& step, uint32_t rows,
@@ -88,7 +67,12 @@ __device__ void AttendSegment(const SourceRound& work, const Segment& segment, S
                             : Found{-1};
     if (found.is_bad()) queries.faults.BadIndex(found.index);
     float dots[kColumns] = {};
-    if (found.is_row) DotKey(source.keys, found.index, head, prepared, dots);
+    if (found.is_row) {
+      const codec::RowAddress row = source.keys.pages.Address(found.index, head);
+      DotKey<2>(
+          source.keys, row, StaticScaleOrZero(source.keys.coding, head),
+          [&](int c, uint32_t column) { return prepared[c] + column; }, dots);
+    }
 
     // The sums stay normalised, so that they cannot outgrow the values.
     float weights[kColumns];

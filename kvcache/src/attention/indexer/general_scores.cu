@@ -1,6 +1,7 @@
 // The scores kernel for any format, width and page, in fp32. A thread has one entry at a time, and
 // decodes it once for every few heads.
 
+#include "attention/dot_key.cuh"
 #include "attention/indexer/job.h"
 #include "attention/offsets.cuh"
 #include "attention/row_pieces.cuh"
@@ -10,28 +11,6 @@ namespace {
 
 constexpr uint32_t kThreads = 128;
 constexpr uint32_t kHeads = 8;
-
-// `heads` is [kHeads, the keys' width].
-__device__ __forceinline__ void DotHeads(const StoredRows& keys, int64_t slot, const float* heads,
-                                         float (&dots)[kHeads]) {
-  const codec::RowAddress row = keys.pages.Address(slot);
-  VisitRow(keys.coding.format, [&]<class Row>(Row) {
-    const float scale = Row::LoadOuterScale(row, 1);
-#pragma unroll 1
-    for (uint32_t column = 0; column < keys.coding.dim; column += kPiece) {
-      float key[kPiece];
-      Row::Decode(Row::LoadPiece(row, column), column, scale, key);
-#pragma unroll
-      for (uint32_t h = 0; h < kHeads; ++h) {
-        float query[kPiece];
-        LoadVector<DType::kFp32, kPiece, false>(
-            reinterpret_cast<const char*>(heads + h * keys.coding.dim + column), query);
-#pragma unroll
-        for (int i = 0; i < kPiece; ++i) dots[h] = fmaf(query[i], key[i], dots[h]);
-      }
-    }
-  });
-}
 
 // Blocks along x have a token, and along y share its entries.
 __global__ void __launch_bounds__(kThreads)
@@ -64,7 +43,9 @@ __global__ void __launch_bounds__(kThreads)
       float score = -INFINITY;
       if (found.is_row) {
         float dots[kHeads] = {};
-        DotHeads(source.keys, found.index, staged_heads, dots);
+        DotKey<1>(
+            source.keys, source.keys.pages.Address(found.index), 1,
+            [&](uint32_t h, uint32_t column) { return staged_heads + h * dim + column; }, dots);
         score = first == 0 ? 0 : scores[entry];
 #pragma unroll
         for (uint32_t h = 0; h < kHeads; ++h) {
