@@ -6,6 +6,25 @@
 namespace kvcache::test {
 namespace {
 
+// A reserved step, and its first group's batch, which points into `views`.
+struct Step {
+  Step(kvcache_cache* cache, const kvcache_growth& growth) {
+    for (kvcache_tensor_view& view : views) view.size = sizeof view;
+    Ok(kvcache_cache_reserve(cache, &growth, 1, nullptr, KVCACHE_LOADS_BEFORE_STEP, &id));
+    Ok(kvcache_cache_batch(cache, 0, &batch));
+  }
+  Step(const Step&) = delete;
+  Step& operator=(const Step&) = delete;
+
+  uint64_t id = 0;
+  std::array<kvcache_tensor_view, 4> views{};
+  kvcache_batch batch{.size = sizeof batch,
+                      .slots = views.data(),
+                      .page_table = &views[1],
+                      .lengths = &views[2],
+                      .offsets = &views[3]};
+};
+
 BACKEND_TEST("C attends to sources, and merges", "[attention][c]") {
   Random random(1);
   const PartPlan part{.format = Format::kFp8Static, .dim = 64, .rotation = 32};
@@ -97,17 +116,9 @@ BACKEND_TEST("A C cache stores, reads and attends with its layers' codings", "[a
   Must(twin.Attend({1}, reserved, keys, expected, {}, {}, 9));
 
   kvcache_growth growth{.tokens = 70};
-  uint64_t step = 0;
-  std::array<kvcache_tensor_view, 5> views{};
-  for (kvcache_tensor_view& view : views) view.size = sizeof view;
-  const kvcache_batch batch{.size = sizeof batch,
-                            .slots = views.data(),
-                            .page_table = &views[1],
-                            .lengths = &views[2],
-                            .offsets = &views[3]};
   Ok(kvcache_add_sequence(kvcache_cache_allocator(cache), nullptr, &growth.sequence));
-  Ok(kvcache_cache_reserve(cache, &growth, 1, nullptr, KVCACHE_LOADS_BEFORE_STEP, &step));
-  Ok(kvcache_cache_batch(cache, 0, &batch));
+  const Step step(cache, growth);
+  const kvcache_batch& batch = step.batch;
   const Tensor out = Poisoned(DType::kFp32, {70, 1, 64}, device);
   Ok(kvcache_cache_store_kv(cache, 0, 1, batch.slots, c(keys), c(keys), nullptr, nullptr, nullptr));
   Ok(kvcache_cache_store(cache, 0, 1, KVCACHE_PART_VALUES, batch.slots, c(values), nullptr,
@@ -118,8 +129,9 @@ BACKEND_TEST("A C cache stores, reads and attends with its layers' codings", "[a
   Ok(kvcache_cache_dequantize(cache, 0, 1, KVCACHE_PART_KEYS, &selection, c(out), nullptr,
                               nullptr));
   CHECK(Must(MeasureError(keys, out)).cosine > 0.99);
-  Ok(kvcache_cache_attention_workspace(cache, &views[4]));
-  CHECK(views[4].shape[0] == Must(AttentionWorkspaceBytes(device)));
+  kvcache_tensor_view workspace{.size = sizeof workspace};
+  Ok(kvcache_cache_attention_workspace(cache, &workspace));
+  CHECK(workspace.shape[0] == Must(AttentionWorkspaceBytes(device)));
   Fails(kvcache_cache_attend(cache, -1, 1, &batch, c(keys), c(out), nullptr, nullptr, 0),
         KVCACHE_INVALID_ARGUMENT, "group: got -1");
 }
@@ -136,18 +148,11 @@ BACKEND_TEST("C scores a cache's entries, chooses some, and attends to them", "[
   Ok(kvcache_cache_create(&config, &cache));
   const std::shared_ptr<kvcache_cache> owner(cache, kvcache_cache_destroy);
   kvcache_growth growth{.tokens = 12};
-  uint64_t step = 0;
-  std::array<kvcache_tensor_view, 5> views{};
-  for (kvcache_tensor_view& view : views) view.size = sizeof view;
-  const kvcache_batch batch{.size = sizeof batch,
-                            .slots = views.data(),
-                            .page_table = &views[1],
-                            .lengths = &views[2],
-                            .offsets = &views[3]};
   Ok(kvcache_add_sequence(kvcache_cache_allocator(cache), nullptr, &growth.sequence));
-  Ok(kvcache_cache_reserve(cache, &growth, 1, nullptr, KVCACHE_LOADS_BEFORE_STEP, &step));
-  Ok(kvcache_cache_batch(cache, 0, &batch));
-  Ok(kvcache_cache_layer_at(cache, 0, 0, KVCACHE_PART_KEYS, &layout, &views[4]));
+  const Step step(cache, growth);
+  const kvcache_batch& batch = step.batch;
+  kvcache_tensor_view pages{.size = sizeof pages};
+  Ok(kvcache_cache_layer_at(cache, 0, 0, KVCACHE_PART_KEYS, &layout, &pages));
 
   // Every value of entry i is 2i + 1, so each query's best entry is its newest.
   Floats values;
@@ -158,7 +163,7 @@ BACKEND_TEST("C scores a cache's entries, chooses some, and attends to them", "[
   const Tensor scores = Poisoned(DType::kFp32, {12, 6}, device);
   std::array<Tensor, 3> chosen;
   for (Tensor& one : chosen) one = Poisoned(DType::kInt32, {12, 1}, device);
-  const kvcache_paged_rows entries{sizeof entries, layout, &views[4], batch.page_table};
+  const kvcache_paged_rows entries{sizeof entries, layout, &pages, batch.page_table};
   const kvcache_indexer_batch seen{sizeof seen, batch.lengths, batch.offsets, 2};
   Ok(kvcache_cache_store(cache, 0, 0, KVCACHE_PART_KEYS, batch.slots, c(rows), nullptr, nullptr));
   Ok(kvcache_index_scores(&entries, &seen, c(rows), c(weights), c(scores), nullptr));
@@ -182,7 +187,7 @@ BACKEND_TEST("C scores a cache's entries, chooses some, and attends to them", "[
   Ok(kvcache_cache_attention_workspace(cache, &workspace));
   const kvcache_attention_options options{
       .size = sizeof options, .softmax_scale = -1, .workspace = &workspace};
-  const kvcache_attention_pages keys{sizeof keys, layout, &views[4]};
+  const kvcache_attention_pages keys{sizeof keys, layout, &pages};
   const kvcache_attention_source all{.size = sizeof all,
                                      .keys = &keys,
                                      .page_table = batch.page_table,
@@ -236,20 +241,12 @@ BACKEND_TEST("A C model's cache keeps exact rows, and a larger one takes it over
     kvcache_cache* cache = caches[half].get();
     kvcache_page_allocator* allocator = kvcache_cache_allocator(cache);
     if (half == 1) Ok(kvcache_take_over(allocator, kvcache_cache_allocator(caches[0].get())));
-    std::array<kvcache_tensor_view, 4> views{};
-    for (kvcache_tensor_view& view : views) view.size = sizeof view;
-    const kvcache_batch batch{.size = sizeof batch,
-                              .slots = views.data(),
-                              .page_table = &views[1],
-                              .lengths = &views[2],
-                              .offsets = &views[3]};
-    uint64_t step = 0;
-    Ok(kvcache_cache_reserve(cache, &growth, 1, nullptr, KVCACHE_LOADS_BEFORE_STEP, &step));
-    Ok(kvcache_cache_batch(cache, 0, &batch));
+    const Step step(cache, growth);
+    const kvcache_batch& batch = step.batch;
     Ok(kvcache_cache_store_kv(cache, 0, 0, batch.slots, c(zeros),
                               c(values.view().Slice(0, 20 * half, 20)), nullptr, nullptr, nullptr));
     Ok(kvcache_cache_attend(cache, 0, 0, &batch, c(zeros), c(out), nullptr, nullptr, 0));
-    Ok(kvcache_commit(allocator, step, nullptr, 0));
+    Ok(kvcache_commit(allocator, step.id, nullptr, 0));
   }
   CHECK(std::abs(Download<float>(out).back() - (63 + 64 * 19.5)) < 0.01);
 }
