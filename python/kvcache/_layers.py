@@ -325,8 +325,10 @@ class Layers:
     def _sources(self, given: CacheSource, batch: Batch) -> list[_attention.AttentionSource]:
         """Those of Cache::AttendSources, made here so that a tracer can follow."""
         layer, group = place_of(given.site, 0)
-        has_values = (layer, "values", group) in self._layers
-        for name, part in [("key_coding", "keys"), ("value_coding", "values")][: 1 + has_values]:
+        parts = [("key_coding", "keys")]
+        if (layer, "values", group) in self._layers:
+            parts.append(("value_coding", "values"))
+        for name, part in parts:
             layout, _, coding = self._layer(layer, part, group)
             if coding is None and layout.format.endswith("_static"):
                 raise ValueError(

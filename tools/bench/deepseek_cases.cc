@@ -1,9 +1,7 @@
 // DeepSeek's read path, for 64 sequences of 32,768 entries in shuffled pages. Queries and outputs
 // are bf16. Each case's first and last token are checked against the CPU back end.
 
-#include <cmath>
 #include <numeric>
-#include <random>
 
 #include "bench/harness.h"
 
