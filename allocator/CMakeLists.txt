@@ -1,6 +1,7 @@
 kvcache_add_module(kvcache_allocator
   SOURCES
     src/audit.cc
+    src/checkpoints.cc
     src/eviction/adaptive.cc
     src/eviction/lru.cc
     src/eviction/reuse_model.cc
@@ -11,6 +12,7 @@ kvcache_add_module(kvcache_allocator
     src/prefix_index.cc
     src/prefixes.cc
     src/sequences.cc
+    src/snapshots.cc
     src/steps.cc
     src/take_over.cc
     src/transfers.cc)

@@ -8,7 +8,10 @@ kvcache_add_module(kvcache_paged
     src/cache/layers.cc
     src/cache/memory_map.cc
     src/cache/mover.cc
+    src/cache/pool_need.cc
     src/cache/staging.cc
+    src/cache/state_page.cc
+    src/capacity.cc
     src/compress/compress.cc
     src/compress/cpu.cc
     src/layout.cc

@@ -20,12 +20,14 @@ endfunction()
 
 # It links the allocator alone, which shows that the allocator needs nothing else.
 kvcache_add_tests(allocator_tests
+  allocator/checkpoint_test.cc
   allocator/eviction_test.cc
   allocator/invalidate_test.cc
   allocator/lazy_device.cc
   allocator/page_allocator_test.cc
   allocator/prefix_test.cc
   allocator/program_test.cc
+  allocator/recurrent_test.cc
   allocator/take_over_test.cc
   support/failing_new.cc)
 target_link_libraries(allocator_tests PRIVATE kvcache_allocator kvcache_errors)
@@ -70,6 +72,7 @@ kvcache_add_tests(kvcache_tests
   kvcache/cache_program_test.cc
   kvcache/cache_test.cc
   kvcache/calibration_test.cc
+  kvcache/capacity_test.cc
   kvcache/choice_test.cc
   kvcache/compress_test.cc
   kvcache/compress_store_test.cc
@@ -80,6 +83,7 @@ kvcache_add_tests(kvcache_tests
   kvcache/model_test.cc
   kvcache/overlap_test.cc
   kvcache/selection_test.cc
+  kvcache/state_test.cc
   kvcache/store_test.cc
   kvcache/tier_test.cc
   kvcache/vectors_test.cc

@@ -73,17 +73,32 @@ CLI::App* DescribePlan(CLI::App& app, PlanOptions& options) {
   plan->add_option("--memory", options.memory, "For the pages on one GPU, such as 60GiB")
       ->required();
   plan->add_option("--sequences", options.budget.sequences,
-                   "Running at once; windows take room for each")
+                   "Running at once; windows and states take room for each")
       ->capture_default_str();
   plan->add_option("--batch-tokens", options.budget.batch_tokens, "New tokens in a step")
       ->capture_default_str();
-  plan->add_option("--tensor-parallel", options.tensor_parallel, "GPUs that share the heads")
+  plan->add_option("--context-tokens", options.budget.context_tokens,
+                   "A typical conversation's length; each needs checkpoints of its own")
       ->capture_default_str();
-  plan->add_option("--keep-first", options.keep_first, "First tokens that are also kept in bf16")
+  plan->add_option("--drafts", options.budget.drafts,
+                   "For a sequence in a step; each takes a slot of recurrent state")
       ->capture_default_str();
-  plan->add_option("--keep-recent", options.keep_recent, "Latest tokens that are also kept in bf16")
+  plan->add_flag("--draft-layers", options.choice.draft_layers,
+                 "Count the layers that predict drafts");
+  plan->add_flag("--state-in-place", options.choice.state_in_place,
+                 "Kernels write recurrent state where they read it");
+  plan->add_option("--rows-per-page", options.choice.rows_per_page, "Tokens in a page")
       ->capture_default_str();
-  plan->add_option("--state-dtype", options.state_dtype, "Of the compressors' inputs")
+  plan->add_option("--tensor-parallel", options.choice.tensor_parallel, "GPUs that share the heads")
+      ->capture_default_str();
+  plan->add_option("--keep-first", options.choice.keep_first,
+                   "First tokens that are also kept in bf16")
+      ->capture_default_str();
+  plan->add_option("--keep-recent", options.choice.keep_recent,
+                   "Latest tokens that are also kept in bf16")
+      ->capture_default_str();
+  plan->add_option("--state-dtype", options.state_dtype,
+                   "Of the compressors' inputs, and of recurrent matrices")
       ->check(CLI::IsMember({"float32", "bfloat16", "float16"}))
       ->capture_default_str();
   return plan;

@@ -19,6 +19,7 @@ class Auditor {
   explicit Auditor(AllocatorState& state) : state_(state), cache_(state.cache) {
     for (const Group& group : cache_.groups) {
       for (const PagePool* pool : {&group.device, &group.host}) counts_[pool].resize(pool->size());
+      if (group.is_recurrent()) counts_[&group.device][0].live = 1;
     }
     for (const PrefixIndex& index : cache_.indices()) holds_[&index].resize(index.capacity());
   }
@@ -56,13 +57,35 @@ class Auditor {
   }
 
  private:
+  absl::Status CountSnapshots(size_t number, const Sequence& sequence) {
+    const std::vector<int32_t>& lengths = sequence.snapshots;
+    ALLOCATOR_EXPECT(std::ranges::adjacent_find(lengths, std::greater_equal{}) == lengths.end() &&
+                         (lengths.empty() || lengths.back() <= sequence.reserved),
+                     "sequence ", number, " has snapshots out of order");
+    for (const int index : state_.state_groups) {
+      const std::vector<PageId>& pages = sequence.tables[index].pages;
+      const Tier tier = sequence.suspended ? Tier::kHost : Tier::kDevice;
+      auto& counts = counts_[&cache_.groups[index].pool(tier)];
+      ALLOCATOR_EXPECT(pages.size() == lengths.size(), "sequence ", number,
+                       " has a snapshot with no page");
+      for (const PageId page : pages) {
+        ALLOCATOR_EXPECT(page >= (sequence.suspended ? 0 : 1) && page < std::ssize(counts),
+                         "sequence ", number, " has slot ", page, " in group ", index);
+        ++counts[page].live;
+      }
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status CountSequence(size_t number, const Sequence& sequence) {
     ALLOCATOR_EXPECT(sequence.open_steps > 0 ? sequence.committed <= sequence.reserved
                                              : sequence.committed == sequence.reserved,
                      "sequence ", number, " has tokens that no step reserved");
-    ALLOCATOR_EXPECT(state_.Retains(sequence, sequence.committed), "sequence ", number,
-                     " lost its window");
-    for (size_t index = 0; index < cache_.groups.size(); ++index) {
+    ALLOCATOR_EXPECT((state_.in_place && sequence.open_steps > 0) ||
+                         state_.Retains(sequence, sequence.committed),
+                     "sequence ", number, " lost its window or its state");
+    KVCACHE_RETURN_IF_ERROR(CountSnapshots(number, sequence));
+    for (const int index : state_.row_groups) {
       Group& group = cache_.groups[index];
       const Table& table = sequence.tables[index];
       auto& counts = counts_[&group.pool(sequence.suspended ? Tier::kHost : Tier::kDevice)];

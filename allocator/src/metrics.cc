@@ -10,6 +10,8 @@ std::vector<Metric> PageAllocator::Metrics() const {
       {"prompt_tokens_total", "Tokens in the prompts of added sequences.", n.prompt_tokens},
       {"hit_tokens_total", "Prompt tokens found in the cache.", n.hit_tokens},
       {"host_hit_tokens_total", "Of those, the ones owed to the host tier.", n.host_hit_tokens},
+      {"uncheckpointed_tokens_total", "Prompt tokens in cached blocks, but past any checkpoint.",
+       n.uncheckpointed_tokens},
       {"committed_steps_total", "Steps committed.", n.committed_steps},
       {"aborted_steps_total", "Steps aborted.", n.aborted_steps},
       {"out_of_pages_total", "Calls refused for want of pages.", n.out_of_pages},
@@ -37,6 +39,8 @@ std::vector<Metric> PageAllocator::Metrics() const {
       metrics.push_back({name, help, value_of(cache.groups[group]), group});
     }
   };
+  per_group("hits_cut_short_total", "Prompts whose hit lacked an entry that this pool evicted.",
+            [](const Group& g) { return g.hits_cut_short; });
   per_group("pages", "Pages on the device.", [](const Group& g) { return g.device.size(); });
   per_group("free_pages", "Pages that a step can have.",
             [](const Group& g) { return g.device.available(); });

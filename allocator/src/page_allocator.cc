@@ -23,6 +23,13 @@ absl::Status CheckSpec(const PoolSpec& spec, bool has_host) {
   }
   KVCACHE_RETURN_IF_ERROR(CheckRange("rows_per_page", spec.rows_per_page, 1, kMaxBlockTokens));
   KVCACHE_RETURN_IF_ERROR(CheckRange("ratio", spec.ratio, 1, kMaxBlockTokens / spec.rows_per_page));
+  if (spec.recurrence.has_value()) {
+    if (spec.ratio != 1 || spec.window.has_value())
+      return Invalid("recurrence: got one beside a ratio or a window, needs neither");
+    if (spec.num_pages == 1)
+      return Invalid("num_pages: got 1, needs 2 or more for a state, whose slot 0 is padding");
+    return CheckRange("snapshot_tokens", spec.recurrence->snapshot_tokens, 1, kMaxBlockTokens);
+  }
   if (!spec.window.has_value()) return absl::OkStatus();
   if (spec.ratio != 1) return Invalid("ratio: got ", spec.ratio, ", needs 1 with a window");
   KVCACHE_RETURN_IF_ERROR(CheckRange("window", spec.window->tokens, 0, kMaxBlockTokens));
@@ -31,6 +38,13 @@ absl::Status CheckSpec(const PoolSpec& spec, bool has_host) {
   if (spec.window->keep_first > 0 && spec.window->tokens == 0) {
     return Invalid("window: got 0 tokens, needs 1 or more with keep_first");
   }
+  if (spec.window->chunked &&
+      (spec.window->tokens == 0 ||
+       *spec.window != Window{.tokens = spec.window->tokens, .chunked = true})) {
+    return Invalid(
+        "window: got a chunked one with no tokens, or with a stride, tail_only or "
+        "keep_first; needs only its tokens");
+  }
   return CheckRange("window stride", spec.window->stride, 1, kMaxBlockTokens);
 }
 
@@ -38,10 +52,17 @@ absl::StatusOr<int64_t> BlockTokensOf(std::span<const PoolSpec> groups) {
   if (groups.empty()) return Invalid("groups: got none, needs at least one");
   KVCACHE_RETURN_IF_ERROR(CheckRange("groups", std::ssize(groups), 1, PageAllocator::kMaxGroups));
   int64_t block = 1;
+  std::optional<bool> in_place;
   for (const PoolSpec& spec : groups) {
     KVCACHE_RETURN_IF_ERROR(CheckSpec(spec, groups[0].host_pages > 0));
-    for (const int64_t size :
-         {spec.rows_per_page * spec.ratio, spec.window.value_or(Window{}).stride}) {
+    int64_t page_tokens = spec.rows_per_page * spec.ratio;
+    if (const std::optional<Recurrence>& recurrence = spec.recurrence) {
+      page_tokens = recurrence->snapshot_tokens;
+      if (std::exchange(in_place, recurrence->in_place) == !recurrence->in_place)
+        return Invalid(
+            "in_place: got it in only a part of the recurrent groups, needs all or none");
+    }
+    for (const int64_t size : {page_tokens, spec.window.value_or(Window{}).stride}) {
       block = std::lcm(block, size);
       if (block > kMaxBlockTokens) {
         return Invalid("groups: got pages that line up only every ", block,
@@ -50,6 +71,7 @@ absl::StatusOr<int64_t> BlockTokensOf(std::span<const PoolSpec> groups) {
     }
   }
   for (const PoolSpec& spec : groups) {
+    if (spec.recurrence.has_value()) continue;
     const int64_t span =
         spec.window.has_value() ? spec.window->tokens + spec.window->keep_first : block;
     // The index keeps this many page ids for each entry that it has room for.

@@ -56,7 +56,7 @@ class PagePool {
 
   // This pool, which is unused, takes the references of one that is no larger, with no tickets.
   void TakeOver(const PagePool& other) {
-    free_count_ = 0;
+    front_ = free_count_ = 0;
     for (PageId page = 0; page < size(); ++page) {
       if (page < other.size()) pages_[page] = {0, other[page].live, other[page].cached};
       if (pages_[page].live == 0 && pages_[page].cached == 0) free_[free_count_++] = page;

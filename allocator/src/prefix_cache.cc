@@ -9,6 +9,10 @@ namespace {
 // ended long ago.
 constexpr int32_t kHeadroomDivisor = 32;
 
+// How many evicted keys are remembered for each entry that fits, and at least.
+constexpr size_t kLoggedEvictions = 4;
+constexpr size_t kLeastLoggedEvictions = 4096;
+
 }  // namespace
 
 PrefixCache::PrefixCache(std::span<const PoolSpec> specs, int64_t block_tokens,
@@ -26,6 +30,10 @@ PrefixCache::PrefixCache(std::span<const PoolSpec> specs, int64_t block_tokens,
   indices_.emplace_back(groups, EntryKind::kCheckpoint, Tier::kDevice, MakeLru);
   indices_.emplace_back(groups, EntryKind::kBlock, Tier::kHost, MakeLru);
   indices_.emplace_back(groups, EntryKind::kCheckpoint, Tier::kHost, MakeLru);
+  for (const EntryKind kind : {EntryKind::kBlock, EntryKind::kCheckpoint}) {
+    const size_t entries = index(kind).capacity() + index(kind, Tier::kHost).capacity();
+    evicted_.emplace_back(std::max(kLoggedEvictions * entries, kLeastLoggedEvictions));
+  }
 }
 
 std::optional<Tier> PrefixCache::Find(const Entry& entry) const {
@@ -81,7 +89,9 @@ void PrefixCache::MakeRoom(const Demand& demand, Tier tier) {
         entries.Prefetch(entries.KeyOf(victim));
       }
       for (const int32_t victim : victims) {
-        if (offloads) CopyToHost(entries, victim);
+        if (offloads && !entries.IsSpare(victim)) CopyToHost(entries, victim);
+        evicted_[static_cast<size_t>(entries.kind())].Add(entries.KeyOf(victim),
+                                                          static_cast<int>(group));
         Erase(entries, victim);
         ++counters.evicted_entries;
       }
@@ -123,6 +133,13 @@ int32_t PrefixCache::Load(EntryKind kind, int32_t host_entry, int32_t parent,
   return loaded;
 }
 
+bool PrefixCache::BlameEviction(const Entry& entry) {
+  const std::optional<int> group =
+      evicted_[static_cast<size_t>(entry.kind)].GroupThatEvicted(entry.key);
+  if (group.has_value()) ++groups[*group].hits_cut_short;
+  return group.has_value();
+}
+
 void PrefixCache::Forget(const Entry& entry, Tier tier) {
   PrefixIndex& entries = index(entry.kind, tier);
   const int32_t found = entries.Find(entry.key);
@@ -135,12 +152,14 @@ void PrefixCache::DropIdle() {
   for (PrefixIndex& entries : indices_) {
     while (entries.idle() > 0) Erase(entries, entries.ChooseVictim());
   }
+  for (EvictionLog& log : evicted_) log.Clear();
 }
 
 void PrefixCache::TakeOver(PrefixCache& other) {
   for (size_t group = 0; group < groups.size(); ++group) {
     groups[group].device.TakeOver(other.groups[group].device);
     groups[group].host.TakeOver(other.groups[group].host);
+    groups[group].hits_cut_short = other.groups[group].hits_cut_short;
   }
   for (size_t index = 0; index < indices_.size(); ++index) {
     indices_[index].TakeOver(other.indices_[index]);

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "event_log.h"
+#include "eviction_log.h"
 #include "prefix_index.h"
 
 namespace kvcache::internal {
@@ -50,6 +51,10 @@ class PrefixCache {
   // Moves a host entry with one hold to the device, where it has that hold. Needs free pages.
   int32_t Load(EntryKind kind, int32_t host_entry, int32_t parent, const PrefixKey* parent_key);
 
+  // For a prompt that would have hit further with this entry. If a pool evicted it lately, that
+  // group's count rises, and the result is true.
+  bool BlameEviction(const Entry& entry);
+
   // Erases an entry if it is there and idle.
   void Forget(const Entry& entry, Tier tier);
   void DropIdle();
@@ -79,6 +84,7 @@ class PrefixCache {
   void CopyToHost(const PrefixIndex& device, int32_t entry);
 
   std::vector<PrefixIndex> indices_;
+  std::vector<EvictionLog> evicted_;  // By kind.
   Ticket last_ticket_ = 0;
 };
 

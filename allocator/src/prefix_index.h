@@ -69,6 +69,9 @@ class PrefixIndex {
   int32_t HoldsOf(int32_t entry) const { return states_[entry].holds; }
   bool Exists(int32_t entry) const { return states_[entry].exists != 0; }
   bool WasReused(int32_t entry) const { return states_[entry].reused != 0; }
+  // See checkpoint_rule.h.
+  void MakeSpare(int32_t entry) { states_[entry].spare = 1; }
+  bool IsSpare(int32_t entry) const { return states_[entry].spare != 0 && !WasReused(entry); }
   std::span<const PageId> PagesOf(int32_t entry) const {
     return std::span(pages_).subspan(entry * slots_.size(), slots_.size());
   }
@@ -84,9 +87,10 @@ class PrefixIndex {
 
  private:
   struct State {
-    int32_t holds : 30 = 0;
+    int32_t holds : 29 = 0;
     uint32_t exists : 1 = 0;
     uint32_t reused : 1 = 0;
+    uint32_t spare : 1 = 0;
   };
 
   // How far an entry is from its home spares most looks at its key, each of them a cache miss.

@@ -1,7 +1,7 @@
 // Between sequences and the prefix cache: finding a prompt's prefix, and publishing blocks.
 
 #include "kvcache/allocator/hit_rule.h"
-#include "state.h"
+#include "snapshots.h"
 
 namespace kvcache {
 namespace internal {
@@ -51,35 +51,48 @@ Demand HoldHit(PrefixCache& cache, std::span<const PrefixKey> keys, std::vector<
   return demand;
 }
 
-// The sequence's pages for an entry that ends at `end`, each with a new reference.
-auto PagesBefore(const AllocatorState& state, const Sequence& sequence, const PrefixIndex& index,
-                 int64_t end) {
-  return [&state, &sequence, &index, end](size_t place) {
-    const PrefixIndex::Slot& slot = index.slots()[place];
-    const int64_t entry = state.cache.groups[slot.group].TableEntryOf(slot.back, end);
-    const PageId page = entry < 0 ? -1 : sequence.tables[slot.group].pages[entry];
-    slot.pool->Use(page);
-    return page;
-  };
+// The sequence's page in one slot of an entry that ends at `end`, or -1.
+PageId PageIn(const AllocatorState& state, const Sequence& sequence, const PrefixIndex::Slot& slot,
+              int64_t end) {
+  const Group& group = state.cache.groups[slot.group];
+  if (group.is_recurrent()) return SnapshotAt(sequence, slot.group, end);
+  const int64_t entry = group.TableEntryOf(slot.back, end);
+  return entry < 0 ? -1 : sequence.tables[slot.group].pages[entry];
 }
 
 // As when two forks give their shared rows different ids. The index has no room for such twins.
 bool EndsOnCachedPage(const AllocatorState& state, const Sequence& sequence,
                       const PrefixIndex& index, int64_t end) {
   return std::ranges::any_of(index.slots(), [&](const PrefixIndex::Slot& slot) {
-    if (slot.back > 1) return false;
-    const int64_t last = state.cache.groups[slot.group].page_tokens.Floor(end) - 1;
-    return (*slot.pool)[sequence.tables[slot.group].pages[last]].cached > 0;
+    return slot.back == 1 && (*slot.pool)[PageIn(state, sequence, slot, end)].cached > 0;
   });
 }
 
-// Returns the entry for the sequence's first `blocks` blocks, with a new hold, or -1.
-int32_t Offer(AllocatorState& state, const Sequence& sequence, EntryKind kind, int64_t blocks) {
-  PrefixIndex& index = state.cache.index(kind);
+// `keys` are those of the blocks that the prompt may hit.
+void CountMisses(AllocatorState& state, std::span<const PrefixKey> keys, const Match& match) {
+  PrefixCache& cache = state.cache;
+  cache.counters.uncheckpointed_tokens += match.shared_tokens - match.tokens;
+  const int64_t unbroken =
+      cache.Has(kBlock) ? state.block_tokens.Floor(match.shared_tokens) : std::ssize(keys);
+  if (unbroken < std::ssize(keys)) cache.BlameEviction({kBlock, keys[unbroken]});
+  for (int64_t blocks = unbroken; blocks > state.block_tokens.Floor(match.tokens); --blocks) {
+    if (cache.BlameEviction({kCheckpoint, keys[blocks - 1]})) return;
+  }
+}
+
+}  // namespace
+
+int32_t AllocatorState::Offer(const Sequence& sequence, EntryKind kind, int64_t blocks) {
+  PrefixIndex& index = cache.index(kind);
   const std::span<const PrefixKey> keys = sequence.ids.keys();
-  const int64_t end = blocks * state.block_tokens.value();
-  const bool twin = EndsOnCachedPage(state, sequence, index, end);
-  const auto pages = PagesBefore(state, sequence, index, end);
+  const int64_t end = blocks * block_tokens.value();
+  const bool twin = EndsOnCachedPage(*this, sequence, index, end);
+  const auto pages = [&](size_t place) {
+    const PrefixIndex::Slot& slot = index.slots()[place];
+    const PageId page = PageIn(*this, sequence, slot, end);
+    slot.pool->Use(page);
+    return page;
+  };
   if (const int32_t entry = index.Find(keys[blocks - 1]); entry >= 0) {
     index.Hold(entry);
     // The sequence keeps its own pages, so the idle copy is the one to give up.
@@ -88,29 +101,9 @@ int32_t Offer(AllocatorState& state, const Sequence& sequence, EntryKind kind, i
   }
   if (twin) return -1;
   const bool chained = kind == kBlock && blocks > 1;
-  return state.cache.Insert({kind, keys[blocks - 1]}, chained ? sequence.blocks[blocks - 2] : -1,
-                            chained ? &keys[blocks - 2] : nullptr, pages);
+  return cache.Insert({kind, keys[blocks - 1]}, chained ? sequence.blocks[blocks - 2] : -1,
+                      chained ? &keys[blocks - 2] : nullptr, pages);
 }
-
-void OfferCheckpoint(AllocatorState& state, Sequence& sequence, int64_t blocks, bool latest) {
-  const bool lasting = blocks == sequence.prompt_end || blocks == sequence.branch ||
-                       blocks % state.checkpoint_blocks == 0;
-  if (!(lasting || latest) || !state.Retains(sequence, blocks * state.block_tokens.value())) return;
-  PrefixIndex& index = state.cache.index(kCheckpoint);
-  index.Unhold(Offer(state, sequence, kCheckpoint, blocks));
-  // The one before gives way, unless it is the last of its run or someone else has wanted it.
-  if (const int64_t before = sequence.passing_checkpoint;
-      before > 0 &&
-      (before - 1) / state.checkpoint_blocks == (blocks - 1) / state.checkpoint_blocks) {
-    const PrefixKey& key = sequence.ids.keys()[before - 1];
-    if (const int32_t entry = index.Find(key); entry >= 0 && !index.WasReused(entry)) {
-      state.cache.Forget({kCheckpoint, key}, Tier::kDevice);
-    }
-  }
-  sequence.passing_checkpoint = lasting ? 0 : static_cast<int32_t>(blocks);
-}
-
-}  // namespace
 
 absl::StatusOr<SequenceId> AllocatorState::Start(const Prompt& prompt, bool pin) {
   KVCACHE_RETURN_IF_ERROR(CheckPrompt(prompt));
@@ -121,9 +114,10 @@ absl::StatusOr<SequenceId> AllocatorState::Start(const Prompt& prompt, bool pin)
   std::vector<Held> held;
   held.reserve(block_tokens.Floor(match.tokens) + 1);
   sequence.blocks.reserve(keys.size());
-  for (size_t group = 0; group < cache.groups.size(); ++group) {
+  for (const int group : row_groups)
     sequence.tables[group].pages.reserve(cache.groups[group].PagesFor(match.tokens));
-  }
+  for (const int group : state_groups) sequence.tables[group].pages.reserve(1);
+  if (has_state) sequence.snapshots.reserve(1);
   PrepareToAdopt();
 
   cache.BeginTransfers();
@@ -138,7 +132,11 @@ absl::StatusOr<SequenceId> AllocatorState::Start(const Prompt& prompt, bool pin)
   }
   cache.MakeRoom(demand, Tier::kDevice);
 
-  for (size_t index = 0; index < cache.groups.size(); ++index) {
+  if (has_state && length > 0) {
+    sequence.snapshots.push_back(static_cast<int32_t>(length));
+    for (const int group : state_groups) sequence.tables[group].pages.push_back(-1);
+  }
+  for (const int index : row_groups) {
     const Group& group = cache.groups[index];
     Table& table = sequence.tables[index];
     table.pages.resize(group.PagesFor(length), -1);
@@ -161,9 +159,9 @@ absl::StatusOr<SequenceId> AllocatorState::Start(const Prompt& prompt, bool pin)
   }
   sequence.blocks.resize(block_tokens.Floor(length), -1);
   sequence.committed = sequence.reserved = static_cast<int32_t>(length);
-  sequence.prompt_end = static_cast<int32_t>(keys.size());
-  sequence.branch = static_cast<int32_t>(block_tokens.Floor(match.shared_tokens));
+  PlanCheckpoints(sequence, std::ssize(prompt.tokens), match.shared_tokens);
   if (!pin) {
+    CountMisses(*this, keys.first(block_tokens.Floor(MostHitTokens(prompt))), match);
     cache.counters.prompt_tokens += std::ssize(prompt.tokens);
     cache.counters.hit_tokens += length;
     cache.counters.host_hit_tokens += length == match.tokens ? match.host_tokens : 0;
@@ -175,7 +173,8 @@ void AllocatorState::Attach(Sequence& sequence, EntryKind kind, int32_t entry, i
   const PrefixIndex& index = cache.index(kind);
   for (size_t place = 0; place < index.slots().size(); ++place) {
     const PrefixIndex::Slot& slot = index.slots()[place];
-    const int64_t at = cache.groups[slot.group].TableEntryOf(slot.back, end);
+    const Group& group = cache.groups[slot.group];
+    const int64_t at = group.is_recurrent() ? 0 : group.TableEntryOf(slot.back, end);
     if (at < 0) continue;
     const PageId page = sequence.tables[slot.group].pages[at] = index.PagesOf(entry)[place];
     slot.pool->Use(page);
@@ -188,8 +187,8 @@ void AllocatorState::Publish(Sequence& sequence) {
       std::min(block_tokens.Floor(sequence.committed), std::ssize(sequence.ids.keys()));
   if (sequence.outdated) return sequence.blocks.resize(ready, -1);
   for (int64_t blocks = std::ssize(sequence.blocks) + 1; blocks <= ready; ++blocks) {
-    sequence.blocks.push_back(cache.Has(kBlock) ? Offer(*this, sequence, kBlock, blocks) : -1);
-    if (cache.Has(kCheckpoint)) OfferCheckpoint(*this, sequence, blocks, blocks == ready);
+    sequence.blocks.push_back(cache.Has(kBlock) ? Offer(sequence, kBlock, blocks) : -1);
+    if (cache.Has(kCheckpoint)) OfferCheckpoint(sequence, blocks, ready);
   }
 }
 

@@ -1,5 +1,6 @@
 // A sequence's life outside steps: its id, fork, truncate and release.
 
+#include "absl/strings/str_join.h"
 #include "state.h"
 
 namespace kvcache {
@@ -31,7 +32,8 @@ absl::Status AllocatorState::CheckGroup(int group) const {
 }
 
 bool AllocatorState::Retains(const Sequence& sequence, int64_t length) const {
-  for (size_t group = 0; group < cache.groups.size(); ++group) {
+  if (has_state && length > 0 && std::ranges::count(sequence.snapshots, length) == 0) return false;
+  for (const int group : row_groups) {
     const int64_t first = cache.groups[group].FirstNeeded(length);
     if (first < length && first < sequence.tables[group].valid_from) return false;
   }
@@ -58,17 +60,16 @@ void AllocatorState::Shorten(Sequence& sequence, int64_t length) {
   if (const size_t kept = block_tokens.Floor(length); kept < sequence.blocks.size()) {
     cache.index(EntryKind::kBlock).Unhold(std::span(sequence.blocks).subspan(kept));
     sequence.blocks.resize(kept);
-    sequence.passing_checkpoint = 0;
+    sequence.passing.reset();
   }
+  std::erase_if(sequence.snapshots, [&](int32_t taken_at) { return taken_at > length; });
   for (size_t index = 0; index < cache.groups.size(); ++index) {
     Group& group = cache.groups[index];
     Table& table = sequence.tables[index];
     PagePool& pool = group.pool(sequence.suspended ? Tier::kHost : Tier::kDevice);
+    const size_t size = group.is_recurrent() ? sequence.snapshots.size() : group.PagesFor(length);
     // Last first, so that undoing a reservation restores the order of the pool.
-    for (const size_t size = group.PagesFor(length); table.pages.size() > size;
-         table.pages.pop_back()) {
-      pool.Unuse(table.pages.back());
-    }
+    for (; table.pages.size() > size; table.pages.pop_back()) pool.Unuse(table.pages.back());
     table.own_until = -1;
     table.valid_from = static_cast<int32_t>(std::min<int64_t>(table.valid_from, length));
     if (const auto current = static_cast<int32_t>(group.page_tokens.Floor(length));
@@ -98,11 +99,18 @@ absl::Status CheckRewind(const AllocatorState& state, SequenceId id, int64_t len
     return Invalid("length: got ", length, ", needs 0 to the sequence's ", sequence.committed);
   }
   if (state.Retains(sequence, length)) return absl::OkStatus();
+  if (state.has_state) {
+    std::vector<int32_t> lengths = sequence.snapshots;
+    std::erase_if(lengths, [&](int32_t other) { return !state.Retains(sequence, other); });
+    return OutOfRange("length: got ", length,
+                      ", but recurrent state cannot go back, and has no snapshot there; needs 0, ",
+                      absl::StrJoin(lengths, ", "));
+  }
   int64_t least = 0;
   for (size_t index = 0; index < sequence.tables.size(); ++index) {
     const Group& group = state.cache.groups[index];
     if (const int64_t from = sequence.tables[index].valid_from; from > 0) {
-      least = std::max(least, group.stride.Ceil(from + group.window) * group.stride.value());
+      least = std::max(least, group.LeastLengthFrom(from));
     }
   }
   return Error(absl::StatusCode::kOutOfRange, "length: got ", length,
@@ -133,7 +141,7 @@ absl::StatusOr<SequenceId> PageAllocator::Fork(SequenceId sequence, std::optiona
     state.PrepareToAdopt();
 
     child.checkpoint = -1;
-    child.passing_checkpoint = 0;
+    child.passing.reset();
     for (const int32_t block : child.blocks) {
       if (block >= 0) state.cache.index(EntryKind::kBlock).Hold(block);
     }

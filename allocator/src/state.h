@@ -1,20 +1,22 @@
 #pragma once
 
 // All that a PageAllocator holds. Its methods are in sequences.cc, steps.cc, prefixes.cc,
-// transfers.cc, take_over.cc and audit.cc.
+// checkpoints.cc, transfers.cc, take_over.cc and audit.cc.
 
 #include <array>
+#include <bitset>
 #include <vector>
 
 #include "capacity.h"
 #include "errors.h"
 #include "keys.h"
+#include "kvcache/allocator/checkpoint_rule.h"
 #include "prefix_cache.h"
 
 namespace kvcache::internal {
 
 // A sequence's pages in one group, each with a live reference: in the host pool while it is
-// suspended. It always has PagesFor(reserved) entries.
+// suspended. It has PagesFor(reserved) entries, or in a recurrent group one for each snapshot.
 struct Table {
   std::vector<PageId> pages;
   int32_t first = 0;       // Entries before it are -1, but for the group's first pages.
@@ -41,11 +43,17 @@ struct Sequence {
   std::vector<int32_t> blocks{};
   KeyChain ids{};
   int32_t checkpoint = -1;  // The one that it hit, held until it moves on.
-  // In blocks: where its prompt ends, where it left the cached blocks, and the checkpoint of its
-  // own that the next may replace.
+  // In blocks: the first and last checkpoints at its prompt's end, where it left the cached blocks,
+  // and its latest checkpoint.
+  int32_t prompt_near = 0;
   int32_t prompt_end = 0;
   int32_t branch = 0;
-  int32_t passing_checkpoint = 0;
+  int32_t last_checkpoint = 0;
+  // Bit i: later checkpoints may replace the one that it left i blocks before the latest.
+  std::bitset<kMostEndCheckpoints> passing{};
+  std::vector<int32_t> snapshots{};  // The lengths at which it has recurrent state, in order.
+
+  bool MayPublish() const { return ids.length() > 0 && !outdated; }
 };
 
 struct OpenStep {
@@ -53,8 +61,9 @@ struct OpenStep {
     uint32_t sequence;
     int32_t start;
     int32_t end;
-    int32_t sure;     // The end of the tokens that are not drafts.
-    int32_t settled;  // Tail-only groups get the rows that any length from here on needs.
+    int32_t sure;             // The end of the tokens that are not drafts.
+    int32_t settled;          // Tail-only groups get the rows that any length from here on needs.
+    bool overwrites = false;  // Its recurrent state from before the step.
   };
   // A table entry that the step replaced. The step keeps the old page's reference.
   struct Replaced {
@@ -75,8 +84,15 @@ struct AllocatorState {
         options(options),
         block_tokens(block),
         checkpoint_blocks(std::max<int64_t>(options.checkpoint_tokens / block, 1)),
+        end_checkpoints(EndCheckpoints(specs, block)),
         cache(specs, block, options) {
     plan.groups.resize(specs.size());
+    for (int group = 0; const PoolSpec& spec : specs) {
+      (spec.recurrence.has_value() ? state_groups : row_groups).push_back(group++);
+      has_state |= spec.recurrence.has_value();
+      in_place |= spec.recurrence.value_or(Recurrence{}).in_place;
+      has_tails |= spec.window.value_or(Window{}).tail_only;
+    }
   }
 
   // sequences.cc
@@ -112,7 +128,15 @@ struct AllocatorState {
                                         std::span<const Token> tokens,
                                         std::span<const Media> media);
   void Publish(Sequence& sequence);
+  // Returns the entry for the sequence's first `blocks` blocks, with a new hold, or -1.
+  int32_t Offer(const Sequence& sequence, EntryKind kind, int64_t blocks);
   void UnholdCheckpoint(Sequence& sequence);
+
+  // checkpoints.cc
+
+  void PlanCheckpoints(Sequence& sequence, int64_t prompt_tokens, int64_t shared_tokens) const;
+  // Leaves one after `blocks` if it should. The sequence is publishing up to `ready` blocks.
+  void OfferCheckpoint(Sequence& sequence, int64_t blocks, int64_t ready);
 
   OpenStep& StepAt(uint64_t number) { return steps[number % steps.size()]; }
 
@@ -120,6 +144,12 @@ struct AllocatorState {
   AllocatorOptions options;
   Divisor block_tokens;
   int64_t checkpoint_blocks;
+  int64_t end_checkpoints;
+  std::vector<int> row_groups;
+  std::vector<int> state_groups;
+  bool has_state = false;
+  bool in_place = false;
+  bool has_tails = false;  // Some window is tail-only.
   PrefixCache cache;
   std::vector<Sequence> sequences;
   std::vector<uint32_t> unused;  // Its capacity covers all the sequences.

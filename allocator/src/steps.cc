@@ -1,6 +1,6 @@
-// Reserve, commit and abort.
+// Reserve, commit and abort. The pages of recurrent groups are left to snapshots.cc.
 
-#include "state.h"
+#include "snapshots.h"
 
 namespace kvcache {
 namespace internal {
@@ -48,41 +48,51 @@ inline Written WrittenBy(const Member& member, const Group& group) {
     return Invalid("tokens: got ", growth.tokens, " more for a sequence of ", sequence.reserved,
                    ", but max_sequence_tokens is ", most);
   }
-  return CheckRange("drafts", growth.drafts, 0, growth.tokens);
+  KVCACHE_RETURN_IF_ERROR(CheckRange("drafts", growth.drafts, 0, growth.tokens));
+  return Invalid("drafts: got ", growth.drafts, ", needs at most ", PageAllocator::kMaxStateDrafts,
+                 " with recurrent state");
+}
+
+// Tail-only groups also write the rows for a checkpoint at the step's last block boundary, and with
+// `near_end` those for each checkpoint at the prompt's end.
+void Settle(const AllocatorState& state, OpenStep& step, bool near_end) {
+  for (Member& member : step.members) {
+    const Sequence& sequence = state.sequences[member.sequence];
+    const int64_t first = state.block_tokens.Floor(member.start) + 1;
+    int64_t blocks = state.block_tokens.Floor(member.sure);
+    if (blocks < first || sequence.ids.length() == 0) continue;
+    if (near_end && blocks <= sequence.prompt_end)
+      blocks = std::clamp<int64_t>(sequence.prompt_near, first, blocks);
+    member.settled = static_cast<int32_t>(blocks * state.block_tokens.value());
+  }
 }
 
 absl::Status ListMembers(AllocatorState& state, std::span<const Growth> batch, int64_t most,
                          OpenStep& step) {
   ++state.batches;
   step.members.resize(batch.size());
-  const bool checkpoints = state.cache.Has(EntryKind::kCheckpoint);
+  const int64_t most_drafts = state.has_state ? PageAllocator::kMaxStateDrafts : INT64_MAX;
   for (size_t i = 0; i < batch.size(); ++i) {
     const Growth& growth = batch[i];
     if (!state.IsValid(growth.sequence)) return Explain(state, growth, most);
     Sequence& sequence = state[growth.sequence];
     if (sequence.suspended || sequence.open_drafts || sequence.last_batch == state.batches ||
-        growth.drafts < 0 || growth.drafts > growth.tokens ||
+        growth.drafts < 0 || growth.drafts > std::min(growth.tokens, most_drafts) ||
         growth.tokens > most - sequence.reserved) {
       return Explain(state, growth, most);
     }
     sequence.last_batch = state.batches;
     const auto end = static_cast<int32_t>(sequence.reserved + growth.tokens);
     const auto sure = static_cast<int32_t>(end - growth.drafts);
-    Member& member =
-        step.members[i] = {state.IndexOf(growth.sequence), sequence.reserved, end, sure, sure};
-    if (!checkpoints) continue;
-    const int64_t boundary = state.block_tokens.Floor(sure) * state.block_tokens.value();
-    if (boundary > member.start && sequence.ids.length() > 0) {
-      member.settled = static_cast<int32_t>(boundary);
-    }
+    step.members[i] = {state.IndexOf(growth.sequence), sequence.reserved, end, sure, sure};
   }
   return absl::OkStatus();
 }
 
-// Checks that the pages are there, and allocates all the memory that Grow needs.
-absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
-  const size_t groups = state.cache.groups.size();
-  for (size_t index = 0; index < groups; ++index) {
+// The new pages of the groups of rows. It makes room for them in the tables.
+Demand RowDemand(AllocatorState& state, const OpenStep& step) {
+  Demand demand{};
+  for (const int index : state.row_groups) {
     const Group& group = state.cache.groups[index];
     int64_t needed = 0;
     for (const Member& member : step.members) {
@@ -99,7 +109,24 @@ absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
     }
     demand[index] = needed;
   }
-  KVCACHE_RETURN_IF_ERROR(state.cache.CheckRoom(demand, Tier::kDevice));
+  return demand;
+}
+
+// Checks that the pages are there, and allocates all the memory that taking them needs.
+absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
+  if (state.cache.Has(EntryKind::kCheckpoint)) Settle(state, step, state.has_tails);
+  demand = RowDemand(state, step);
+  // More checkpoints are not worth refusing a step for.
+  if (state.has_tails && !state.cache.HasRoom(demand, Tier::kDevice)) {
+    Settle(state, step, false);
+    demand = RowDemand(state, step);
+  }
+  Demand outdated{};
+  if (state.has_state) PrepareSnapshots(state, step, demand, outdated);
+  Demand lacking = demand;
+  for (const int group : state.state_groups) lacking[group] -= outdated[group];
+  KVCACHE_RETURN_IF_ERROR(state.cache.CheckRoom(lacking, Tier::kDevice));
+  const size_t groups = state.cache.groups.size();
   const size_t count = step.members.size();
   MakeCapacity(step.replaced, count * groups);
   MakeCapacity(state.plan.sequences, count);
@@ -227,6 +254,37 @@ void Leave(AllocatorState& state, const Member& member) {
   if (--sequence.open_steps == 0 && sequence.generation % 2 == 0) state.Destroy(member.sequence);
 }
 
+absl::Status Undo(AllocatorState& state, StepId id, bool may_have_run) {
+  KVCACHE_RETURN_IF_ERROR(CheckStep(state, id, false));
+  const OpenStep& step = state.StepAt(state.next_step - 1);
+  if (may_have_run && std::ranges::any_of(step.members, [&](const Member& member) {
+        return member.overwrites && state.sequences[member.sequence].generation % 2 == 1;
+      })) {
+    return OutOfRange("step: got ", static_cast<uint64_t>(id),
+                      ", which overwrites recurrent state in place, and that cannot go back; needs "
+                      "committing, its sequences released first, or cancelling if it never ran");
+  }
+  --state.next_step;
+  for (const OpenStep::Replaced& old : step.replaced) {
+    Table& table = state.sequences[old.sequence].tables[old.group];
+    state.cache.groups[old.group].device.Unuse(std::exchange(table.pages[old.entry], old.page));
+    table.changed = std::min(table.changed, old.entry);
+  }
+  for (size_t i = step.members.size(); i-- > 0;) {
+    const Member& member = step.members[i];
+    Sequence& sequence = state.sequences[member.sequence];
+    if (member.overwrites) {
+      std::ranges::replace(sequence.snapshots, member.sure, member.start);
+      // An older open step still uses the slot, but must not publish what is now in it.
+      if (may_have_run) sequence.ids.Truncate(sequence.committed);
+    }
+    state.Shorten(sequence, member.start);
+    Leave(state, member);
+  }
+  ++state.cache.counters.aborted_steps;
+  return absl::OkStatus();
+}
+
 }  // namespace
 }  // namespace internal
 
@@ -250,14 +308,15 @@ absl::StatusOr<const StepPlan*> PageAllocator::Reserve(std::span<const Growth> b
     KVCACHE_RETURN_IF_ERROR(internal::Prepare(state, step, demand));
 
     state.cache.BeginTransfers();
+    if (state.has_state) internal::DropOutdatedSnapshots(state, step);
     state.cache.MakeRoom(demand, Tier::kDevice);
     ++state.next_step;
     StepPlan& plan = state.plan;
     plan.id = step.id = StepId{++state.last_step_id};
     plan.after = 0;
     step.replaced.clear();
-    for (int group = 0; group < std::ssize(plan.groups); ++group)
-      internal::Grow(state, step, group);
+    for (const int group : state.row_groups) internal::Grow(state, step, group);
+    if (state.has_state) internal::TakeSnapshots(state, step);
     plan.sequences.resize(batch.size());
     plan.tokens = 0;
     plan.loads = 0;
@@ -285,7 +344,7 @@ absl::Status PageAllocator::Commit(StepId id, std::span<const int64_t> accepted)
 
     for (const OpenStep::Replaced& old : step.replaced)
       state.cache.groups[old.group].device.Unuse(old.page);
-    const bool slides = std::ranges::any_of(state.cache.groups, &internal::Group::slides);
+    const bool forgets = !std::ranges::all_of(state.cache.groups, &internal::Group::keeps_all);
     for (size_t i = 0; i < step.members.size(); ++i) {
       const OpenStep::Member& member = step.members[i];
       Sequence& sequence = state.sequences[member.sequence];
@@ -297,7 +356,7 @@ absl::Status PageAllocator::Commit(StepId id, std::span<const int64_t> accepted)
       }
       // Checkpoints take their pages before the windows let go of them. Windows still cover the
       // drafts, for a caller that commits first and truncates later.
-      const bool moved = slides && member.end > member.start;
+      const bool moved = forgets && member.end > member.start;
       if (moved) internal::NoteGaps(state, sequence, member);
       if (state.block_tokens.Floor(sequence.committed) > std::ssize(sequence.blocks)) {
         state.Publish(sequence);
@@ -305,6 +364,7 @@ absl::Status PageAllocator::Commit(StepId id, std::span<const int64_t> accepted)
       if (moved) {
         state.UnholdCheckpoint(sequence);
         internal::Slide(state, sequence, member.sure);
+        internal::DropSnapshotsBefore(state, sequence, member.sure);
       }
       internal::Leave(state, member);
     }
@@ -315,22 +375,11 @@ absl::Status PageAllocator::Commit(StepId id, std::span<const int64_t> accepted)
 }
 
 absl::Status PageAllocator::Abort(StepId id) {
-  return CatchNoMemory([&]() -> absl::Status {
-    AllocatorState& state = *state_;
-    KVCACHE_RETURN_IF_ERROR(internal::CheckStep(state, id, false));
-    const OpenStep& step = state.StepAt(--state.next_step);
-    for (const OpenStep::Replaced& old : step.replaced) {
-      internal::Table& table = state.sequences[old.sequence].tables[old.group];
-      state.cache.groups[old.group].device.Unuse(std::exchange(table.pages[old.entry], old.page));
-      table.changed = std::min(table.changed, old.entry);
-    }
-    for (size_t i = step.members.size(); i-- > 0;) {
-      state.Shorten(state.sequences[step.members[i].sequence], step.members[i].start);
-      internal::Leave(state, step.members[i]);
-    }
-    ++state.cache.counters.aborted_steps;
-    return absl::OkStatus();
-  });
+  return CatchNoMemory([&] { return internal::Undo(*state_, id, true); });
+}
+
+absl::Status PageAllocator::Cancel(StepId id) {
+  return CatchNoMemory([&] { return internal::Undo(*state_, id, false); });
 }
 
 }  // namespace kvcache

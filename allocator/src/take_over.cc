@@ -27,6 +27,8 @@ absl::Status CheckTakeOver(const AllocatorState& to, const AllocatorState& from)
       return Invalid("other: got other rows a page, another ratio or another window in group ",
                      group, ", needs the same");
     }
+    if (smaller.recurrence != larger.recurrence)
+      return Invalid("other: got another recurrence in group ", group, ", needs the same");
     if (smaller.num_pages > larger.num_pages || smaller.host_pages > larger.host_pages) {
       return Invalid("other: got ", smaller.num_pages, " pages and ", smaller.host_pages,
                      " on the host in group ", group, ", needs at most ", larger.num_pages, " and ",

@@ -31,7 +31,7 @@ Demand PagesOf(const AllocatorState& state, const Sequence& sequence, int64_t bl
     const internal::Group& group = state.cache.groups[index];
     demand[index] =
         std::ranges::count_if(sequence.tables[index].pages, [](PageId page) { return page >= 0; }) -
-        (group.slides() ? 0 : blocks * group.entry_pages);
+        (group.keeps_all() ? blocks * group.entry_pages : 0);
   }
   return demand;
 }
@@ -82,7 +82,7 @@ absl::Status PageAllocator::Suspend(SequenceId id) {
     state_->UnholdCheckpoint(sequence);
     cache.index(EntryKind::kBlock).Unhold(sequence.blocks);
     sequence.blocks.clear();
-    sequence.passing_checkpoint = 0;
+    sequence.passing.reset();
     sequence.suspended = true;
     ++state_->suspended_sequences;
     return absl::OkStatus();
@@ -119,7 +119,7 @@ absl::Status PageAllocator::Resume(SequenceId id) {
     for (int index = 0; index < std::ssize(cache.groups); ++index) {
       internal::Group& group = cache.groups[index];
       std::vector<PageId>& pages = sequence.tables[index].pages;
-      const int64_t shared = group.slides() ? 0 : kept * group.entry_pages;
+      const int64_t shared = group.keeps_all() ? kept * group.entry_pages : 0;
       for (int64_t entry = 0; entry < std::ssize(pages); ++entry) {
         if (pages[entry] < 0) continue;
         const PageId host =

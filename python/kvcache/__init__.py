@@ -8,11 +8,12 @@ Later releases may add fields to the dataclasses here, so read and give fields b
 
 import typing as _typing
 
-from kvcache._allocator import PageAllocator, PoolSpec, Window
+from kvcache._allocator import PageAllocator, PoolSpec, Recurrence, Window
 from kvcache._attention import AttentionSource, attend, attention_workspace_bytes, merge_attention
 from kvcache._batch import Batch, BatchGroup
 from kvcache._cache import Cache
 from kvcache._calibration import Calibration
+from kvcache._capacity import Capacity, fit
 from kvcache._coding import LayerCoding
 from kvcache._compress import compress, compress_store, first_state_position, state_layout_of
 from kvcache._core import FaultError, OutOfPagesError, cuda_device_count
@@ -27,11 +28,11 @@ from kvcache._dense import (
     untile_scales,
 )
 from kvcache._faults import FaultCounts, FaultRecord
-from kvcache._group import CacheGroup, with_exact_groups
+from kvcache._group import CacheGroup, StateTensor, with_exact_groups
 from kvcache._indexer import index_scores, slots_of, top_positions, top_slots
 from kvcache._layers import CacheSource, Site
 from kvcache._layout import FORMATS, PageLayout, Plane
-from kvcache._model import Capacity, Model, ModelGroup, ModelOptions
+from kvcache._model import Model, ModelGroup, ModelOptions
 from kvcache._options import DecodeOptions, EncodeOptions, LaunchOptions
 from kvcache._paged import (
     clear_pages,
@@ -107,7 +108,9 @@ __all__ = [
     "PrefixEvent",
     "Prompt",
     "Quantized",
+    "Recurrence",
     "Site",
+    "StateTensor",
     "StepPlan",
     "TransferGroup",
     "Transfers",
@@ -121,6 +124,7 @@ __all__ = [
     "cuda_device_count",
     "dequantize",
     "first_state_position",
+    "fit",
     "gather",
     "index_scores",
     "matmul",

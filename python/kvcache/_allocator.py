@@ -15,6 +15,8 @@ class Window:
 
     tail_only: a step writes only the rows that are needed after it, as compress_store does.
     keep_first: it also needs this many first rows, as attention sinks.
+    chunked: for chunked attention. `tokens` is the size of a chunk, and a sequence needs only the
+        rows of the chunk that has its last token. It takes none of the other options.
     """
 
     tokens: int
@@ -22,6 +24,20 @@ class Window:
     stride: int = 1
     tail_only: bool = False
     keep_first: int = 0
+    chunked: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """A group of recurrent state. Its page, or slot, is a sequence's whole state at one length.
+
+    snapshot_tokens: blocks, and so hits, are multiples of this.
+    in_place: a step writes the slot that it reads, for kernels that take one index. A state that
+        must outlive the step is then copied first, and a step cannot be aborted.
+    """
+
+    snapshot_tokens: int = 64
+    in_place: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,7 @@ class PoolSpec:
     ratio: int = 1
     window: Window | int | None = None
     host_pages: int = 0
+    recurrence: Recurrence | None = None
 
 
 class PageAllocator(Bookkeeping):
@@ -81,7 +98,7 @@ class PageAllocator(Bookkeeping):
         self._native.import_entries(entries)
 
     def pages_in_entry(self, group: int = 0) -> int:
-        """How many of a group's pages are in a block, or in a checkpoint if it has a window."""
+        """How many of a group's pages are in an entry of its kind."""
         return self._native.pages_in_entry(group)
 
     def transfers(self) -> Transfers:

@@ -71,6 +71,22 @@ class BatchGroup(_Arrays):
         """[sequences]"""
         return self._first("last_page_rows", self._extent.sequences)
 
+    @property
+    def read_slots(self) -> Array:
+        """[sequences], in a recurrent group: the slot with the state before the step.
+
+        A new sequence's is cleared, and padding is slot 0. In any other group it is empty.
+        """
+        return self._first("read_slots", self._extent.sequences)
+
+    @property
+    def write_slots(self) -> Array:
+        """Likewise, the slot to get the state after the tokens that are not drafts.
+
+        `page_table` has that slot and then each draft's, and `slots` has the same by token.
+        """
+        return self._first("write_slots", self._extent.sequences)
+
 
 class Batch(_Arrays):
     """What kernels need for a step, as int32 unless stated.

@@ -62,7 +62,7 @@ class Bookkeeping:
         return self._native.fork(sequence, length)
 
     def truncate(self, sequence: int, length: int) -> None:
-        """Goes back to a length that every window still covers, and forgets the ids past it."""
+        """Goes back to a length that every window and state still has, and forgets later ids."""
         self._native.truncate(sequence, length)
 
     def release(self, sequence: int) -> None:
@@ -74,8 +74,19 @@ class Bookkeeping:
         self._native.commit(_number_of(step), () if accepted is None else accepted)
 
     def abort(self, step: _Step | int) -> None:
-        """Undoes the newest open step."""
+        """Undoes the newest open step, unless it overwrites a live sequence's state in place."""
         self._native.abort(_number_of(step))
+
+    def cancel(self, step: _Step | int) -> None:
+        """`abort`, for a step whose kernels never started. It loses no state, so it undoes any."""
+        self._native.cancel(_number_of(step))
+
+    def next_chunk(self, sequence: int, tokens: int) -> int:
+        """How many of a sequence's next `tokens` to reserve so that no checkpoint is skipped.
+
+        Recurrent state has snapshots only where steps end, so ask before each chunk of a prefill.
+        """
+        return self._native.next_chunk(sequence, tokens)
 
     def suspend(self, sequence: int) -> None:
         """Moves a sequence to the host pool."""
@@ -133,7 +144,7 @@ class Bookkeeping:
         return self._native.reserved_length(sequence)
 
     def page_table(self, sequence: int, group: int = 0) -> list[int]:
-        """A sequence's page ids, with -1 behind a window."""
+        """A sequence's page ids, with -1 behind a window. In a recurrent group, its snapshots'."""
         return self._native.page_table(sequence, group)
 
     def free_pages(self, group: int = 0) -> int:

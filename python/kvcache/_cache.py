@@ -178,7 +178,7 @@ class Cache(Bookkeeping, Layers):
 
     @property
     def fingerprint(self) -> int:
-        """Of every group's layouts, layers, ratio, window, codings and exact rows.
+        """Of every group's layouts, layers, ratio, window, state, codings and exact rows.
 
         It is equal in every release.
         """
@@ -210,7 +210,7 @@ class Cache(Bookkeeping, Layers):
 
     def __repr__(self) -> str:
         groups = "; ".join(
-            f"{group.layers} layers of {group.keys.format}"
+            f"{group.layers} layers of {'state' if group.state else group.keys.format}"
             f"{'' if group.values is None else ' and ' + group.values.format}, "
             f"{self.free_pages(index)} of {group.num_pages} pages free"
             for index, group in enumerate(self.groups)

@@ -96,9 +96,28 @@ class Layers:
             (layer, part, index): self._adopt_layer(own, layer, part == "values", index)
             for index, group in enumerate(self._all_groups)
             for part, own in (("keys", group.keys), ("values", group.values))
-            if own is not None
+            if own is not None and not group.state
             for layer in range(group.layers)
         }
+        self._states = {
+            (layer, index): tuple(
+                self._adopt({**self._native.state(layer, index, place), "dtype": tensor.dtype})
+                for place, tensor in enumerate(group.state)
+            )
+            for index, group in enumerate(self.groups)
+            if group.state
+            for layer in range(group.layers)
+        }
+
+    def state(self, layer: int | Site, *, group: int = 0) -> tuple[Array, ...]:
+        """A recurrent layer's tensors, each [num_pages, *shape], for your kernels to read and write
+        at a batch's `read_slots` and `write_slots`."""
+        layer, group = place_of(layer, group)
+        if (layer, group) not in self._states:
+            raise ValueError(
+                f"layer: got layer {layer} in group {group}, needs a recurrent one of {self}"
+            )
+        return self._states[layer, group]
 
     def exact_group_of(self, group: int = 0) -> int | None:
         """The group that holds this one's exact rows. Such groups are numbered after `groups`."""
@@ -337,7 +356,9 @@ class Layers:
                 )
         self._own(batch)
         spec = self._all_groups[group]
-        window = window_for(spec, group, given.window)
+        # A tracer would compile anew for each max_length that it is asked for.
+        chunked = getattr(spec.window, "chunked", False)
+        window = window_for(spec, group, given.window, batch.max_length if chunked else 0)
         sparse = given.slots is not None
         kept = None if sparse else window_of(spec)
 
@@ -383,6 +404,8 @@ class Layers:
         layer, group = place_of(layer, group)
         is_second("part", part, ("keys", "values"))
         if (layer, part, group) not in self._layers:
+            if (layer, group) in self._states:
+                raise ValueError(f"group: got {group}, which is recurrent, needs one of rows")
             raise ValueError(
                 f"layer: got {part} of layer {layer} in group {group}, which {self} lacks"
             )

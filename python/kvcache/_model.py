@@ -1,4 +1,4 @@
-"""From a model's architecture to its cache groups, and from a budget to their sizes."""
+"""From a model's architecture to its cache groups."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from kvcache import _arrays, _checks, _core
+from kvcache._capacity import Capacity, fit
 from kvcache._group import CacheGroup, group_from
 from kvcache._layers import Site
 
@@ -21,9 +22,13 @@ class ModelOptions(TypedDict, total=False):
     """format: by default what FlashMLA reads for DeepSeek's models, and else fp8.
     value_format, window_format: for values, and for a sliding window's keys; `format` by default.
     indexer_format: fp8_pow2 by default.
-    state_dtype: that of the compressors' inputs; float32 by default.
+    state_dtype: that of the compressors' inputs, and of recurrent matrices; float32 by default.
     tensor_parallel: each rank has its share of the heads, and at least one.
     keep_first, keep_recent, keep_format: exact rows, as in CacheGroup.
+    rows_per_page: of the groups with a row for each token; 64 by default. Recurrent state has
+        snapshots as far apart.
+    draft_layers: also the layers that predict drafts (MTP), numbered on from the model's last.
+    state_in_place: as in Recurrence.
     """
 
     format: str | None
@@ -35,12 +40,16 @@ class ModelOptions(TypedDict, total=False):
     keep_first: int
     keep_recent: int
     keep_format: str
+    rows_per_page: int
+    draft_layers: bool
+    state_in_place: bool
 
 
 @dataclass(frozen=True)
 class ModelGroup:
-    """name: "kv", "window", "indexer", "csa", "hca", or one of the last three with "_state".
-        V4.1 has "entries_2", "entries_2_state", "indexer_2", "entries_1" and "indexer_1".
+    """name: "kv", "window", "recurrent", "indexer", "csa", "hca", or one of the last three with
+        "_state". V4.1 has "entries_2", "entries_2_state", "indexer_2", "entries_1" and "indexer_1".
+        Where layers of one kind differ in shape, several groups have the same name.
     group: with no pages.
     layers: the model's layer for each of the group's.
     """
@@ -50,19 +59,12 @@ class ModelGroup:
     layers: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Capacity:
-    """Groups for a Cache, and what they hold. A token's bytes include its share of checkpoints."""
-
-    groups: list[CacheGroup]
-    tokens: int
-    host_tokens: int
-    bytes_per_token: float
-    fixed_bytes: int
-
-
 class Model:
-    """A model's cache groups. Make one with `preset` or `from_config`."""
+    """A model's cache groups. Make one with `preset` or `from_config`.
+
+    assumptions: what the reader had to guess, and which keys it did not understand, as sentences.
+        It is empty for an architecture that the reader knows.
+    """
 
     def __init__(self, native: _core.Model, /) -> None:
         self._native = _arrays.expect("Model", native, (_core.Model,), "preset or from_config")
@@ -70,6 +72,7 @@ class Model:
             ModelGroup(named["name"], group_from(named["group"]), tuple(named["layers"]))
             for named in native.groups()
         )
+        self.assumptions = tuple(native.assumptions())
 
     @classmethod
     def preset(cls, name: str, **options: Unpack[ModelOptions]) -> Model:
@@ -104,24 +107,26 @@ class Model:
         sequences: int = 64,
         batch_tokens: int = 8192,
         checkpoint_tokens: int = 8192,
+        context_tokens: int = 2048,
+        drafts: int = 0,
     ) -> Capacity:
-        """Shares memory among the groups: a count of bytes, or a size such as "60GiB".
-
-        Windows and exact rows take room for each sequence, and for each token of a step.
-        """
-        budget = {
-            "memory": _checks.byte_size("memory", memory),
-            "host_memory": _checks.byte_size("host_memory", host_memory),
-            "sequences": sequences,
-            "batch_tokens": batch_tokens,
-            "checkpoint_tokens": checkpoint_tokens,
-        }
-        fields = self._native.fit(budget)
-        fields["groups"] = list(map(group_from, fields["groups"]))
-        return Capacity(**fields)
+        """kvcache.fit on the model's groups."""
+        return fit(
+            [named.group for named in self.groups],
+            memory,
+            host_memory=host_memory,
+            sequences=sequences,
+            batch_tokens=batch_tokens,
+            checkpoint_tokens=checkpoint_tokens,
+            context_tokens=context_tokens,
+            drafts=drafts,
+        )
 
     def __repr__(self) -> str:
-        groups = (f"{g.name} ({len(g.layers)} x {g.group.keys.format})" for g in self.groups)
+        groups = (
+            f"{g.name} ({len(g.layers)} x {'state' if g.group.state else g.group.keys.format})"
+            for g in self.groups
+        )
         return f"<Model: {', '.join(groups)}>"
 
 
@@ -129,7 +134,8 @@ def _make(preset: bool, text: bytes, options: ModelOptions) -> _core.Model:
     for name in options.keys() - ModelOptions.__annotations__.keys():
         raise TypeError(f"got an unexpected keyword argument {name!r}")
     state_dtype = _arrays.float_name(options.get("state_dtype"), "state_dtype")
-    defaults = {"tensor_parallel": 1, "keep_first": 0, "keep_recent": 0}
+    defaults = {"tensor_parallel": 1, "keep_first": 0, "keep_recent": 0, "rows_per_page": 64}
+    defaults |= {"draft_layers": False, "state_in_place": False}
     return _core.Model(preset, text, {**defaults, **options, "state_dtype": state_dtype})
 
 

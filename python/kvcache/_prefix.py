@@ -51,7 +51,7 @@ class Prompt:
 class Match:
     """tokens: what every group can serve.
     host_tokens: how much of that would be lost without the host tier.
-    shared_tokens: what the groups with no window could serve. If that is more than `tokens`, end a
+    shared_tokens: what the blocks alone could serve. If that is more than `tokens`, end a
     prefill chunk there: it leaves the checkpoint that was missing.
     """
 
@@ -61,7 +61,7 @@ class Match:
 
 
 class Entry(NamedTuple):
-    """A block of the groups with no window, or what those with one need at that block's end."""
+    """A block of the groups that keep every row, or what the others need at that block's end."""
 
     kind: EntryKind
     key: bytes

@@ -35,12 +35,17 @@ class PlannedTable:
 
 @dataclass(slots=True)
 class PlannedGroup:
-    """A table for each sequence, and the pages to clear and to copy first, in every layer."""
+    """A table for each sequence, and the pages to clear and to copy first, in every layer.
+
+    reads: in a recurrent group, each sequence's state before the step. A table there has only the
+        pages to write: page j gets the state after the token at `written_from` + j.
+    """
 
     tables: list[PlannedTable]
     clears: list[int]
     copy_from: list[int]
     copy_to: list[int]
+    reads: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -20,7 +20,15 @@ std::optional<Window> WindowOf(nb::handle group) {
   if (!nb::hasattr(window, "tail_only")) return Window{Cast<int64_t>("window", window)};
   return Window{Cast<int64_t>("window tokens", FieldOf(window, "tokens")),
                 Field<int64_t>(window, "stride"), Field<bool>(window, "tail_only"),
-                Field<int64_t>(window, "keep_first")};
+                Field<int64_t>(window, "keep_first"), Field<bool>(window, "chunked")};
+}
+
+std::optional<Recurrence> RecurrenceOf(nb::handle group) {
+  const nb::object recurrence = FieldOf(group, "recurrence");
+  if (recurrence.is_none()) return std::nullopt;
+  if (!nb::hasattr(recurrence, "in_place")) WrongType("recurrence", recurrence, "a Recurrence");
+  return Recurrence{Field<int64_t>(recurrence, "snapshot_tokens"),
+                    Field<bool>(recurrence, "in_place")};
 }
 
 AllocatorOptions OptionsOf(nb::handle options) {

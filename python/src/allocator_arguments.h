@@ -11,6 +11,8 @@ using GroupArg = Arg<int, "group">;
 
 // The `window` of a PoolSpec or a CacheGroup.
 std::optional<Window> WindowOf(nb::handle group);
+// Their `recurrence`.
+std::optional<Recurrence> RecurrenceOf(nb::handle group);
 AllocatorOptions OptionsOf(nb::handle options);
 
 // {sequence: tokens}, or (sequence, tokens) pairs. Either may have drafts after the tokens.

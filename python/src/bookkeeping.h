@@ -61,6 +61,9 @@ void BindChanges(nb::class_<Self>& type) {
       });
   Define(
       type, "abort", +[](Self& self, StepArg step) { Check(Changer(self).Abort(StepId{*step})); });
+  Define(
+      type, "cancel",
+      +[](Self& self, StepArg step) { Check(Changer(self).Cancel(StepId{*step})); });
   type.def("take_over",
            [](Self& self, Self& other) { Check(Changer(self).TakeOver(Changer(other))); });
   type.def("drop_cached", [](Self& self) { Changer(self).DropCached(); });
@@ -107,6 +110,10 @@ void BindQuestions(nb::class_<Self>& type) {
   Define(
       type, "reserved_length", +[](const Self& self, SequenceArg id) {
         return Check(Inspector(self).ReservedLength(Id{*id}));
+      });
+  Define(
+      type, "next_chunk", +[](const Self& self, SequenceArg id, Size<"tokens"> tokens) {
+        return Check(Inspector(self).NextChunk(Id{*id}, *tokens));
       });
   Define(
       type, "page_table", +[](const Self& self, SequenceArg id, GroupArg group) {

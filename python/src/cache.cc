@@ -9,26 +9,14 @@ namespace {
 using LayerArg = Arg<int, "layer">;
 using ValuesArg = Arg<bool, "values">;
 
-// Of a tuple of kvcache.CacheGroup.
-std::vector<CacheGroup> GroupsOf(nb::handle given) {
-  std::vector<CacheGroup> groups;
-  for (const nb::handle group : given) {
-    groups.push_back({.keys = LayoutOf(FieldOf(group, "keys"), "keys").spec(),
-                      .layers = Field<int>(group, "layers"),
-                      .num_pages = Field<int64_t>(group, "num_pages"),
-                      .ratio = Field<int64_t>(group, "ratio"),
-                      .window = WindowOf(group),
-                      .host_pages = Field<int64_t>(group, "host_pages"),
-                      .keep_first = Field<int64_t>(group, "keep_first"),
-                      .keep_recent = Field<int64_t>(group, "keep_recent"),
-                      .keep_format = FormatOf(group, "keep_format").value_or(Format::kBf16),
-                      .keep_pages = Field<int64_t>(group, "keep_pages"),
-                      .keep_host_pages = Field<int64_t>(group, "keep_host_pages")});
-    if (const nb::object values = FieldOf(group, "values"); !values.is_none()) {
-      groups.back().values = LayoutOf(values, "values").spec();
-    }
+// Of a tuple of kvcache.StateTensor.
+std::vector<StateTensor> StateOf(nb::handle given) {
+  std::vector<StateTensor> state;
+  for (const nb::handle tensor : given) {
+    state.push_back({Check(ParseDType(Field<std::string_view>(tensor, "dtype"))),
+                     Field<std::vector<int64_t>>(tensor, "shape")});
   }
-  return groups;
+  return state;
 }
 
 // The fields of the groups that a cache adds for these groups' exact rows.
@@ -108,10 +96,11 @@ FieldDict ExportBatch(const OwnedCache& self, Size<"sequences"> sequences, Size<
   };
   nb::list groups;
   for (const Batch::Group& group : batch.groups) {
-    groups.append(Fields("slots"_a = array(group.slots), "page_table"_a = array(group.page_table),
-                         "rows"_a = array(group.rows), "csr_offsets"_a = array(group.csr_offsets),
-                         "csr_pages"_a = array(group.csr_pages),
-                         "last_page_rows"_a = array(group.last_page_rows)));
+    groups.append(Fields(
+        "slots"_a = array(group.slots), "page_table"_a = array(group.page_table),
+        "rows"_a = array(group.rows), "csr_offsets"_a = array(group.csr_offsets),
+        "csr_pages"_a = array(group.csr_pages), "last_page_rows"_a = array(group.last_page_rows),
+        "read_slots"_a = array(group.read_slots), "write_slots"_a = array(group.write_slots)));
   }
   return Fields(
       "shared"_a = Fields("lengths"_a = array(batch.lengths), "offsets"_a = array(batch.offsets),
@@ -122,20 +111,52 @@ FieldDict ExportBatch(const OwnedCache& self, Size<"sequences"> sequences, Size<
 
 }  // namespace
 
+std::vector<CacheGroup> GroupsOf(nb::handle given) {
+  std::vector<CacheGroup> groups;
+  for (const nb::handle group : given) {
+    groups.push_back({.keys = LayoutOf(FieldOf(group, "keys"), "keys").spec(),
+                      .layers = Field<int>(group, "layers"),
+                      .num_pages = Field<int64_t>(group, "num_pages"),
+                      .ratio = Field<int64_t>(group, "ratio"),
+                      .window = WindowOf(group),
+                      .host_pages = Field<int64_t>(group, "host_pages"),
+                      .keep_first = Field<int64_t>(group, "keep_first"),
+                      .keep_recent = Field<int64_t>(group, "keep_recent"),
+                      .keep_format = FormatOf(group, "keep_format").value_or(Format::kBf16),
+                      .keep_pages = Field<int64_t>(group, "keep_pages"),
+                      .keep_host_pages = Field<int64_t>(group, "keep_host_pages"),
+                      .state = StateOf(FieldOf(group, "state")),
+                      .recurrence = RecurrenceOf(group).value_or(Recurrence{})});
+    if (const nb::object values = FieldOf(group, "values"); !values.is_none()) {
+      groups.back().values = LayoutOf(values, "values").spec();
+    }
+  }
+  return groups;
+}
+
 FieldDict FieldsOf(const CacheGroup& group) {
   nb::object values = nb::none();
   nb::object window = nb::none();
   if (group.values.has_value()) values = FieldsOf(*group.values);
   if (group.window.has_value()) {
-    window =
-        Fields("tokens"_a = group.window->tokens, "stride"_a = group.window->stride,
-               "tail_only"_a = group.window->tail_only, "keep_first"_a = group.window->keep_first);
+    window = Fields("tokens"_a = group.window->tokens, "stride"_a = group.window->stride,
+                    "tail_only"_a = group.window->tail_only,
+                    "keep_first"_a = group.window->keep_first, "chunked"_a = group.window->chunked);
+  }
+  nb::list state;
+  nb::object recurrence = nb::none();
+  for (const auto& [dtype, shape] : group.state)
+    state.append(Fields("shape"_a = shape, "dtype"_a = Name(dtype)));
+  if (!group.state.empty()) {
+    recurrence = Fields("snapshot_tokens"_a = group.recurrence.snapshot_tokens,
+                        "in_place"_a = group.recurrence.in_place);
   }
   return Fields("keys"_a = FieldsOf(group.keys), "values"_a = values, "layers"_a = group.layers,
                 "num_pages"_a = group.num_pages, "ratio"_a = group.ratio, "window"_a = window,
                 "host_pages"_a = group.host_pages, "keep_first"_a = group.keep_first,
                 "keep_recent"_a = group.keep_recent, "keep_format"_a = Name(group.keep_format),
-                "keep_pages"_a = group.keep_pages, "keep_host_pages"_a = group.keep_host_pages);
+                "keep_pages"_a = group.keep_pages, "keep_host_pages"_a = group.keep_host_pages,
+                "state"_a = state, "recurrence"_a = recurrence);
 }
 
 std::optional<Format> FormatOf(nb::handle fields, const char* name) {
@@ -157,6 +178,9 @@ void BindCache(nb::module_& module) {
       module, "bytes_needed",
       +[](Object<"groups"> groups) { return Check(Cache::BytesNeeded(GroupsOf(*groups))); });
   Define(module, "exact_groups", ExactGroupsOf);
+  Define(
+      module, "state_page",
+      +[](Object<"state"> state) { return FieldsOf(Check(StatePageOf(StateOf(*state)))); });
   nb::class_<OwnedCache> type(module, "Cache");
   BindChanges(type);
   BindQuestions(type);
@@ -180,6 +204,12 @@ void BindCache(nb::module_& module) {
   Define(
       type, "pages", +[](const OwnedCache& self, LayerArg layer, ValuesArg values, GroupArg group) {
         return Export(LayerOf(self, layer, values, group).pages, nb::find(self));
+      });
+  Define(
+      type, "state",
+      +[](const OwnedCache& self, LayerArg layer, GroupArg group, Arg<int, "tensor"> tensor) {
+        return Export(Check(self.cache.StateAt({.layer = *layer, .group = *group}, *tensor)),
+                      nb::find(self));
       });
   Define(
       type, "plane",

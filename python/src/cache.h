@@ -11,6 +11,8 @@ struct OwnedCache {
   Cache cache;
 };
 
+// Of a tuple of kvcache.CacheGroup. It leaves out the codings.
+std::vector<CacheGroup> GroupsOf(nb::handle given);
 // For kvcache._group.group_from. It leaves out the codings.
 FieldDict FieldsOf(const CacheGroup& group);
 // A field that names a format, or is None.

@@ -30,7 +30,8 @@ FieldDict FieldsOfPlan(const StepPlan& plan) {
                                     "written_from"_a = ColumnOf(group.tables, &Table::written_from),
                                     "first_pages"_a = ColumnOf(group.tables, first_pages));
     groups.append(Fields("tables"_a = tables, "clears"_a = group.clears,
-                         "copy_from"_a = group.copy_from, "copy_to"_a = group.copy_to));
+                         "copy_from"_a = group.copy_from, "copy_to"_a = group.copy_to,
+                         "reads"_a = group.reads));
   }
   const auto handle = [](const Sequence& sequence) { return static_cast<uint64_t>(sequence.id); };
   const FieldDict sequences =
@@ -62,7 +63,7 @@ void CreateAllocator(PageAllocator* self, Object<"groups"> groups, Object<"optio
   for (const nb::handle group : *groups) {
     pools.push_back({Field<int64_t>(group, "num_pages"), Field<int64_t>(group, "rows_per_page"),
                      Field<int64_t>(group, "ratio"), WindowOf(group),
-                     Field<int64_t>(group, "host_pages")});
+                     Field<int64_t>(group, "host_pages"), RecurrenceOf(group)});
   }
   new (self) PageAllocator(Check(PageAllocator::Create(pools, OptionsOf(*options))));
 }

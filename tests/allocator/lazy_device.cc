@@ -22,12 +22,34 @@ void LazyDevice::RefuseIfOpen(size_t group, PageId page) const {
   }
 }
 
+void LazyDevice::NoteSlots(Step& step, size_t group) const {
+  const StepPlan::Group& planned = step.plan.groups[group];
+  const bool in_place = pools_[group].recurrence.value_or(Recurrence{}).in_place;
+  if (!in_place && !planned.copy_to.empty()) FAIL("a state is copied");
+  for (size_t i = 0; i < step.members.size(); ++i) {
+    const Pages& written = step.members[i].tables[group];
+    if (in_place && !written.empty() && written[0] != planned.reads[i]) FAIL("it is not in place");
+    for (const PageId page : written) {
+      if (page == 0) FAIL("slot 0 is given out");
+      if (page != planned.reads[i]) RefuseIfOpen(group, page);
+      step.touched.insert({group, page});
+    }
+    step.touched.insert({group, planned.reads[i]});
+  }
+}
+
 void LazyDevice::Enqueue(const StepPlan& plan, const std::vector<Past>& pasts) {
-  auto step = std::make_shared<Step>(Step{plan, {}, {}});
+  auto step = std::make_shared<Step>(Step{plan, {}, {}, !pasts.empty()});
   for (size_t i = 0; i < plan.sequences.size(); ++i) {
-    Member& member = step->members.emplace_back(Member{plan.sequences[i], pasts[i], {}, {}});
+    Member& member = step->members.emplace_back(
+        Member{plan.sequences[i], pasts.empty() ? Past() : pasts[i], {}, {}});
     for (size_t group = 0; group < pools_.size(); ++group) {
       const StepPlan::Table& table = plan.groups[group].tables[i];
+      member.written_from.push_back(table.written_from);
+      if (pools_[group].recurrence.has_value()) {
+        member.tables.emplace_back(table.pages, table.pages + table.end);
+        continue;
+      }
       Pages& mirror = mirrors_[{member.planned.id, group}];
       mirror.resize(kLongest, -2);
       std::copy(table.pages + table.changed, table.pages + table.end,
@@ -39,7 +61,6 @@ void LazyDevice::Enqueue(const StepPlan& plan, const std::vector<Past>& pasts) {
         pages[entry] = kept ? table.pages[entry] : -1;
       }
       if (!std::equal(pages.begin(), pages.end(), table.pages)) FAIL("a plan left out a change");
-      member.written_from.push_back(table.written_from);
       for (int64_t row = 0; row < table.end * page_rows; ++row) {
         if (IsNeeded(pools_[group], row, member.planned.start)) {
           step->touched.insert({group, pages[row / page_rows]});
@@ -51,6 +72,7 @@ void LazyDevice::Enqueue(const StepPlan& plan, const std::vector<Past>& pasts) {
     for (const PageId page : plan.groups[group].clears) RefuseIfOpen(group, page);
     for (const PageId page : plan.groups[group].copy_to) RefuseIfOpen(group, page);
     for (const PageId page : plan.groups[group].copy_from) step->touched.insert({group, page});
+    if (pools_[group].recurrence.has_value()) NoteSlots(*step, group);
   }
   machine_.steps.push_back(open_[plan.id] = step);
   Advance(machine_, false);
@@ -117,6 +139,22 @@ void LazyDevice::Read(const Machine& machine, size_t group, const Pages& table, 
   }
 }
 
+// Each new state is made from the one that was read, so a wrong one stays wrong.
+void LazyDevice::UpdateStates(Machine& machine, const Step& step, size_t group) const {
+  std::vector<Page>& slots = machine.device[group];
+  for (size_t i = 0; i < step.members.size(); ++i) {
+    const Member& member = step.members[i];
+    const PageId read = step.plan.groups[group].reads[i];
+    const uint32_t error =
+        (read < 0 ? 0 : slots[read][0]) - StateOf(member.past, member.planned.start);
+    if (error != 0 && !step.aborted) FAIL("the state is wrong at length " << member.planned.start);
+    int64_t length = member.written_from[group];
+    for (const PageId page : member.tables[group])
+      slots[page][0] = StateOf(member.past, ++length) + error;
+    if (length != member.planned.length) FAIL("a step leaves no state at its end");
+  }
+}
+
 void LazyDevice::Run(Machine& machine, const Step& step) const {
   for (size_t group = 0; group < pools_.size(); ++group) {
     const PoolSpec& pool = pools_[group];
@@ -125,6 +163,11 @@ void LazyDevice::Run(Machine& machine, const Step& step) const {
     for (const PageId page : planned.clears) pages[page].assign(pool.rows_per_page, 0);
     for (size_t i = 0; i < planned.copy_to.size(); ++i)
       pages[planned.copy_to[i]] = pages[planned.copy_from[i]];
+    if (!step.runs_kernels) continue;
+    if (pool.recurrence.has_value()) {
+      UpdateStates(machine, step, group);
+      continue;
+    }
     for (const Member& member : step.members) {
       // As the compressor does, it works out a tail from `unsettled` alone.
       int64_t from = member.planned.start;
@@ -168,8 +211,14 @@ void LazyDevice::Run(Machine& machine, const Copies& copies) {
 void LazyDevice::CheckRows(const PageAllocator& allocator, SequenceId sequence, const Past& past) {
   if (!finished_.has_value()) Advance(finished_.emplace(machine_), true);
   for (int group = 0; finished_.has_value() && group < std::ssize(pools_); ++group) {
-    Read(*finished_, group, TableOf(allocator, sequence, group), past,
-         Must(allocator.Length(sequence)));
+    const Pages table = TableOf(allocator, sequence, group);
+    const int64_t length = Must(allocator.Length(sequence));
+    if (!pools_[group].recurrence.has_value()) {
+      Read(*finished_, group, table, past, length);
+    } else if (length > 0 && length == Must(allocator.ReservedLength(sequence)) &&
+               finished_->device[group][table.back()][0] != StateOf(past, length)) {
+      FAIL("the state is wrong at rest, at length " << length);
+    }
   }
 }
 

@@ -35,6 +35,7 @@ class LazyDevice {
     StepPlan plan;  // Its tables' pointers are stale.
     std::vector<Member> members;
     std::set<std::pair<size_t, PageId>> touched;
+    bool runs_kernels = true;
     bool aborted = false;
   };
   struct Copies {
@@ -55,6 +56,8 @@ class LazyDevice {
   void Run(Machine& machine, const Copies& copies);
   void Read(const Machine& machine, size_t group, const Pages& table, const Past& past,
             int64_t length) const;
+  void UpdateStates(Machine& machine, const Step& step, size_t group) const;
+  void NoteSlots(Step& step, size_t group) const;
   void RefuseIfOpen(size_t group, PageId page) const;
 
   std::vector<PoolSpec> pools_;

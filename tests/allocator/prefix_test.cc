@@ -115,8 +115,8 @@ TEST_CASE("Checkpoints are sparse, and appear where prompts branch", "[prefix]")
     Must(allocator.AppendTokens(sequence, position, {&tokens[position], 1}));
     Grow(allocator, sequence, 1);
   }
-  CHECK(Gauge(allocator, "checkpoints") == 4);
-  for (const auto& [length, hit] : {std::pair{500, 192}, {1000, 512}, {1300, 1024}, {1400, 1344}}) {
+  CHECK(Gauge(allocator, "checkpoints") == 6);
+  for (const auto& [length, hit] : {std::pair{500, 192}, {1000, 512}, {1270, 1024}, {1400, 1344}}) {
     CHECK(Hit(allocator, {std::span(tokens).first(length)}) == hit);
   }
   tokens[400] = -1;

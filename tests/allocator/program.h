@@ -6,7 +6,8 @@
 // prefix, tenant or time never reads right. A back end has:
 //   allocator()
 //   Call(f)                returns f(a PageAllocator or a Cache), and starts its transfers
-//   Reserve(batch, pasts)  also checks the old rows and writes the new, now or later
+//   Reserve(batch, pasts)  also checks the old rows and writes the new, now or later. With no
+//                          pasts, the step runs no kernel
 //   Ended(step, aborted)
 //   Export(entries), Import(entries), HasExported(entry), with a store of its own
 //   Check(sequence, past)  between operations
@@ -33,8 +34,15 @@ inline uint32_t ValueOf(const Past& past, const PoolSpec& spec, int64_t row) {
   return past[(row + 1) * spec.ratio - 1] % 0xFFF000 + 1;
 }
 
+// A recurrent state after that many tokens.
+inline uint32_t StateOf(const Past& past, int64_t length) {
+  return length == 0 ? 0 : ValueOf(past, {}, length - 1);
+}
+
 inline int64_t FirstRowNeeded(const PoolSpec& spec, int64_t length) {
   if (!spec.window.has_value()) return 0;
+  if (spec.window->chunked)
+    return length == 0 ? 0 : length - 1 - (length - 1) % spec.window->tokens;
   return std::max<int64_t>(length - length % spec.window->stride - spec.window->tokens, 0);
 }
 
@@ -60,6 +68,14 @@ inline std::vector<PoolSpec> Shaped(const std::string& shape, bool host) {
              {50, 2, 1, Window{.tokens = 5, .keep_first = 3}},
              {30, 4, 1, Window{.tokens = 1, .keep_first = 4}},
              {44, 2, 1, Window{.tokens = 3, .tail_only = true, .keep_first = 5}}};
+  } else if (shape == "chunks") {
+    pools = {{40, 2}, {40, 2, 1, Window{.tokens = 13, .chunked = true}}};
+  } else if (shape == "hybrid") {
+    pools = {{34, 4}, {.num_pages = 20, .recurrence = Recurrence{2}}};
+  } else if (shape == "in place") {
+    pools = {{36, 2, 1, Window{5}},
+             {.num_pages = 22, .recurrence = Recurrence{4, true}},
+             {.num_pages = 17, .recurrence = Recurrence{1, true}}};
   }
   for (PoolSpec& pool : pools) pool.host_pages = host ? pool.num_pages - 3 : 0;
   return pools;
@@ -79,11 +95,12 @@ class Program {
 
   void Run(int64_t operations) {
     using Operation = void (Program::*)();
-    static constexpr std::array<std::pair<Operation, int>, 12> kMenu{
+    static constexpr std::array<std::pair<Operation, int>, 13> kMenu{
         {{&Program::Add, 10},
          {&Program::Reserve, 30},
          {&Program::Commit, 32},
          {&Program::Abort, 3},
+         {&Program::ReserveAndCancel, 2},
          {&Program::GiveIds, 8},
          {&Program::Fork, 4},
          {&Program::Truncate, 4},
@@ -105,7 +122,8 @@ class Program {
     while (!open_.empty()) Commit();
     while (!live_.empty()) Release();
     for (int group = 0; group < std::ssize(pools_); ++group) {
-      CHECK(Must(back_end_.allocator().FreePages(group)) == pools_[group].num_pages);
+      const int64_t padding = pools_[group].recurrence.has_value() ? 1 : 0;
+      CHECK(Must(back_end_.allocator().FreePages(group)) == pools_[group].num_pages - padding);
       CHECK(Gauge(back_end_.allocator(), "free_host_pages", group) == pools_[group].host_pages);
     }
   }
@@ -188,28 +206,46 @@ class Program {
     live_[id] = added;
   }
 
-  void Reserve() {
-    if (open_.size() == 3) return;
+  bool Has(Retention retention) const {
+    return std::ranges::count(pools_, retention, &PoolSpec::retention) > 0;
+  }
+
+  void Reserve() { Open(true); }
+  void ReserveAndCancel() {
+    if (Open(false) && !Undo([](auto& pool, StepId step) { return pool.Cancel(step); }))
+      FAIL("a step that never ran cannot be cancelled");
+  }
+
+  bool Open(bool runs) {
+    if (open_.size() == 3) return false;
     std::vector<Growth> batch;
     std::vector<Past> pasts;
     for (auto& [id, sequence] : live_) {
       if (sequence.suspended || sequence.drafting || Below(3) == 0) continue;
-      const int64_t tokens =
-          std::min(Below(3) == 0 ? Below(24) : Below(3), kLongest - sequence.reserved);
+      int64_t tokens = std::min(Below(3) == 0 ? Below(24) : Below(3), kLongest - sequence.reserved);
+      if (Has(Retention::kState) && Below(2) == 0)
+        tokens = Must(back_end_.allocator().NextChunk(id, tokens));
       while (std::ssize(sequence.tokens) < sequence.reserved + tokens) sequence.Push(AnyToken());
       const auto place = Below(std::ssize(batch) + 1);
       batch.insert(batch.begin() + place, {id, tokens, Below(4) == 0 ? Below(tokens + 1) : 0});
       pasts.insert(pasts.begin() + place, sequence.past);
     }
-    const absl::StatusOr<StepId> step = back_end_.Reserve(batch, pasts);
-    if (!Granted(step.status(), "step")) return Release();
+    const absl::StatusOr<StepId> step =
+        back_end_.Reserve(batch, runs ? pasts : std::vector<Past>());
+    if (!Granted(step.status(), "step")) {
+      Release();
+      return false;
+    }
     for (const Growth& growth : batch) {
       Sequence& sequence = live_[growth.sequence];
       sequence.reserved += growth.tokens;
       sequence.drafting = growth.drafts > 0;
+      if (Has(Retention::kState) && growth.tokens > 0)
+        sequence.surely_retained = sequence.committed;
       ++sequence.open;
     }
     open_.emplace_back(*step, batch);
+    return true;
   }
 
   void Commit() {
@@ -234,7 +270,23 @@ class Program {
 
   void Abort() {
     if (open_.empty()) return;
+    const auto abort = [](auto& pool, StepId step) { return pool.Abort(step); };
+    if (Undo(abort) || Below(2) == 0) return;
+    for (const Growth& growth : open_.back().second) {
+      if (live_.contains(growth.sequence)) ReleaseOne(growth.sequence);
+    }
+    if (!Undo(abort)) FAIL("a step of released sequences cannot be aborted");
+  }
+
+  template <class Call>
+  bool Undo(const Call& call) {
     const StepId step = open_.back().first;
+    const absl::Status status = back_end_.Call([&](auto& pool) { return call(pool, step); });
+    if (absl::IsOutOfRange(status) && pools_.back().recurrence.value_or(Recurrence{}).in_place) {
+      ++seen["overwritten"];
+      return false;
+    }
+    Must(status);
     for (const Growth& growth : open_.back().second) {
       if (!live_.contains(growth.sequence)) continue;
       Sequence& sequence = live_[growth.sequence];
@@ -243,8 +295,8 @@ class Program {
       --sequence.open;
     }
     open_.pop_back();
-    Must(back_end_.Call([&](auto& pool) { return pool.Abort(step); }));
     back_end_.Ended(step, true);
+    return true;
   }
 
   void GiveIds() {
@@ -262,9 +314,8 @@ class Program {
   }
 
   bool WentBack(const absl::Status& status, const Sequence& sequence, int64_t length) {
-    const bool windows =
-        std::ranges::any_of(pools_, [](const PoolSpec& pool) { return pool.window.has_value(); });
-    if (!absl::IsOutOfRange(status) || !windows || length == 0 ||
+    const bool forgets = Has(Retention::kWindow) || Has(Retention::kState);
+    if (!absl::IsOutOfRange(status) || !forgets || length == 0 ||
         length >= sequence.surely_retained)
       Must(status);
     ++seen[status.ok() ? "went back" : "not retained"];
@@ -294,9 +345,11 @@ class Program {
 
   void Release() {
     SequenceId id{};
-    const Sequence* sequence = Pick(id, [](const Sequence&) { return true; });
-    if (sequence == nullptr) return;
-    finished_.push_back(sequence->tokens);
+    if (Pick(id, [](const Sequence&) { return true; }) != nullptr) ReleaseOne(id);
+  }
+
+  void ReleaseOne(SequenceId id) {
+    finished_.push_back(live_[id].tokens);
     if (finished_.size() > 12) finished_.pop_front();
     Must(back_end_.Call([&](auto& pool) { return pool.Release(id); }));
     live_.erase(id);

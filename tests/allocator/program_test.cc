@@ -124,7 +124,8 @@ class Simulated {
 };
 
 void RunProgram(bool failing, int64_t operations) {
-  const std::string shape = GENERATE("plain", "v4", "odd", "window", "sinks");
+  const std::string shape =
+      GENERATE("plain", "v4", "odd", "window", "sinks", "chunks", "hybrid", "in place");
   const bool host = GENERATE(false, true);
   CAPTURE(shape, host);
   if (const char* asked = std::getenv("KVCACHE_OPERATIONS")) operations = std::stoll(asked);
@@ -136,6 +137,7 @@ void RunProgram(bool failing, int64_t operations) {
   std::vector<std::string> expected{"hit",    "step",   "out of pages", "went back",
                                     "export", "import", "invalidate"};
   if (shape != "plain") expected.emplace_back("not retained");
+  if (shape == "in place") expected.emplace_back("overwritten");
   if (host) expected.insert(expected.end(), {"suspend", "resume"});
   for (const std::string& what : expected) {
     CAPTURE(what);

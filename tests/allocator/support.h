@@ -41,6 +41,24 @@ inline void Serve(PageAllocator& allocator, const Prompt& prompt) {
   Must(allocator.Release(Prefill(allocator, prompt)));
 }
 
+// As a scheduler would: in chunks that skip no checkpoint, and then a token at a time. Returns the
+// hit.
+inline int64_t Converse(PageAllocator& allocator, const Prompt& prompt, const Tokens& reply = {}) {
+  const SequenceId sequence = Must(allocator.AddSequence(prompt));
+  const int64_t hit = Must(allocator.Length(sequence));
+  for (int64_t left = std::ssize(prompt.tokens) - hit; left > 0;) {
+    const int64_t chunk = Must(allocator.NextChunk(sequence, std::min<int64_t>(left, 8192)));
+    Grow(allocator, sequence, chunk);
+    left -= chunk;
+  }
+  for (const Token& token : reply) {
+    Must(allocator.AppendTokens(sequence, Must(allocator.Length(sequence)), {&token, 1}));
+    Grow(allocator, sequence, 1);
+  }
+  Must(allocator.Release(sequence));
+  return hit;
+}
+
 // With the last token too.
 inline int64_t Hit(const PageAllocator& allocator, Prompt prompt) {
   prompt.max_hit = INT64_MAX;

@@ -27,7 +27,7 @@ TEST_CASE("A larger allocator takes over sequences, prefixes and events", "[allo
   CHECK(Must(large.FreePages()) == free + 16);
   CHECK(Hit(large, {older}) == 8);
   CHECK(Hit(large, {running}) == 16);
-  CHECK(Must(large.TakeEvents()).size() == 8 + 3);
+  CHECK(Must(large.TakeEvents()).size() == 8 + 6);
   Must(large.Resume(suspended));
   Must(large.Release(suspended));
 

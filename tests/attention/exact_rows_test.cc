@@ -55,6 +55,7 @@ class Attending {
                                  const std::vector<Past>& pasts) {
     KVCACHE_ASSIGN_OR_RETURN(const Batch batch, cache_.Reserve(growths));
     ++open_steps_;
+    if (pasts.empty()) return batch.step;
     Floats rows;
     std::vector<double> expected;
     for (size_t i = 0; i < growths.size(); ++i) {

@@ -56,10 +56,10 @@ TEST_CASE("A C scheduler plans steps with no cache", "[c]") {
   CHECK(std::ranges::equal(keys[1].bytes, expected.bytes));
   const kvcache_prefix_event* const* events = nullptr;
   Ok(kvcache_take_events(allocator, &events, &count));
-  REQUIRE(count == 3);
-  CHECK((events[1]->has_parent == 1 && events[2]->entry.kind == KVCACHE_ENTRY_CHECKPOINT));
+  REQUIRE(count == 4);
+  CHECK((events[2]->has_parent == 1 && events[3]->entry.kind == KVCACHE_ENTRY_CHECKPOINT));
   int32_t tier = KVCACHE_TIER_NONE;
-  Ok(kvcache_find(allocator, &events[2]->entry, &tier));
+  Ok(kvcache_find(allocator, &events[3]->entry, &tier));
   CHECK(tier == KVCACHE_TIER_DEVICE);
 
   uint64_t child = 0;

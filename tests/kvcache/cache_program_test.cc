@@ -12,6 +12,7 @@ namespace {
 
 constexpr int64_t kDim = 16;
 constexpr int kLayers = 3;
+constexpr int64_t kStateFloats = 32;  // A whole page.
 
 CacheConfig ConfigFor(const std::vector<PoolSpec>& pools, Device device) {
   CacheConfig config{.device = device,
@@ -23,6 +24,12 @@ CacheConfig ConfigFor(const std::vector<PoolSpec>& pools, Device device) {
     const LayoutSpec rows{Format::kFp32, kDim, 1, pool.rows_per_page};
     config.groups.push_back(
         {rows, {}, kLayers, pool.num_pages, pool.ratio, pool.window, pool.host_pages});
+    if (pool.recurrence.has_value()) {
+      CacheGroup& group = config.groups.back();
+      group.keys = {};
+      group.state = {{DType::kFp32, {kStateFloats}}};
+      group.recurrence = *pool.recurrence;
+    }
   }
   config.groups[0].values = config.groups[0].keys;
   config.groups[0].layers = kLayers - 1;
@@ -55,10 +62,15 @@ class OnCache {
     for (const Growth& growth : growths)
       lengths.push_back(Must(allocator().ReservedLength(growth.sequence)));
     CheckTensors(growths, lengths, batch, side.stream);
-    for (int group = 0; group < std::ssize(config_.groups); ++group) {
+    for (int group = 0; !pasts.empty() && group < std::ssize(config_.groups); ++group) {
       const int layer = static_cast<int>(random_() % config_.groups[group].layers);
       for (int each = 0; each < config_.groups[group].layers; ++each) {
         Must(cache_.AwaitLayer({.layer = each, .group = group}, side.stream));
+        if (!config_.groups[group].state.empty()) {
+          UpdateStates({.layer = each, .group = group}, growths, lengths, pasts, batch,
+                       side.stream);
+          continue;
+        }
         for (const Part part : {Part::kKeys, Part::kValues}) {
           if (part == Part::kValues && group > 0) continue;
           Write({each, part, group}, growths, lengths, pasts, batch, side.stream);
@@ -159,6 +171,53 @@ class OnCache {
     });
   }
 
+  // Page copies stand in for the engine's kernel, since they too take their slots on the device.
+  void UpdateStates(Site site, const std::vector<Growth>& growths, const Shape& lengths,
+                    const std::vector<Past>& pasts, const Batch& batch, Stream stream) {
+    const Cache::Layer layer = Must(cache_.LayerAt(site));
+    const Batch::Group& own = batch.groups[site.group];
+    const auto state_at = [=](size_t i, int64_t length) {
+      return length == 0 ? 0.0F : static_cast<float>(StateOf(pasts[i], length) + site.layer);
+    };
+    const auto pages_for = [&](const TensorView& slots) {
+      const TensorView ids = Take(DType::kInt32, {slots.shape[0]});
+      std::iota(static_cast<int32_t*>(ids.data), static_cast<int32_t*>(ids.data) + ids.shape[0], 0);
+      return std::pair{Take(DType::kUint8, {slots.shape[0], layer.pages.shape[1]}), OnDevice(ids)};
+    };
+    const auto [before, places] = pages_for(own.read_slots);
+    Must(CopyPages(*layer.layout, OnDevice(before), places, layer.pages, own.read_slots, {stream}));
+    const auto [after, tokens] = pages_for(own.slots);
+    auto* next = static_cast<float*>(after.data);
+    for (size_t i = 0; i < growths.size(); ++i) {
+      for (int64_t end = lengths[i] - growths[i].tokens + 1; end <= lengths[i]; ++end)
+        next = std::fill_n(next, kStateFloats, state_at(i, end));
+    }
+    Must(CopyPages(*layer.layout, layer.pages, own.slots, OnDevice(after), tokens, {stream}));
+    later_.emplace_back([=, read = static_cast<const float*>(before.data)] {
+      for (size_t i = 0; i < growths.size(); ++i) {
+        if (read[(i + 1) * kStateFloats - 1] != state_at(i, lengths[i] - growths[i].tokens))
+          FAIL("the state of group " << site.group << " is wrong before length " << lengths[i]);
+      }
+    });
+  }
+
+  void CheckStateSlots(const std::vector<Growth>& growths, const Batch::Group& own, int group,
+                       Stream stream) {
+    Shape dense;
+    Shape first_written;
+    for (const Growth& growth : growths) {
+      const Pages snapshots = TableOf(allocator(), growth.sequence, group);
+      const int64_t count = std::min(growth.drafts + 1, growth.tokens);
+      first_written.push_back(count > 0 ? *(snapshots.end() - count) : 0);
+      dense.insert(dense.end(), snapshots.end() - count, snapshots.end());
+      dense.resize(first_written.size() * own.page_table.shape[1], -1);
+    }
+    Expect("page_table", own.page_table, dense, -1, stream);
+    Expect("write_slots", own.write_slots, first_written, 0, stream);
+    const int64_t used = std::ssize(growths);
+    Expect("read_slots", own.read_slots.Slice(0, used, kMostSequences - used), {}, 0, stream);
+  }
+
   // The rest of the tensor must be `padding`, unless there is none.
   void Expect(const char* name, const TensorView& tensor, Shape expected,
               std::optional<int64_t> padding, Stream stream) {
@@ -194,6 +253,7 @@ class OnCache {
     const int group = static_cast<int>(random_() % config_.groups.size());
     const PoolSpec pool = config_.groups[group].pool();
     const Batch::Group& own = whole.groups[group];
+    if (pool.recurrence.has_value()) return CheckStateSlots(growths, own, group, stream);
     Shape dense;
     Shape csr_offsets{0};
     Shape csr_pages;
@@ -239,11 +299,15 @@ void RunProgram(Device device, const std::string& shape, int64_t operations) {
 }
 
 BACKEND_TEST("Nothing changes the bytes that a cache's sequences read", "[cache][large]") {
-  RunProgram(device, GENERATE("plain", "v4", "odd", "window", "sinks"), 2500);
+  RunProgram(device,
+             GENERATE("plain", "v4", "odd", "window", "sinks", "chunks", "hybrid", "in place"),
+             2500);
 }
 
 // Short enough for compute-sanitizer.
-TEST_CASE("A short program on a V4-shaped cache", "[cache][gpu]") { RunProgram(Gpu(), "v4", 300); }
+TEST_CASE("A short program on a V4-shaped cache, and on a hybrid's", "[cache][gpu]") {
+  RunProgram(Gpu(), GENERATE("v4", "hybrid"), 300);
+}
 
 }  // namespace
 }  // namespace kvcache::test

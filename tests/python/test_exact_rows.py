@@ -154,7 +154,7 @@ def test_a_model_sizes_its_exact_rows():
     own, exact = kvcache.with_exact_groups(capacity.groups)
     assert (own.keep_first, own.keep_recent, own.keep_format) == (4, 128, "bf16")
     assert (exact.keys.format, exact.window) == ("bf16", kvcache.Window(128, keep_first=4))
-    assert exact.num_pages == own.keep_pages == 10 * 11 + 8192 // 16 + 9 * capacity.tokens // 8192
+    assert exact.num_pages == own.keep_pages == 10 * 11 + 8192 // 16 + 33 * capacity.tokens // 2048
     assert 0.99 < kvcache.Cache.bytes_needed(capacity.groups) / 2**33 <= 1
     with pytest.raises(ValueError, match="keep_format"):
         kvcache.Model.preset("llama-3-8b", keep_first=1, keep_format="fp9")

@@ -81,7 +81,7 @@ TEST_CASE("A hit falls back to the last checkpoint that is good and in reach", "
     node.ExpectNoLeak();
     return hit;
   };
-  CHECK(hit_without(5, kCheckpoint) == 1024);
+  CHECK(hit_without(5, kCheckpoint) == 1280);
   CHECK(hit_without(3, kBlock) == 512);
   CHECK(hit_without(1, kCheckpoint) == 0);
 }

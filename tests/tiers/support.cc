@@ -143,9 +143,9 @@ SequenceId Prefill(Cache& cache, const Prompt& prompt) {
   return sequence;
 }
 
-Hit HitOf(Cache& cache, const Prompt& prompt) {
+HitBytes HitOf(Cache& cache, const Prompt& prompt) {
   const SequenceId sequence = Must(cache.AddSequence(prompt));
-  Hit hit{Must(cache.allocator().Length(sequence))};
+  HitBytes hit{Must(cache.allocator().Length(sequence))};
   ForEachSite(cache, [&](Site site, const Cache::Layer& layer) {
     for (const PageId page : Must(cache.allocator().PageTable(sequence, site.group))) {
       if (page < 0) continue;
@@ -158,7 +158,7 @@ Hit HitOf(Cache& cache, const Prompt& prompt) {
 }
 
 void CheckHit(Cache& cache, Kind kind, Prompt prompt, int64_t tokens) {
-  const Hit hit = HitOf(cache, prompt);
+  const HitBytes hit = HitOf(cache, prompt);
   REQUIRE(hit.tokens == tokens);
   Cache reference = CacheOf(kind, cache.device(), 8192);
   prompt.tokens = prompt.tokens.first(tokens);

@@ -82,11 +82,11 @@ Tokens TokensOf(int64_t count, int seed = 0);
 SequenceId Prefill(Cache& cache, const Prompt& prompt);
 
 // The length of a prompt's hit, and the bytes of all its pages.
-struct Hit {
+struct HitBytes {
   int64_t tokens = 0;
   Bytes bytes;
 };
-Hit HitOf(Cache& cache, const Prompt& prompt);
+HitBytes HitOf(Cache& cache, const Prompt& prompt);
 // Checks that the hit is that long, and has the bytes that prefilling it gives.
 void CheckHit(Cache& cache, Kind kind, Prompt prompt, int64_t tokens);
 

@@ -40,9 +40,7 @@ struct PlanOptions {
   std::string model;  // A preset, or the path of a config.json or its folder.
   std::string memory;
   std::string state_dtype = "float32";
-  int tensor_parallel = 1;
-  int64_t keep_first = 0;
-  int64_t keep_recent = 0;
+  ModelOptions choice;
   Budget budget;
 };
 absl::StatusOr<Report> Plan(const PlanOptions& options);

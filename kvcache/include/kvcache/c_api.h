@@ -16,6 +16,7 @@
 #include "kvcache/c/base.h"
 #include "kvcache/c/cache.h"
 #include "kvcache/c/calibration.h"
+#include "kvcache/c/capacity.h"
 #include "kvcache/c/compress.h"
 #include "kvcache/c/dense.h"
 #include "kvcache/c/fault_record.h"

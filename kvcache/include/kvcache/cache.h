@@ -18,9 +18,21 @@ namespace kvcache {
 // applies and a read undoes.
 using LayerCoding = DecodeOptions;
 
+// One of the tensors of a layer's recurrent state, for one sequence.
+struct StateTensor {
+  DType dtype = DType::kFp32;
+  std::vector<int64_t> shape{};
+
+  friend bool operator==(const StateTensor&, const StateTensor&) = default;
+};
+
+// The layout of a page that holds these tensors, in one row. Each starts at a multiple of 128
+// bytes. It takes 1 to 16 tensors, of up to 1 GiB together.
+KVCACHE_API absl::StatusOr<LayoutSpec> StatePageOf(std::span<const StateTensor> state);
+
 // Layers that share a layout and a page table. A page id names one page in each of them.
 struct CacheGroup {
-  LayoutSpec keys;
+  LayoutSpec keys{};
   std::optional<LayoutSpec> values{};  // None for a layer with one row a token, as in MLA.
   int layers = 1;
   int64_t num_pages = 0;
@@ -38,13 +50,21 @@ struct CacheGroup {
   int64_t keep_first = 0;
   int64_t keep_recent = 0;
   Format keep_format = Format::kBf16;
-  // That group's pools. With 0 each is as Model::Fit makes it for a default Budget, and holds no
+  // That group's pools. With 0 each is as Fit makes it for a default Budget, and holds no
   // more tokens than this group's.
   int64_t keep_pages = 0;
   int64_t keep_host_pages = 0;
+  // With any, the group is recurrent: each layer has these tensors in place of rows, and a page is
+  // one sequence's state. Leave `keys` out, or give StatePageOf(state).
+  std::vector<StateTensor> state{};
+  Recurrence recurrence{};  // Only a recurrent group uses it.
 
   // For a scheduler that runs the allocator apart from the pages.
-  PoolSpec pool() const { return {num_pages, keys.rows_per_page, ratio, window, host_pages}; }
+  PoolSpec pool() const {
+    PoolSpec spec{num_pages, keys.rows_per_page, ratio, window, host_pages};
+    if (!state.empty()) spec.recurrence = recurrence;
+    return spec;
+  }
 };
 
 // The groups as a Cache numbers them: those given, and then, in their order, the group that holds
@@ -96,6 +116,11 @@ struct Batch {
     TensorView csr_offsets;     // [sequences + 1]
     TensorView csr_pages;       // Defined up to the last offset.
     TensorView last_page_rows;  // [sequences]
+    // [sequences], in a recurrent group, and else empty: the slot with the state before the step,
+    // and the one to get the state after the tokens that are not drafts. Padding is slot 0. There,
+    // `page_table` has that slot and then each draft's, and `slots` has the same by token.
+    TensorView read_slots{};
+    TensorView write_slots{};
   };
 
   StepId step{};
@@ -174,12 +199,13 @@ class KVCACHE_API Cache {
   absl::Status AwaitLayer(Site site, Stream stream) const;
   absl::Status Commit(StepId step, std::span<const int64_t> accepted = {});
   absl::Status Abort(StepId step);
+  absl::Status Cancel(StepId step);
 
   // An entry's payload is its pages, as stored: by group, then keys before values, then page, then
   // layer. 0 if the model has no entries of the kind.
   int64_t PayloadBytes(EntryKind kind) const;
-  // Of every group's layouts, layers, ratio and window, and of any codings and exact rows. Equal on
-  // every machine and in every release.
+  // Of every group's layouts, layers, ratio, window and state, and of any codings and exact rows.
+  // Equal on every machine and in every release.
   uint64_t Fingerprint() const;
 
   // `payloads` is uint8 [entries, at least PayloadBytes], with a pointer and a row stride that are
@@ -209,7 +235,8 @@ class KVCACHE_API Cache {
 
   // kvcache::Attend for the batch's new tokens, which the layer has already stored. The batch gives
   // the offsets. `window` is the group's by default, and at most that. A format with a static scale
-  // needs the layer to have a coding. Exact rows are a second source, and need its workspace.
+  // needs the layer to have a coding. Exact rows are a second source, and need its workspace. A
+  // chunked group is refused once the batch's `max_length` is past its first chunk.
   absl::Status Attend(Site site, const Batch& batch, const TensorView& query, const TensorView& out,
                       const Launch& launch = {}, const AttentionOptions& options = {},
                       std::optional<int64_t> window = {}) const;
@@ -236,6 +263,9 @@ class KVCACHE_API Cache {
     const LayerCoding* coding = nullptr;  // Null for none. Its tensors are on the cache's device.
   };
   absl::StatusOr<Layer> LayerAt(Site site) const;
+  // One of a recurrent layer's tensors, as [num_pages, shape...], for the engine's kernels to read
+  // and write at a Batch's slots. It stays valid for the cache's life.
+  absl::StatusOr<TensorView> StateAt(Site site, int tensor) const;
 
   // All of a tier's pages as one contiguous uint8 tensor, to register with a transport.
   TensorView memory(Tier tier = Tier::kDevice) const;
@@ -243,6 +273,7 @@ class KVCACHE_API Cache {
   absl::StatusOr<Match> Lookup(const Prompt& prompt) const;
   absl::StatusOr<int64_t> Length(SequenceId sequence) const;
   absl::StatusOr<int64_t> ReservedLength(SequenceId sequence) const;
+  absl::StatusOr<int64_t> NextChunk(SequenceId sequence, int64_t tokens) const;
   absl::StatusOr<int64_t> FreePages(int group = 0) const;
 
   // For the rest: keys, page tables on the host, metrics and the audit.
@@ -254,6 +285,7 @@ class KVCACHE_API Cache {
   friend class internal::WeightsVersion;
   struct State;
   explicit Cache(std::unique_ptr<State> state);
+  absl::StatusOr<Layer> RowsAt(Site site) const;  // LayerAt, but not of a recurrent group.
 
   std::unique_ptr<State> state_;
 };

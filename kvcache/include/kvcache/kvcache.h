@@ -6,6 +6,7 @@
 #include "kvcache/byte_size.h"
 #include "kvcache/cache.h"
 #include "kvcache/calibration.h"
+#include "kvcache/capacity.h"
 #include "kvcache/compress.h"
 #include "kvcache/indexer.h"
 #include "kvcache/layout.h"

@@ -1,12 +1,12 @@
 #pragma once
 
-// From a model's architecture to its cache groups, and from a budget to their sizes.
+// From a model's architecture to its cache groups.
 
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "kvcache/cache.h"
+#include "kvcache/capacity.h"
 
 namespace kvcache {
 
@@ -21,37 +21,26 @@ struct ModelOptions {
   std::optional<Format> value_format{};   // These two default to `format`.
   std::optional<Format> window_format{};  // Of a sliding window's keys.
   std::optional<Format> indexer_format{};
-  DType state_dtype = DType::kFp32;  // That of the compressors' inputs.
+  DType state_dtype = DType::kFp32;  // That of the compressors' inputs, and of recurrent matrices.
   int tensor_parallel = 1;           // Each rank has its share of the heads, and at least one.
   // As in CacheGroup, for each group of a model with keys and values.
   int64_t keep_first = 0;
   int64_t keep_recent = 0;
   Format keep_format = Format::kBf16;
+  // Of the groups that have a row for each token. Recurrent state has snapshots as far apart.
+  int64_t rows_per_page = 64;
+  // Also the layers that predict drafts (MTP), numbered on from the model's last.
+  bool draft_layers = false;
+  bool state_in_place = false;  // As in Recurrence.
 };
 
 struct ModelGroup {
-  // "kv", "window", "indexer", "csa", "hca", or one of the last three with "_state". V4.1 has
-  // "entries_2", "entries_2_state", "indexer_2", "entries_1" and "indexer_1", by their ratio.
+  // "kv", "window", "recurrent", "indexer", "csa", "hca", or one of the last three with "_state".
+  // V4.1 has "entries_2", "entries_2_state", "indexer_2", "entries_1" and "indexer_1", by their
+  // ratio. Where layers of one kind differ in shape, several groups have the same name.
   std::string name;
   CacheGroup group;         // With no pages.
   std::vector<int> layers;  // The model's layer for each of the group's.
-};
-
-struct Budget {
-  int64_t memory = 0;  // In bytes, for the pages on the device.
-  int64_t host_memory = 0;
-  // Windows, exact rows and compressor state take room for each sequence and each token of a step.
-  int64_t sequences = 64;
-  int64_t batch_tokens = 8192;
-  int64_t checkpoint_tokens = AllocatorOptions().checkpoint_tokens;
-};
-
-struct Capacity {
-  std::vector<CacheGroup> groups;
-  int64_t tokens = 0;
-  int64_t host_tokens = 0;
-  double bytes_per_token = 0;  // With its share of the checkpoints.
-  int64_t fixed_bytes = 0;     // For the budget's sequences and batch.
 };
 
 class KVCACHE_API Model {
@@ -67,11 +56,16 @@ class KVCACHE_API Model {
 
   const std::vector<ModelGroup>& groups() const { return groups_; }
 
+  // What the reader had to guess, and which keys it did not understand, as sentences. None for an
+  // architecture that it knows.
+  const std::vector<std::string>& assumptions() const { return assumptions_; }
+
   // Where a layer of the model is in the group of that name. V4.1's layers share sites: the
   // first layer that has one writes it, and later ones only read it. A layer with entries and no
   // indexer takes the latest choice.
   absl::StatusOr<Site> SiteOf(int layer, std::string_view name) const;
 
+  // kvcache::Fit on the model's groups.
   absl::StatusOr<Capacity> Fit(const Budget& budget) const;
 
  private:
@@ -87,6 +81,7 @@ class KVCACHE_API Model {
 
   std::vector<ModelGroup> groups_;
   std::vector<Reader> readers_;
+  std::vector<std::string> assumptions_;
 };
 
 }  // namespace kvcache

@@ -109,7 +109,15 @@ std::optional<Window> From(const kvcache_window* window) {
   if (window == nullptr) return std::nullopt;
   const kvcache_window given = Read("window", window);
   return Window{given.tokens, given.stride != 0 ? given.stride : 1, given.tail_only != 0,
-                given.keep_first};
+                given.keep_first, given.chunked != 0};
+}
+
+std::optional<Recurrence> From(const kvcache_recurrence* recurrence) {
+  if (recurrence == nullptr) return std::nullopt;
+  const kvcache_recurrence given = Read("recurrence", recurrence);
+  Recurrence result{.in_place = given.in_place != 0};
+  SetUnlessZero(result.snapshot_tokens, given.snapshot_tokens);
+  return result;
 }
 
 AllocatorOptions From(const kvcache_allocator_options* options) {
@@ -148,7 +156,8 @@ kvcache_status kvcache_page_allocator_create(const kvcache_pool_spec* const* gro
       const kvcache_pool_spec given = Read("groups", group);
       pools.push_back({.num_pages = given.num_pages,
                        .window = From(given.window),
-                       .host_pages = given.host_pages});
+                       .host_pages = given.host_pages,
+                       .recurrence = From(given.recurrence)});
       SetUnlessZero(pools.back().rows_per_page, given.rows_per_page);
       SetUnlessZero(pools.back().ratio, given.ratio);
     }
@@ -233,7 +242,7 @@ kvcache_status kvcache_reserve(kvcache_page_allocator* allocator, const kvcache_
              Alike<kvcache_planned_sequence>(plan.sequences.data()),
              Alike<kvcache_planned_table>(group.tables.data()), group.clears.size(),
              group.clears.data(), group.copy_to.size(), group.copy_from.data(),
-             group.copy_to.data()});
+             group.copy_to.data(), group.reads.empty() ? nullptr : group.reads.data()});
     }
   });
 }
@@ -247,6 +256,17 @@ kvcache_status kvcache_commit(kvcache_page_allocator* allocator, uint64_t step,
 
 kvcache_status kvcache_abort(kvcache_page_allocator* allocator, uint64_t step) {
   return Do(allocator, [&](auto& self) { return self.Abort(StepId{step}); });
+}
+
+kvcache_status kvcache_cancel(kvcache_page_allocator* allocator, uint64_t step) {
+  return Do(allocator, [&](auto& self) { return self.Cancel(StepId{step}); });
+}
+
+kvcache_status kvcache_next_chunk(const kvcache_page_allocator* allocator, uint64_t sequence,
+                                  int64_t tokens, int64_t* chunk) {
+  return Guard([&] {
+    Required("chunk", chunk) = Check(Inspect(allocator).NextChunk(SequenceId{sequence}, tokens));
+  });
 }
 
 kvcache_status kvcache_latest_transfers(const kvcache_page_allocator* allocator, int32_t group,

@@ -20,26 +20,8 @@ CacheConfig ConfigFrom(const kvcache_cache_config* config) {
   CacheConfig result{.device = DeviceFrom(given.device),
                      .memory = Optional("memory", given.memory),
                      .allocator = From(given.allocator)};
-  for (const kvcache_cache_group* listed : ArrayOf("groups", given.groups, given.group_count)) {
-    const kvcache_cache_group group = Read("groups", listed);
-    const auto layers = static_cast<int>(std::clamp<int64_t>(group.layers, INT32_MIN, INT32_MAX));
-    result.groups.push_back(
-        {From(group.keys).spec(),
-         {},
-         layers != 0 ? layers : 1,
-         group.num_pages,
-         group.ratio != 0 ? group.ratio : 1,
-         From(group.window),
-         group.host_pages,
-         CodingsFrom("key_coding", group.key_coding, group.key_coding_count),
-         CodingsFrom("value_coding", group.value_coding, group.value_coding_count),
-         group.keep_first,
-         group.keep_recent,
-         group.keep_format != nullptr ? Check(ParseFormat(group.keep_format)) : Format::kBf16,
-         group.keep_pages,
-         group.keep_host_pages});
-    if (group.values != nullptr) result.groups.back().values = From(group.values).spec();
-  }
+  for (const kvcache_cache_group* group : ArrayOf("groups", given.groups, given.group_count))
+    result.groups.push_back(From(group));
   SetUnlessZero(result.max_batch_sequences, given.max_batch_sequences);
   SetUnlessZero(result.max_batch_tokens, given.max_batch_tokens);
   SetUnlessZero(result.max_sequence_tokens, given.max_sequence_tokens);
@@ -72,6 +54,8 @@ void WriteBatch(const Batch& all, int32_t group, const kvcache_batch* batch) {
            {out.csr_offsets, own.csr_offsets},
            {out.csr_pages, own.csr_pages},
            {out.last_page_rows, own.last_page_rows},
+           {out.read_slots, own.read_slots},
+           {out.write_slots, own.write_slots},
            {out.lengths, all.lengths},
            {out.offsets, all.offsets},
            {out.starts, all.starts},
@@ -83,6 +67,34 @@ void WriteBatch(const Batch& all, int32_t group, const kvcache_batch* batch) {
 }
 
 }  // namespace
+
+CacheGroup c_api::From(const kvcache_cache_group* group) {
+  const kvcache_cache_group given = Read("groups", group);
+  const auto layers = static_cast<int>(std::clamp<int64_t>(given.layers, INT32_MIN, INT32_MAX));
+  CacheGroup result{
+      .layers = layers != 0 ? layers : 1,
+      .num_pages = given.num_pages,
+      .ratio = given.ratio != 0 ? given.ratio : 1,
+      .window = From(given.window),
+      .host_pages = given.host_pages,
+      .key_coding = CodingsFrom("key_coding", given.key_coding, given.key_coding_count),
+      .value_coding = CodingsFrom("value_coding", given.value_coding, given.value_coding_count),
+      .keep_first = given.keep_first,
+      .keep_recent = given.keep_recent,
+      .keep_pages = given.keep_pages,
+      .keep_host_pages = given.keep_host_pages,
+      .recurrence = From(given.recurrence).value_or(Recurrence{})};
+  if (given.keys != nullptr || given.state_count == 0) result.keys = From(given.keys).spec();
+  if (given.values != nullptr) result.values = From(given.values).spec();
+  if (given.keep_format != nullptr) result.keep_format = Check(ParseFormat(given.keep_format));
+  for (const kvcache_state_tensor* listed : ArrayOf("state", given.state, given.state_count)) {
+    const kvcache_state_tensor tensor = Read("state", listed);
+    Check(internal::CheckRange("rank", tensor.rank, 0, kMaxRank - 1));
+    const auto shape = ArrayOf("shape", tensor.shape, tensor.rank);
+    result.state.push_back({DTypeFrom(tensor.dtype), {shape.begin(), shape.end()}});
+  }
+  return result;
+}
 
 kvcache_status kvcache_cache_bytes_needed(const kvcache_cache_config* config, int64_t* bytes) {
   return Guard(
@@ -200,6 +212,8 @@ kvcache_status kvcache_cache_attend_sources(const kvcache_cache* cache,
       const kvcache_batch batch = Read("batch", given.batch);
       views.lengths = From("lengths", batch.lengths);
       views.offsets = From("offsets", batch.offsets);
+      views.max_length =
+          batch.max_length != nullptr ? *batch.max_length : PageAllocator::kMaxLength;
       const std::optional<int> exact = From(cache).ExactGroupOf(site.group);
       views.groups.resize(std::max<size_t>(views.groups.size(), exact.value_or(site.group) + 1));
       const TensorView& table = views.groups[site.group].page_table =
@@ -233,6 +247,13 @@ kvcache_status kvcache_cache_layer_at(const kvcache_cache* cache, int32_t group,
     const Cache::Layer found = Check(From(cache).LayerAt(SiteFrom(group, layer, part)));
     if (pages != nullptr) Write("pages", pages, found.pages);
     if (layout != nullptr) *layout = reinterpret_cast<const kvcache_page_layout*>(found.layout);
+  });
+}
+
+kvcache_status kvcache_cache_state_at(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                      int32_t tensor, kvcache_tensor_view* state) {
+  return Guard([&] {
+    Write("state", state, Check(From(cache).StateAt({.layer = layer, .group = group}, tensor)));
   });
 }
 

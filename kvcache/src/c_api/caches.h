@@ -46,6 +46,8 @@ class PromptFrom {
 int64_t ValueOf(std::span<const Metric> metrics, const char* name, int32_t group);
 
 std::optional<Window> From(const kvcache_window* window);
+std::optional<Recurrence> From(const kvcache_recurrence* recurrence);
+CacheGroup From(const kvcache_cache_group* group);
 AllocatorOptions From(const kvcache_allocator_options* options);
 RecordOrigin From(const kvcache_record_origin* origin);
 std::vector<Entry> From(const kvcache_entry* entries, size_t count);

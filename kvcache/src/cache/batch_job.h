@@ -27,7 +27,8 @@ struct alignas(16) StagedTable {
   int32_t first;
   int32_t end;
   int32_t changed;
-  int32_t changes_at;  // Among the staged words. Any pages behind the window follow the changes.
+  int32_t changes_at;  // Among the staged words. After the changes come any pages behind the
+                       // window, or a recurrent group's slot to read.
   int32_t csr_offset;
   int32_t written_from;
   int32_t lasting_row;
@@ -55,6 +56,8 @@ struct BatchGroupJob {
   int32_t* csr_offsets;
   int32_t* csr_pages;
   int32_t* last_page_rows;
+  int32_t* read_slots;  // These two are null unless the group is recurrent.
+  int32_t* write_slots;
   int32_t keep_first;
   int32_t first_pages;  // Of those rows. Every step writes their part of the page table anew.
 
@@ -140,6 +143,8 @@ class BatchPlace {
 
  private:
   KVCACHE_HD int64_t SlotOf(int32_t position) const {
+    if (group_.read_slots != nullptr)
+      return position >= table_.written_from ? lasting_[position - table_.written_from] : -1;
     const auto [row, within] = group_.ratio.Divide(position);
     const bool written = position >= table_.written_from || position < group_.keep_first;
     if (!written || within + 1 != group_.ratio.divisor()) return -1;
@@ -154,6 +159,10 @@ class BatchPlace {
     group_.last_page_rows[i_] =
         table_.end > table_.first ? group_.rows_per_page.Divide(table_.rows - 1).remainder + 1 : 0;
     if (i_ < job_.count) group_.csr_offsets[i_] = table_.csr_offset;
+    if (group_.read_slots != nullptr) {
+      group_.read_slots[i_] = i_ < job_.count ? job_.staged[table_.changes_at + table_.end] : 0;
+      group_.write_slots[i_] = table_.end > 0 ? lasting_[0] : 0;
+    }
     if (!leads_) return;
     job_.lengths[i_] = sequence_.length;
     job_.starts[i_] = sequence_.start;

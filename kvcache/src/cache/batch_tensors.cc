@@ -26,6 +26,7 @@ constexpr int64_t kTableWords = sizeof(StagedTable) / sizeof(int32_t);
 
 // The width of a group's page table.
 int64_t ColumnsOf(const CacheGroup& group, int64_t max_length) {
+  if (!group.state.empty()) return 1 + PageAllocator::kMaxStateDrafts;
   const int64_t columns = CeilDiv(max_length, group.ratio * group.keys.rows_per_page);
   return group.window.has_value() ? columns : std::min(columns, group.num_pages);
 }
@@ -73,6 +74,10 @@ absl::Status BatchTensors::AddGroup(const CacheGroup& spec) {
   KVCACHE_RETURN_IF_ERROR(Make(group.rows, {sequences}));
   KVCACHE_RETURN_IF_ERROR(Make(group.csr_offsets, {sequences + 1}));
   KVCACHE_RETURN_IF_ERROR(Make(group.csr_pages, {sequences * group.columns}));
+  if (!spec.state.empty()) {
+    KVCACHE_RETURN_IF_ERROR(Make(group.read_slots, {sequences}));
+    KVCACHE_RETURN_IF_ERROR(Make(group.write_slots, {sequences}));
+  }
   return Make(group.last_page_rows, {sequences});
 }
 
@@ -163,7 +168,7 @@ int64_t BatchTensors::WordsFor(const StepPlan& plan, const MemoryMap& map) const
   for (size_t index = 0; index < plan.groups.size(); ++index) {
     const StepPlan::Group& group = plan.groups[index];
     words += kClearWords * std::ssize(group.clears) * std::ssize(map.joined[index]) +
-             2 * std::ssize(group.copy_to);
+             2 * std::ssize(group.copy_to) + std::ssize(group.reads);
     for (size_t i = 0; i < seats_.size(); ++i) {
       const StepPlan::Table& table = group.tables[i];
       words += table.end - (seats_[i].is_new ? table.first : table.changed) +
@@ -216,6 +221,7 @@ int32_t* BatchTensors::StageTables(const StepPlan& plan, int32_t* words) {
       if (changed < table.end)
         next = std::copy(table.pages + changed, table.pages + table.end, next);
       next = std::copy_n(table.pages, groups_[index].PagesBehindWindow(table.first), next);
+      if (!group.reads.empty()) *next++ = std::max(group.reads[i], 0);
       pages += table.end - table.first;
     }
     job_.csr_totals[index] = pages;
@@ -299,11 +305,16 @@ absl::StatusOr<Batch> BatchTensors::View(int64_t sequences, int64_t tokens) cons
               {}};
   batch.groups.reserve(job_.group_count);
   for (const BatchGroupJob& group : groups_) {
+    // An empty one still has an address on the device, for libraries that check it.
+    const auto state_slots = [&](const int32_t* slots) {
+      return slots != nullptr ? view(slots, {sequences}) : view(group.rows, {0});
+    };
     batch.groups.push_back({view(group.slots, {tokens}),
                             view(group.page_table, {sequences, group.columns}),
                             view(group.rows, {sequences}), view(group.csr_offsets, {sequences + 1}),
                             view(group.csr_pages, {sequences * group.columns}),
-                            view(group.last_page_rows, {sequences})});
+                            view(group.last_page_rows, {sequences}), state_slots(group.read_slots),
+                            state_slots(group.write_slots)});
   }
   return batch;
 }

@@ -22,6 +22,7 @@ uint64_t FingerprintOf(std::span<const CacheGroup> groups, const MemoryMap& map,
     absl::StrAppend(&text, ";", group.layers, " ", group.ratio);
     for (const Region& region : map.groups[index])
       absl::StrAppend(&text, " ", region.layout.Fingerprint());
+    // A chunk counts as a window of its size, as it did in the records of release 0.1.0.
     if (const std::optional<Window>& window = group.window) {
       absl::StrAppend(&text, " window ", window->tokens, " ", window->stride, " ",
                       window->tail_only ? 1 : 0);
@@ -30,6 +31,9 @@ uint64_t FingerprintOf(std::span<const CacheGroup> groups, const MemoryMap& map,
     if (internal::KeepsExactRows(group)) {
       absl::StrAppend(&text, " exact ", group.keep_first, " ", group.keep_recent);
     }
+    if (!group.state.empty()) absl::StrAppend(&text, " state ", group.recurrence.snapshot_tokens);
+    for (const auto& [dtype, shape] : group.state)
+      absl::StrAppend(&text, " ", internal::Text(dtype), internal::Text(std::span(shape)));
     text += codings.FingerprintText(static_cast<int>(index), group.layers);
   }
   return internal::FingerprintOf(text);
@@ -83,6 +87,7 @@ absl::StatusOr<Cache> Cache::Create(const CacheConfig& given) try {
       state->mover,
       internal::Mover::Create(config, state->map, std::move(host_map), state->allocator));
   KVCACHE_ASSIGN_OR_RETURN(state->handover, Event::Create(config.device));
+  for (const CacheGroup& group : config.groups) state->recurrent.push_back(group.state);
   state->ended = &state->batch.latest_end();
   state->open.reserve(PageAllocator::kMaxOpenSteps);
   state->logger.Log(LogLevel::kInfo,
@@ -197,7 +202,7 @@ absl::StatusOr<Batch> Cache::Reserve(std::span<const Growth> batch, Stream strea
   // Only the plan tells how much staging it needs.
   const absl::StatusOr<int32_t*> staging = state.batch.TakeStaging(plan, state.map);
   if (absl::IsUnavailable(staging.status())) {
-    KVCACHE_RETURN_IF_ERROR(state.allocator.Abort(plan.id));
+    KVCACHE_RETURN_IF_ERROR(state.allocator.Cancel(plan.id));
     return staging.status();
   }
   KVCACHE_RETURN_IF_ERROR(state.CarryOut([&] {
@@ -225,6 +230,10 @@ absl::Status Cache::Abort(StepId step) {
   return state_->EndStep("Abort", step, [&] { return state_->allocator.Abort(step); });
 }
 
+absl::Status Cache::Cancel(StepId step) {
+  return state_->EndStep("Cancel", step, [&] { return state_->allocator.Cancel(step); });
+}
+
 absl::StatusOr<Batch> Cache::PaddedBatch(int64_t sequences, int64_t tokens) const try {
   return state_->batch.View(sequences, tokens);
 } catch (const std::bad_alloc&) {
@@ -247,6 +256,9 @@ absl::StatusOr<int64_t> Cache::Length(SequenceId sequence) const {
 }
 absl::StatusOr<int64_t> Cache::ReservedLength(SequenceId sequence) const {
   return allocator().ReservedLength(sequence);
+}
+absl::StatusOr<int64_t> Cache::NextChunk(SequenceId sequence, int64_t tokens) const {
+  return allocator().NextChunk(sequence, tokens);
 }
 absl::StatusOr<int64_t> Cache::FreePages(int group) const { return allocator().FreePages(group); }
 

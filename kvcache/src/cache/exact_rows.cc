@@ -2,7 +2,8 @@
 
 #include <numeric>
 
-#include "cache/window_pages.h"
+#include "cache/pool_need.h"
+#include "cache/state_page.h"
 #include "errors.h"
 #include "tensor_checks.h"
 
@@ -25,7 +26,7 @@ absl::Status CheckKeeps(const CacheGroup& group) {
   KVCACHE_RETURN_IF_ERROR(PageLayout::Create(group.keys).status());
   const Window window = group.window.value_or(Window{1});
   if (!group.values.has_value() || group.ratio != 1 || window.stride != 1 || window.tail_only ||
-      window.tokens < 1) {
+      window.chunked || window.tokens < 1) {
     return Invalid(
         "keep_first, keep_recent: got one for a group that Attend cannot read, needs keys and "
         "values for each token");
@@ -53,26 +54,29 @@ CacheGroup ExactGroupFor(const CacheGroup& group) {
   const int64_t reach = group.window.value_or(Window{kMostExactRows}).tokens;
   const Window window{.tokens = std::clamp<int64_t>(group.keep_recent, 1, reach),
                       .keep_first = group.keep_first};
-  const auto usual = internal::WindowPages::Of(window, page_rows, {}, group.keys.rows_per_page);
-  const auto pages = [&](int64_t given, int64_t own) {
+  const std::array pools{PoolSpec{.rows_per_page = page_rows, .window = window}, group.pool()};
+  const auto pages = [&](int64_t given, int64_t own, Tier tier) {
     if (given != 0) return given;
     const int64_t tokens =
         std::clamp<int64_t>(own, 0, internal::kMaxRows) * group.keys.rows_per_page;
-    const auto checkpoints = static_cast<int64_t>(usual.per_token * static_cast<double>(tokens));
-    return std::min(usual.fixed + checkpoints, tokens / page_rows);
+    const auto usual = internal::PoolNeed::Of(pools[0], pools, group.keys.rows_per_page, {}, tier);
+    return std::min(usual.Pages(tokens), tokens / page_rows);
   };
   return {.keys = wide(group.keys),
           .values = wide(group.values.value_or(group.keys)),
           .layers = group.layers,
-          .num_pages = pages(group.keep_pages, group.num_pages),
+          .num_pages = pages(group.keep_pages, group.num_pages, Tier::kDevice),
           .window = window,
-          .host_pages = pages(group.keep_host_pages, group.host_pages)};
+          .host_pages = pages(group.keep_host_pages, group.host_pages, Tier::kHost)};
 }
 
 }  // namespace
 
 absl::StatusOr<std::vector<CacheGroup>> WithExactGroups(std::span<const CacheGroup> groups) try {
   std::vector<CacheGroup> all(groups.begin(), groups.end());
+  for (CacheGroup& group : all) {
+    if (!group.state.empty()) KVCACHE_RETURN_IF_ERROR(internal::CompleteRecurrentGroup(group));
+  }
   for (const CacheGroup& group : groups) {
     if (!internal::KeepsExactRows(group)) continue;
     KVCACHE_RETURN_IF_ERROR(CheckKeeps(group));

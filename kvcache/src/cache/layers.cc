@@ -1,6 +1,7 @@
 // The methods of Cache that launch kernels on one layer's pages.
 
 #include "cache/state.h"
+#include "cache/state_page.h"
 
 namespace kvcache {
 namespace {
@@ -37,13 +38,17 @@ absl::StatusOr<AttentionPages> AttentionPagesOf(const Cache& cache, Site site) {
 }
 
 absl::StatusOr<std::optional<int64_t>> WindowFor(const PoolSpec& pool, int group,
-                                                 std::optional<int64_t> wanted) {
+                                                 std::optional<int64_t> wanted, int64_t longest) {
   const std::optional<Window>& kept = pool.window;
   if (kept.has_value() && (pool.ratio != 1 || kept->stride != 1 || kept->tail_only)) {
     return internal::Invalid("group: got ", group,
                              ", which holds a compressor's state, needs one of tokens or entries");
   }
   if (!kept.has_value()) return wanted;
+  if (kept->chunked && longest > kept->tokens) {
+    return internal::Invalid("batch: got a max_length of ", longest, ", but group ", group,
+                             " is chunked; needs at most one chunk of ", kept->tokens);
+  }
   if (wanted > kept->tokens) {
     return internal::Invalid("window: got ", wanted.value_or(0), ", needs at most the ",
                              kept->tokens, " tokens that the group keeps");
@@ -91,13 +96,13 @@ absl::StatusOr<TensorView> Cache::ExactSlotsOf(int group, const TensorView& slot
 
 absl::Status Cache::Store(Site site, const TensorView& slots, const TensorView& rows,
                           const Launch& launch, const EncodeOptions& options) const {
-  KVCACHE_ASSIGN_OR_RETURN(const Layer layer, LayerAt(site));
+  KVCACHE_ASSIGN_OR_RETURN(const Layer layer, RowsAt(site));
   KVCACHE_ASSIGN_OR_RETURN(const EncodeOptions coded, WithCoding(layer, options));
   const Launch on = state_->WithFaults(launch);
   const std::optional<int> exact = ExactGroupOf(site.group);
   if (!exact.has_value()) return kvcache::Store(*layer.layout, layer.pages, slots, rows, on, coded);
   KVCACHE_ASSIGN_OR_RETURN(const TensorView exact_slots, ExactSlotsOf(site.group, slots));
-  KVCACHE_ASSIGN_OR_RETURN(const Layer wide, LayerAt({site.layer, site.part, *exact}));
+  KVCACHE_ASSIGN_OR_RETURN(const Layer wide, RowsAt({site.layer, site.part, *exact}));
   KVCACHE_RETURN_IF_ERROR(kvcache::Store(*layer.layout, layer.pages, slots, rows, on, coded));
   return kvcache::Store(*wide.layout, wide.pages, exact_slots, rows, AfterOwnStore(on),
                         ForExactRows(options));
@@ -110,8 +115,8 @@ absl::Status Cache::StoreKv(Site site, const TensorView& slots, const TensorView
   const auto store = [&](int group, const TensorView& own_slots, const Launch& on,
                          const EncodeOptions& for_keys,
                          const EncodeOptions& for_values) -> absl::Status {
-    KVCACHE_ASSIGN_OR_RETURN(const Layer key_layer, LayerAt({site.layer, Part::kKeys, group}));
-    KVCACHE_ASSIGN_OR_RETURN(const Layer value_layer, LayerAt({site.layer, Part::kValues, group}));
+    KVCACHE_ASSIGN_OR_RETURN(const Layer key_layer, RowsAt({site.layer, Part::kKeys, group}));
+    KVCACHE_ASSIGN_OR_RETURN(const Layer value_layer, RowsAt({site.layer, Part::kValues, group}));
     KVCACHE_ASSIGN_OR_RETURN(const EncodeOptions coded_keys, WithCoding(key_layer, for_keys));
     KVCACHE_ASSIGN_OR_RETURN(const EncodeOptions coded_values, WithCoding(value_layer, for_values));
     return kvcache::StoreKv({*key_layer.layout, key_layer.pages, keys, coded_keys},
@@ -128,14 +133,14 @@ absl::Status Cache::StoreKv(Site site, const TensorView& slots, const TensorView
 
 absl::Status Cache::Gather(Site site, const Selection& selection, const Planes& out,
                            const Launch& launch, const GatherOptions& options) const {
-  KVCACHE_ASSIGN_OR_RETURN(const Layer layer, LayerAt(site));
+  KVCACHE_ASSIGN_OR_RETURN(const Layer layer, RowsAt(site));
   return kvcache::Gather(*layer.layout, layer.pages, selection, out, state_->WithFaults(launch),
                          options);
 }
 
 absl::Status Cache::Dequantize(Site site, const Selection& selection, const TensorView& out,
                                const Launch& launch, const DecodeOptions& options) const {
-  KVCACHE_ASSIGN_OR_RETURN(const Layer layer, LayerAt(site));
+  KVCACHE_ASSIGN_OR_RETURN(const Layer layer, RowsAt(site));
   KVCACHE_ASSIGN_OR_RETURN(const DecodeOptions coded, WithCoding(layer, options));
   return kvcache::Dequantize(*layer.layout, layer.pages, selection, out, state_->WithFaults(launch),
                              coded);
@@ -156,12 +161,12 @@ absl::Status Cache::AttendSources(std::span<const CacheSource> sources, const Ba
   std::array<AttentionSource, size_t{2} * kMaxAttentionSources> all;
   size_t count = 0;
   for (const auto& [site, slots, window, value_dim] : sources) {
-    KVCACHE_RETURN_IF_ERROR(LayerAt({.layer = site.layer, .group = site.group}).status());
+    KVCACHE_RETURN_IF_ERROR(RowsAt({.layer = site.layer, .group = site.group}).status());
     const bool has_values = state_->map.groups[site.group].size() > 1;
     KVCACHE_ASSIGN_OR_RETURN(AttentionSource own,
                              SourceOf(*this, site.layer, site.group, has_values, batch));
     const PoolSpec& pool = state_->pools[site.group];
-    KVCACHE_ASSIGN_OR_RETURN(own.window, WindowFor(pool, site.group, window));
+    KVCACHE_ASSIGN_OR_RETURN(own.window, WindowFor(pool, site.group, window, batch.max_length));
     own.keep_first = pool.window.value_or(Window{}).keep_first;
     own.value_dim = value_dim;
     own.ratio = pool.ratio;
@@ -219,6 +224,20 @@ absl::StatusOr<Cache::Layer> Cache::LayerAt(Site site) const {
     return internal::Invalid("layer: got ", site.layer, ", needs 0 to ", region.pages.shape[0] - 1);
   }
   return Layer{&region.layout, region.pages.Select(0, site.layer), state_->codings.At(site)};
+}
+
+absl::StatusOr<Cache::Layer> Cache::RowsAt(Site site) const {
+  absl::StatusOr<Layer> layer = LayerAt(site);
+  if (!layer.ok() || state_->recurrent[site.group].empty()) return layer;
+  return internal::Invalid("group: got ", site.group, ", which is recurrent, needs one of rows");
+}
+
+absl::StatusOr<TensorView> Cache::StateAt(Site site, int tensor) const {
+  KVCACHE_ASSIGN_OR_RETURN(const Layer layer, LayerAt(site));
+  const std::vector<StateTensor>& state = state_->recurrent[site.group];
+  if (state.empty()) return internal::Invalid("group: got ", site.group, ", needs a recurrent one");
+  KVCACHE_RETURN_IF_ERROR(internal::CheckRange("tensor", tensor, 0, std::ssize(state) - 1));
+  return internal::StateTensorIn(layer.pages, state, tensor);
 }
 
 }  // namespace kvcache

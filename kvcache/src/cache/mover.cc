@@ -38,7 +38,7 @@ absl::StatusOr<std::unique_ptr<Mover>> Mover::Create(const CacheConfig& config,
   mover->host_ = std::move(host);
   for (int index = 0; index < std::ssize(config.groups); ++index) {
     const CacheGroup& group = config.groups[index];
-    const EntryKind kind = group.window ? EntryKind::kCheckpoint : EntryKind::kBlock;
+    const EntryKind kind = EntryKindOf(group.pool().retention());
     mover->most_host_moves_ += group.host_pages + std::min(group.host_pages, group.num_pages);
     KVCACHE_ASSIGN_OR_RETURN(const int64_t pages, allocator.PagesInEntry(index));
     int64_t& bytes = mover->payload_bytes_[static_cast<size_t>(kind)];

@@ -34,6 +34,7 @@ struct Cache::State {
   FaultRecord faults;
   internal::Logger logger;
   std::unique_ptr<internal::Mover> mover{};
+  std::vector<std::vector<StateTensor>> recurrent{};  // By group.
 
   // The allocator's count, for the threads of store tiers.
   std::shared_ptr<std::atomic<uint64_t>> invalidations = std::make_shared<std::atomic<uint64_t>>();

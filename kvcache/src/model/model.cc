@@ -1,13 +1,9 @@
 #include "kvcache/model.h"
 
-#include <cmath>
 #include <numeric>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "cache/exact_rows.h"
-#include "cache/window_pages.h"
 #include "errors.h"
 #include "model/config.h"
 #include "rounding.h"
@@ -198,57 +194,6 @@ class Model::GroupList {
   std::vector<Reader> readers_;
 };
 
-namespace {
-
-// A group's pages are `fixed`, and `per_token` for each token that the cache holds.
-struct Need {
-  int64_t page_bytes;
-  int64_t fixed;
-  double per_token;
-};
-
-absl::StatusOr<Need> NeedOf(CacheGroup group, const Budget& budget, int64_t block_tokens) {
-  group.num_pages = 1;
-  group.keep_first = group.keep_recent = 0;  // Exact rows have a group of their own.
-  KVCACHE_ASSIGN_OR_RETURN(const int64_t page_bytes, Cache::BytesNeeded({&group, 1}));
-  const int64_t page_tokens = group.ratio * group.keys.rows_per_page;
-  if (!group.window.has_value()) return Need{page_bytes, 0, 1.0 / static_cast<double>(page_tokens)};
-  const auto pages = internal::WindowPages::Of(*group.window, page_tokens, budget, block_tokens);
-  return Need{page_bytes, pages.fixed, pages.per_token};
-}
-
-absl::Status CheckBudget(const Budget& budget) {
-  const auto check = [](const char* name, int64_t value, int64_t least, int bits) {
-    if (value >= least && value <= int64_t{1} << bits) return absl::OkStatus();
-    return Invalid(name, ": got ", value, ", needs ", least, " to 2^", bits);
-  };
-  KVCACHE_RETURN_IF_ERROR(check("memory", budget.memory, 1, 50));
-  KVCACHE_RETURN_IF_ERROR(check("host_memory", budget.host_memory, 0, 50));
-  KVCACHE_RETURN_IF_ERROR(check("sequences", budget.sequences, 1, 16));
-  KVCACHE_RETURN_IF_ERROR(check("batch_tokens", budget.batch_tokens, 1, 26));
-  return check("checkpoint_tokens", budget.checkpoint_tokens, 1, 30);
-}
-
-// The whole blocks that `memory` holds beside the fixed pages, in tokens.
-int64_t TokensIn(int64_t memory, std::span<const Need> needs, int64_t block_tokens) {
-  auto left = static_cast<double>(memory);
-  double per_token = 0;
-  for (const Need& need : needs) {
-    left -= static_cast<double>(need.fixed) * static_cast<double>(need.page_bytes);
-    per_token += need.per_token * static_cast<double>(need.page_bytes);
-  }
-  return static_cast<int64_t>(std::max(left, 0.0) /
-                              (per_token * static_cast<double>(block_tokens))) *
-         block_tokens;
-}
-
-int64_t PagesFor(const Need& need, int64_t tokens) {
-  // Whole blocks are whole pages, whatever the rounding of `per_token`.
-  return need.fixed + static_cast<int64_t>(need.per_token * static_cast<double>(tokens) + 1e-6);
-}
-
-}  // namespace
-
 absl::StatusOr<Model> Model::Preset(std::string_view name, const ModelOptions& options) try {
   KVCACHE_ASSIGN_OR_RETURN(const Architecture model, PresetNamed(name));
   return GroupList(model, options).Make();
@@ -287,46 +232,10 @@ absl::StatusOr<Site> Model::SiteOf(int layer, std::string_view name) const try {
 }
 
 absl::StatusOr<Capacity> Model::Fit(const Budget& budget) const try {
-  KVCACHE_RETURN_IF_ERROR(CheckBudget(budget));
-  int64_t block_tokens = 1;
-  Capacity capacity;
-  for (const ModelGroup& entry : groups_) {
-    block_tokens = std::lcm(block_tokens, entry.group.ratio * entry.group.keys.rows_per_page);
-    capacity.groups.push_back(entry.group);
-  }
-  KVCACHE_ASSIGN_OR_RETURN(const std::vector<CacheGroup> all, WithExactGroups(capacity.groups));
-  std::vector<Need> needs;
-  double fixed_bytes = 0;
-  for (const CacheGroup& group : all) {
-    KVCACHE_ASSIGN_OR_RETURN(const Need need, NeedOf(group, budget, block_tokens));
-    needs.push_back(need);
-    fixed_bytes += static_cast<double>(need.fixed) * static_cast<double>(need.page_bytes);
-    capacity.bytes_per_token += need.per_token * static_cast<double>(need.page_bytes);
-  }
-  // The host has no steps, but a suspended sequence keeps its windows there.
-  capacity.tokens = TokensIn(budget.memory, needs, block_tokens);
-  capacity.host_tokens = TokensIn(budget.host_memory, needs, block_tokens);
-  if (capacity.tokens == 0 || (budget.host_memory > 0 && capacity.host_tokens == 0)) {
-    const bool host = capacity.tokens > 0;
-    return Invalid(
-        host ? "host_memory" : "memory", ": got ", host ? budget.host_memory : budget.memory,
-        " bytes, needs at least ",
-        absl::StrFormat("%.0f", std::ceil(fixed_bytes + capacity.bytes_per_token *
-                                                            static_cast<double>(block_tokens))),
-        fixed_bytes > 0 ? ", or fewer sequences or batch tokens" : "");
-  }
-  capacity.fixed_bytes = static_cast<int64_t>(fixed_bytes);
-  const auto share = [&](const Need& need, int64_t& pages, int64_t& host_pages) {
-    pages = PagesFor(need, capacity.tokens);
-    if (budget.host_memory > 0) host_pages = PagesFor(need, capacity.host_tokens);
-  };
-  for (size_t index = 0, exact = groups_.size(); index < groups_.size(); ++index) {
-    CacheGroup& group = capacity.groups[index];
-    share(needs[index], group.num_pages, group.host_pages);
-    if (internal::KeepsExactRows(group))
-      share(needs[exact++], group.keep_pages, group.keep_host_pages);
-  }
-  return capacity;
+  std::vector<CacheGroup> groups;
+  groups.reserve(groups_.size());
+  for (const ModelGroup& entry : groups_) groups.push_back(entry.group);
+  return kvcache::Fit(groups, budget);
 } catch (const std::bad_alloc&) {
   return internal::NoHostMemory();
 }

@@ -50,7 +50,7 @@ absl::Status Saver::Save(SequenceId sequence) {
   // Checkpoints go first, because they leave the cache first.
   for (const EntryKind kind : {EntryKind::kCheckpoint, EntryKind::kBlock}) {
     for (const PrefixKey& key : keys) {
-      if (allocator.Find({kind, key}) != Tier::kDevice) continue;
+      if (allocator.Find({kind, key}) != Tier::kDevice || IsSpare(allocator, {kind, key})) continue;
       std::string name = space_->format.KeyOf({kind, key});
       if (unsaved_.contains(name)) continue;
       entries.push_back({kind, key});

@@ -24,6 +24,7 @@ struct Counters {
   int64_t onloaded_pages = 0;
   int64_t dropped_events = 0;
   int64_t invalidations = 0;
+  int64_t uncheckpointed_tokens = 0;  // Of prompts: in cached blocks, but past any checkpoint.
 };
 
 // A counter if its name ends in "_total", and else a gauge. The strings are never freed.

@@ -22,9 +22,32 @@ struct Window {
   bool tail_only = false;
   // For attention sinks. Checkpoints have these rows too. It needs `tokens` of 1 or more.
   int64_t keep_first = 0;
+  // For chunked attention: `tokens` is the size of a chunk, and a sequence needs only the rows of
+  // the chunk that has its last token. It takes none of the three fields above.
+  bool chunked = false;
 
   friend bool operator==(const Window&, const Window&) = default;
 };
+
+// A group of recurrent state. Its page, or slot, is a sequence's whole state at one length. Slot 0
+// is never given out, because vLLM's kernels take it for padding.
+struct Recurrence {
+  int64_t snapshot_tokens = 64;  // Blocks, and so hits, are multiples of this.
+  // Without it, a step reads one slot and writes another. With it, the two are the same, for
+  // kernels that take one index: a state that must outlive the step is then copied first, and a
+  // step cannot be aborted. It is for every recurrent group, or for none.
+  bool in_place = false;
+
+  friend bool operator==(const Recurrence&, const Recurrence&) = default;
+};
+
+// What a group keeps of a sequence's past.
+enum class Retention : uint8_t { kAll, kWindow, kState };
+
+// The entries that have a group's pages.
+constexpr EntryKind EntryKindOf(Retention retention) {
+  return retention == Retention::kAll ? EntryKind::kBlock : EntryKind::kCheckpoint;
+}
 
 // One group's pages.
 struct PoolSpec {
@@ -33,19 +56,29 @@ struct PoolSpec {
   int64_t ratio = 1;               // Tokens to a row. The row exists once its last token does.
   std::optional<Window> window{};  // Needs a ratio of 1.
   int64_t host_pages = 0;          // For the host tier: in every group, or in none.
+  // Needs a ratio of 1 and no window. `rows_per_page` does not matter then.
+  std::optional<Recurrence> recurrence{};
+
+  Retention retention() const {
+    if (recurrence.has_value()) return Retention::kState;
+    return window.has_value() ? Retention::kWindow : Retention::kAll;
+  }
 };
 
 struct AllocatorOptions {
   EvictionFactory eviction = MakeAdaptive;  // For blocks on the device. All else is LRU.
   // As it grows, a sequence leaves one checkpoint behind in each run of this many tokens, and also
-  // those at the end of its prompt and where it branched off a cached one.
+  // those near the ends of its prompt and its reply, and where it branched off a cached prefix.
   int64_t checkpoint_tokens = 8192;
   int64_t max_events = 0;  // How many may wait for TakeEvents. With 0 there are none.
 };
 
+class PageAllocator;
 namespace internal {
 struct AllocatorState;
-}
+// For the store tier: see checkpoint_rule.h.
+bool IsSpare(const PageAllocator& allocator, const Entry& entry);
+}  // namespace internal
 
 // Gives each sequence a page table in each group, and shares pages between equal prefixes. It knows
 // page ids and never bytes, and the same calls give the same ids.
@@ -58,6 +91,7 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   static constexpr int64_t kMaxLength = (int64_t{1} << 31) - 1;
   static constexpr int kMaxGroups = 16;
   static constexpr int kMaxOpenSteps = 8;
+  static constexpr int kMaxStateDrafts = 63;  // For a sequence in a step, with recurrent state.
 
   static absl::StatusOr<PageAllocator> Create(std::span<const PoolSpec> groups,
                                               const AllocatorOptions& options = {});
@@ -84,7 +118,8 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
                             std::span<const Media> media = {});
 
   // These two need a sequence that is in no open step, and a length that every window still
-  // covers, or give kOutOfRange. Ids past that length are forgotten.
+  // covers and that has a snapshot of any recurrent state, or give kOutOfRange. Ids past that
+  // length are forgotten.
   absl::StatusOr<SequenceId> Fork(SequenceId sequence, std::optional<int64_t> length = {});
   absl::Status Truncate(SequenceId sequence, int64_t length);
 
@@ -103,8 +138,15 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   // rejected, the ids past the new length are forgotten.
   absl::Status Commit(StepId step, std::span<const int64_t> accepted = {});
 
-  // Undoes the newest open step, which must not be running. What it evicted stays evicted.
+  // Undoes the newest open step, which must not be running. What it evicted stays evicted. If the
+  // step overwrites a live sequence's state in place, it gives kOutOfRange.
   absl::Status Abort(StepId step);
+  // Abort, for a step whose kernels never started. So no state is lost, and it undoes any.
+  absl::Status Cancel(StepId step);
+
+  // How many of a sequence's next `tokens` to reserve so that no checkpoint is skipped. Recurrent
+  // state has snapshots only where steps end, so a prefill should ask before each chunk.
+  absl::StatusOr<int64_t> NextChunk(SequenceId sequence, int64_t tokens) const;
 
   // The prefix cache
 
@@ -144,7 +186,7 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   absl::Status Export(std::span<const Entry> entries);
   // Adds the entries that the device lacks, or none, and plans filling them. Prefixes go first.
   absl::Status Import(std::span<const Entry> entries);
-  // How many of a group's pages are in a block, or in a checkpoint if it has a window.
+  // How many of a group's pages are in an entry of its kind.
   absl::StatusOr<int64_t> PagesInEntry(int group) const;
 
   // What the latest successful AddSequence, Pin, Reserve, Suspend, Resume, Export or Import needs.
@@ -155,6 +197,7 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   // In committed tokens, and with those of open steps too.
   absl::StatusOr<int64_t> Length(SequenceId sequence) const;
   absl::StatusOr<int64_t> ReservedLength(SequenceId sequence) const;
+  // That of a recurrent group has the sequence's snapshots, the latest last.
   absl::StatusOr<std::span<const PageId>> PageTable(SequenceId sequence, int group = 0) const;
   // What a step can have: it counts pages that only hold cached prefixes.
   absl::StatusOr<int64_t> FreePages(int group = 0) const;
@@ -167,6 +210,7 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   absl::Status Audit() const;
 
  private:
+  friend bool internal::IsSpare(const PageAllocator& allocator, const Entry& entry);
   [[gnu::visibility("hidden")]] explicit PageAllocator(
       std::unique_ptr<internal::AllocatorState> state);
 

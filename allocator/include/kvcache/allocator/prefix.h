@@ -33,7 +33,7 @@ struct Prompt {
 struct Match {
   int64_t tokens = 0;       // What every group can serve.
   int64_t host_tokens = 0;  // How much of that would be lost without the host tier.
-  // What the groups with no window could serve. If that is more than `tokens`, end a prefill chunk
+  // What the blocks alone could serve. If that is more than `tokens`, end a prefill chunk
   // there: it leaves the checkpoint that was missing.
   int64_t shared_tokens = 0;
 };
@@ -45,8 +45,8 @@ struct PrefixKey {
   friend bool operator==(const PrefixKey&, const PrefixKey&) = default;
 };
 
-// A block is block_tokens() tokens of every group with no window. A checkpoint is what the groups
-// with a window need to go on from the end of the block with the same key.
+// A block is block_tokens() tokens of every group that keeps all its rows. A checkpoint is what the
+// groups with a window or a recurrent state need to go on from the end of the block with that key.
 enum class EntryKind : uint8_t { kBlock, kCheckpoint };
 
 struct Entry {

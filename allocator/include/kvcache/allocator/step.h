@@ -32,11 +32,13 @@ struct StepPlan {
     int32_t index = 0;  // Small, and no other live sequence's: for arrays of your own.
     int32_t start = 0;  // The position of the first new token.
     int32_t length = 0;
-    // For CompressBatch: the drafts, or the tokens since the last block boundary if that
-    // is to be a checkpoint.
+    // For CompressBatch: the drafts, or the tokens since the first block boundary that is to be a
+    // checkpoint.
     int32_t unsettled = 0;
   };
 
+  // In a recurrent group it has only the step's own pages: pages[j] is to get the state after the
+  // token at position written_from + j. That is one page, and one more for each draft.
   struct Table {
     const PageId* pages = nullptr;  // Position p is on pages[p / (rows_per_page * ratio)].
     // The window has left the entries before this one. They are -1, but for those of its
@@ -54,6 +56,9 @@ struct StepPlan {
     std::vector<PageId> clears;
     std::vector<PageId> copy_from;
     std::vector<PageId> copy_to;
+    // In a recurrent group, the page with each sequence's state before the step. A sequence with no
+    // tokens so far gets a cleared one, or -1 if it gains none.
+    std::vector<PageId> reads{};
   };
 
   StepId id{};

@@ -13,6 +13,14 @@ KVCACHE_C_BEGIN
 
 typedef struct kvcache_cache kvcache_cache;
 
+/* One of the tensors of a layer's recurrent state, for one sequence. */
+typedef struct {
+  size_t size;
+  int32_t dtype;
+  int32_t rank;
+  const int64_t* shape;
+} kvcache_state_tensor;
+
 typedef struct {
   size_t size;
   const kvcache_page_layout* keys;
@@ -32,6 +40,10 @@ typedef struct {
   const char* keep_format; /* Null for "bf16". */
   int64_t keep_pages;      /* 0 for the default, as is the next. */
   int64_t keep_host_pages;
+  /* With any, the group is recurrent, and `keys` may be null. */
+  const kvcache_state_tensor* const* state;
+  size_t state_count;
+  const kvcache_recurrence* recurrence; /* Null for the defaults. */
 } kvcache_cache_group;
 
 typedef struct {
@@ -66,6 +78,8 @@ typedef struct {
   kvcache_tensor_view* unsettled;
   kvcache_tensor_view* positions;
   int64_t* max_length;
+  kvcache_tensor_view* read_slots;
+  kvcache_tensor_view* write_slots;
 } kvcache_batch;
 
 kvcache_status kvcache_cache_bytes_needed(const kvcache_cache_config* config, int64_t* bytes);
@@ -101,7 +115,8 @@ kvcache_status kvcache_cache_dequantize(const kvcache_cache* cache, int32_t grou
                                         const kvcache_launch* launch,
                                         const kvcache_decode_options* options);
 /* `batch` has this group's page_table, the lengths and the offsets, as kvcache_cache_batch or
- * kvcache_cache_padded_batch wrote them. A `window` of 0 is the group's. */
+ * kvcache_cache_padded_batch wrote them. A chunked group also needs its max_length. A `window` of 0
+ * is the group's. */
 kvcache_status kvcache_cache_attend(const kvcache_cache* cache, int32_t group, int32_t layer,
                                     const kvcache_batch* batch, const kvcache_tensor_view* query,
                                     const kvcache_tensor_view* out, const kvcache_launch* launch,
@@ -131,6 +146,9 @@ int32_t kvcache_cache_exact_group_of(const kvcache_cache* cache, int32_t group);
 kvcache_status kvcache_cache_layer_at(const kvcache_cache* cache, int32_t group, int32_t layer,
                                       int32_t part, const kvcache_page_layout** layout,
                                       kvcache_tensor_view* pages);
+/* One of a recurrent layer's tensors, as [num_pages, shape...]. It stays the cache's. */
+kvcache_status kvcache_cache_state_at(const kvcache_cache* cache, int32_t group, int32_t layer,
+                                      int32_t tensor, kvcache_tensor_view* state);
 kvcache_fault_record* kvcache_cache_faults(const kvcache_cache* cache);
 kvcache_status kvcache_cache_memory(const kvcache_cache* cache, int32_t tier,
                                     kvcache_tensor_view* memory);

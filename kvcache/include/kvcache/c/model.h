@@ -1,9 +1,9 @@
 #ifndef KVCACHE_C_MODEL_H_
 #define KVCACHE_C_MODEL_H_
 
-/* From a model's architecture to its cache groups, and from a budget to their sizes. */
+/* From a model's architecture to its cache groups. */
 
-#include "kvcache/c/cache.h"
+#include "kvcache/c/capacity.h"
 
 /* NOLINTBEGIN(modernize-*, performance-enum-size) */
 KVCACHE_C_BEGIN
@@ -21,27 +21,10 @@ typedef struct {
   int64_t keep_first;
   int64_t keep_recent;
   const char* keep_format; /* Null for "bf16". */
+  int64_t rows_per_page;   /* 0 for 64. */
+  int32_t draft_layers;
+  int32_t state_in_place;
 } kvcache_model_options;
-
-typedef struct {
-  size_t size;
-  int64_t memory;
-  int64_t host_memory;
-  int64_t sequences; /* 0 for the default, as are the next two. */
-  int64_t batch_tokens;
-  int64_t checkpoint_tokens;
-} kvcache_budget;
-
-/* `groups` is for a kvcache_cache_config. It is valid until the model's next fit or its end. */
-typedef struct {
-  size_t size;
-  const kvcache_cache_group* const* groups;
-  size_t group_count;
-  int64_t tokens;
-  int64_t host_tokens;
-  double bytes_per_token;
-  int64_t fixed_bytes;
-} kvcache_capacity;
 
 kvcache_status kvcache_model_preset(const char* name, const kvcache_model_options* options,
                                     kvcache_model** model);
@@ -50,6 +33,9 @@ kvcache_status kvcache_model_from_config(const char* json, size_t json_size,
                                          const kvcache_model_options* options,
                                          kvcache_model** model);
 void kvcache_model_destroy(kvcache_model* model);
+/* What the reader had to guess, as sentences that live as long as the model. */
+kvcache_status kvcache_model_assumptions(const kvcache_model* model, const char* const** sentences,
+                                         size_t* count);
 kvcache_status kvcache_model_site_of(const kvcache_model* model, int32_t layer, const char* name,
                                      int32_t* group, int32_t* layer_in_group);
 kvcache_status kvcache_model_fit(kvcache_model* model, const kvcache_budget* budget,

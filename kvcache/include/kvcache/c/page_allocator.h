@@ -18,7 +18,14 @@ typedef struct {
   int64_t stride; /* 0 for 1. */
   int64_t tail_only;
   int64_t keep_first;
+  int64_t chunked;
 } kvcache_window;
+
+typedef struct {
+  size_t size;
+  int64_t snapshot_tokens; /* 0 for 64. */
+  int64_t in_place;
+} kvcache_recurrence;
 
 typedef struct {
   size_t size;
@@ -27,6 +34,7 @@ typedef struct {
   int64_t ratio;         /* 0 for 1. */
   const kvcache_window* window;
   int64_t host_pages;
+  const kvcache_recurrence* recurrence; /* Null for a group of rows. */
 } kvcache_pool_spec;
 
 typedef struct {
@@ -66,6 +74,11 @@ kvcache_status kvcache_reserve(kvcache_page_allocator* allocator, const kvcache_
 kvcache_status kvcache_commit(kvcache_page_allocator* allocator, uint64_t step,
                               const int64_t* accepted, size_t count);
 kvcache_status kvcache_abort(kvcache_page_allocator* allocator, uint64_t step);
+/* kvcache_abort for a step whose kernels never started, even one that updates state in place. */
+kvcache_status kvcache_cancel(kvcache_page_allocator* allocator, uint64_t step);
+/* How many of a sequence's next `tokens` to reserve so that no checkpoint is skipped. */
+kvcache_status kvcache_next_chunk(const kvcache_page_allocator* allocator, uint64_t sequence,
+                                  int64_t tokens, int64_t* chunk);
 kvcache_status kvcache_latest_transfers(const kvcache_page_allocator* allocator, int32_t group,
                                         kvcache_transfers* transfers);
 

@@ -38,6 +38,7 @@ typedef struct {
   size_t copy_count;
   const int32_t* copy_from;
   const int32_t* copy_to;
+  const int32_t* reads; /* `count` of them in a recurrent group, and else null. */
 } kvcache_step_plan;
 
 typedef struct {

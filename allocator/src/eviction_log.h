@@ -1,0 +1,42 @@
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <vector>
+
+#include "kvcache/allocator/page_allocator.h"
+
+namespace kvcache::internal {
+
+// For each recently evicted key, the group whose pool needed its pages. It is only for metrics: a
+// key has one place, where a later one may overwrite it.
+class EvictionLog {
+ public:
+  explicit EvictionLog(size_t places) : places_(places) {}
+
+  void Add(const PrefixKey& key, int group) { places_[PlaceOf(key)] = TagOf(key) | group; }
+  void Clear() { std::ranges::fill(places_, 0); }
+
+  std::optional<int> GroupThatEvicted(const PrefixKey& key) const {
+    const uint32_t place = places_[PlaceOf(key)];
+    if ((place & ~kGroupMask) != TagOf(key)) return std::nullopt;
+    return static_cast<int>(place & kGroupMask);
+  }
+
+ private:
+  static constexpr uint32_t kGroupMask = PageAllocator::kMaxGroups - 1;
+
+  static uint32_t WordAt(const PrefixKey& key, size_t offset) {
+    uint32_t word = 0;
+    std::memcpy(&word, &key.bytes[offset], sizeof word);
+    return word;
+  }
+  size_t PlaceOf(const PrefixKey& key) const { return (WordAt(key, 16) * places_.size()) >> 32; }
+  // Never that of an empty place.
+  static uint32_t TagOf(const PrefixKey& key) { return (WordAt(key, 20) | 1U << 31) & ~kGroupMask; }
+
+  std::vector<uint32_t> places_;
+};
+
+}  // namespace kvcache::internal
