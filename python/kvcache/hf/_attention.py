@@ -11,7 +11,6 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from kvcache.hf._blocks import RecentRows, Scoring, attend_in_blocks
-from kvcache.hf._rows import SHORT_PASS
 from kvcache.hf._unread import LayerPass, UnreadRows
 
 NAME = "kvcache"
@@ -30,7 +29,7 @@ def _reads_in_place(source: LayerPass, mask: Tensor | None) -> bool:
     keys, values = source.new
     step = source.step
     return (
-        step.tokens <= SHORT_PASS
+        source.rows.writes_all_rows(step.tokens)
         and not step.is_ragged
         and keys.shape[1] == values.shape[1]
         and max(keys.shape[3], values.shape[3]) <= _WIDEST

@@ -1,36 +1,28 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 import transformers
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import LinearAttentionLayer
 
 from kvcache._arrays import integer
 from kvcache._cache import Cache
 from kvcache._calibration import Calibration, calibration_from
+from kvcache._group import CacheGroup
 from kvcache._layout import FORMATS
 from kvcache.hf import _prefix
-from kvcache.hf._attention import NAME
 from kvcache.hf._coding import Search, coding_of
-from kvcache.hf._model import cached_layers, sliding_windows
+from kvcache.hf._layer import HybridLayer, PagedLayer, reads_in_place
+from kvcache.hf._model import ATTENTION_LAYERS, RECURRENT_LAYERS, layer_kinds, sliding_windows
 from kvcache.hf._pages import Pages
 from kvcache.hf._plan import Keeping, plan_groups
 from kvcache.hf._pool import MOST_TOKENS
 from kvcache.hf._rows import Rows
-from kvcache.hf._unread import LayerPass, UnreadRows
-
-_NEEDS_OWN_ATTENTION = (
-    f'keep_first, keep_recent: got one, but they need model.set_attn_implementation("{NAME}"), '
-    "and that model's own config"
-)
-
-
-def _reads_in_place(config: transformers.PreTrainedConfig) -> bool:
-    return bool(config._attn_implementation == NAME)
+from kvcache.hf._states import States
 
 
 def _keeping(first: int, recent: int, format: str) -> Keeping:
@@ -42,52 +34,12 @@ def _keeping(first: int, recent: int, format: str) -> Keeping:
     return Keeping(first, recent, format)
 
 
-class _Layer(CacheLayerMixin):
-    """What Transformers asks of each layer. All state is in the rows."""
-
-    is_croppable = True
-
-    def __init__(
-        self, rows: Rows, index: int, config: transformers.PreTrainedConfig, keeps_rows: bool
-    ) -> None:
-        super().__init__()
-        self._rows, self._index, self._config, self._keeps_rows = rows, index, config, keeps_rows
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self._rows.make_pages(key_states, value_states)
-        self.is_initialized = True
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        rows = self._rows
-        if self._index == 0:
-            rows.in_place = _reads_in_place(self._config)
-            if self._keeps_rows and not rows.in_place:
-                raise ValueError(_NEEDS_OWN_ATTENTION)
-        step = rows.update(self._index, key_states, value_states)
-        self.is_initialized = True
-        source = LayerPass(rows, self._index, step, (key_states, value_states))
-        if rows.in_place:
-            return UnreadRows(source, 0), UnreadRows(source, 1)
-        return source.dense(0), source.dense(1)
-
-    def get_seq_length(self) -> int:
-        return self._rows.length(self._index)
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.get_seq_length() + query_length, 0
-
-    def get_max_length(self) -> int:
-        """No length is fixed, since rows share one pool."""
-        return -1
-
-
 class PagedCache(transformers.Cache):
     """Keeps a model's keys and values in quantized pages. Pass it as `past_key_values`.
 
     After `model.set_attn_implementation("kvcache")`, decoding reads the pages in place, and sliding
-    layers give theirs back. `copy.deepcopy` gives a cache that shares the pool and the pages.
+    layers give theirs back. `copy.deepcopy` gives a cache that shares the pool and the pages. A
+    hybrid model's recurrent state is kept too, and `prefill` reuses snapshots of it.
 
     max_tokens: the pool's size, over all rows and beams, in pages of 16 tokens. It is allocated by
         the first forward pass, on the device of the keys. With None it grows as needed.
@@ -114,7 +66,8 @@ class PagedCache(transformers.Cache):
         keep_recent: int = 0,
         keep_format: str = "bf16",
     ) -> None:
-        layers = cached_layers(config)
+        self._kinds = layer_kinds(config)
+        layers = sum(kind in ATTENTION_LAYERS for kind in self._kinds)
         if max_tokens is not None and not 0 < integer("max_tokens", max_tokens) <= MOST_TOKENS:
             raise ValueError(f"max_tokens: got {max_tokens}, needs 1 to {MOST_TOKENS}, or None")
         keeping = _keeping(keep_first, keep_recent, keep_format)
@@ -128,21 +81,58 @@ class PagedCache(transformers.Cache):
         )
         text_config = config.get_text_config(decoder=True)
 
-        def make_pages(keys: Tensor, values: Tensor) -> Pages:
+        def make_pages(keys: Tensor, values: Tensor, recurrent: Sequence[CacheGroup]) -> Pages:
             # With any other attention a sliding layer keeps all its tokens, so any crop works.
-            slides = _reads_in_place(text_config)
+            slides = reads_in_place(text_config)
             windows = [window if slides else None for window in sliding_windows(config)]
-            return Pages(plan_groups(windows, codings, keeping), keeping, max_tokens, keys, values)
+            plan = plan_groups(windows, codings, keeping)
+            return Pages(plan, keeping, max_tokens, keys, values, recurrent)
 
         self._formats, self._config = (format, value_format), text_config
         self._keeps_rows = bool(keep_first or keep_recent)
         self._just_prefilled = False
         self._recording_paused = False
-        self._rows = Rows(layers, make_pages)
-        super().__init__(layers=self._make_layers(layers))
+        self._is_hybrid = any(kind in RECURRENT_LAYERS for kind in self._kinds)
+        self._rows = Rows(layers, make_pages, self._is_hybrid)
+        super().__init__(layers=[])
+        self._make_layers()
 
-    def _make_layers(self, count: int) -> list[_Layer]:
-        return [_Layer(self._rows, index, self._config, self._keeps_rows) for index in range(count)]
+    def _make_layers(self) -> None:
+        """With no recurrent state. Layers that keep nothing get what the stock cache gives them."""
+        states = {"number_of_states": getattr(self._config, "number_of_conv_states", 1)}
+        self.layers: list[Any] = []
+        paged = 0
+        for kind in self._kinds:
+            if kind not in ATTENTION_LAYERS:
+                self.layers.append(LinearAttentionLayer(**states))
+                continue
+            place = self._rows, paged, self._config, self._keeps_rows
+            both = kind in RECURRENT_LAYERS
+            self.layers.append(HybridLayer(*place, **states) if both else PagedLayer(*place))
+            paged += 1
+        self._states = States(self.layers)
+
+    def _attention_layer_for(self, layer_idx: int) -> int:
+        """Only those count tokens: the nearest at or before this one, or else the first."""
+        if layer_idx >= len(self.layers) or isinstance(self.layers[layer_idx], PagedLayer):
+            return layer_idx
+        paged = [index for index, kind in enumerate(self._kinds) if kind in ATTENTION_LAYERS]
+        return max((index for index in paged if index < layer_idx), default=paged[0])
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return int(super().get_seq_length(self._attention_layer_for(layer_idx)))
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        length, offset = super().get_mask_sizes(query_length, self._attention_layer_for(layer_idx))
+        return length, offset
+
+    @property
+    def is_croppable(self) -> bool:
+        return not self._is_hybrid
+
+    def _refuse_going_back(self, what: str) -> None:
+        if self._is_hybrid:
+            raise ValueError(f"{what}: got a model with recurrent state, which cannot go back")
 
     @property
     def cache(self) -> Cache:
@@ -160,8 +150,10 @@ class PagedCache(transformers.Cache):
             raise ValueError(
                 f"layer: got {layer_idx}, needs one of the config's {len(self.layers)}"
             )
+        if self._kinds[layer_idx] not in ATTENTION_LAYERS:
+            raise ValueError(f"layer: got {layer_idx}, needs one that the config gives attention")
         self._just_prefilled = False
-        layer: _Layer = self.layers[layer_idx]
+        layer: PagedLayer = self.layers[layer_idx]
         return layer.update(key_states, value_states)
 
     def prefill(
@@ -178,12 +170,15 @@ class PagedCache(transformers.Cache):
         the same inputs. Pages are shared only under the same model, weights and `salt`: name an
         adapter or a tenant there. If a pass fails, the cache is left with no rows.
         """
-        hits = _prefix.prefill(self, self._rows, model, input_ids, attention_mask, salt)
+        hits = _prefix.prefill(
+            self, self._rows, self._states, model, input_ids, attention_mask, salt
+        )
         self._just_prefilled = True
         return hits
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         """Assisted decoding calls this, and then runs the whole prompt whatever the cache holds."""
+        self._refuse_going_back("assisted decoding")
         # Later releases pause around a first pass that has no drafts, and call again after it.
         resumes = self._recording_paused
         self._recording_paused = kwargs.get("recurrent_states_to_keep") == 0
@@ -198,7 +193,8 @@ class PagedCache(transformers.Cache):
 
     def reset(self) -> None:
         """Drops all rows. Prefixes stay cached until their pages are needed."""
-        self._rows.replace([], 0)
+        self._rows.clear()
+        self._states.clear()
         self._rows.records_past = False
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -208,13 +204,16 @@ class PagedCache(transformers.Cache):
         """
         if tokens_to_remove > 0:
             raise ValueError(f"tokens_to_remove: got {tokens_to_remove}, needs 0 or less")
+        if tokens_to_remove < 0:
+            self._refuse_going_back("crop")
         self._rows.drop_last(-int(tokens_to_remove))
 
     def batch_select_indices(self, indices: Tensor) -> None:
         """Keeps these rows. Rows that repeat share their pages."""
         if self._rows.rows:
-            rows = torch.arange(len(self._rows.rows))
-            self._rows.select(rows[torch.as_tensor(indices).cpu()].tolist())
+            rows = torch.arange(len(self._rows.rows))[torch.as_tensor(indices).cpu()]
+            self._rows.select(rows.tolist())
+            self._states.select(rows)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -232,9 +231,11 @@ class PagedCache(transformers.Cache):
         twin = object.__new__(type(self))
         twin.__dict__ = dict(vars(self))
         twin._rows = self._rows.copy()
-        twin.layers = twin._make_layers(len(self.layers))
+        twin._make_layers()
+        twin._states.copy_from(self._states)
         for layer, own in zip(twin.layers, self.layers, strict=True):
-            layer.is_initialized = own.is_initialized
+            if isinstance(own, PagedLayer):
+                layer.is_initialized = own.is_initialized
         return twin
 
     def __reduce__(self) -> NoReturn:

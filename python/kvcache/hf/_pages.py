@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +62,7 @@ class Pages:
         max_tokens: int | None,
         keys: Tensor,
         values: Tensor,
+        recurrent: Sequence[CacheGroup],
     ) -> None:
         plans, self.layers = plan
         self.keeping = keeping
@@ -76,7 +78,7 @@ class Pages:
             for one in plans
         ]
         self._layouts = [(group.keys, group.values or group.keys) for group in groups]
-        self.pool = Pool(groups, keys.device, max_tokens)
+        self.pool = Pool([*groups, *recurrent], keys.device, max_tokens)
         self._launch_options = {"faults": self.cache.faults}
         self._workspace_bytes = attention_workspace_bytes(keys.device)
         self._bound: list[_Calls] = []

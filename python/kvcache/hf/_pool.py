@@ -19,6 +19,8 @@ MOST_TOKENS = 1 << 24
 _MOST_ROWS = 256
 # Growing copies every page, so it leaves this much room.
 _GROWTH = 1.25
+# What the other checkpoints of a prompt add to the pages of its last.
+_MORE_CHECKPOINT_PAGES = 3
 
 
 def _pages(tokens: int) -> int:
@@ -26,7 +28,9 @@ def _pages(tokens: int) -> int:
 
 
 def _window_pages(group: CacheGroup, drafts: int = 0) -> int | None:
-    """The most that a sequence holds in a window group, or that a step adds to it."""
+    """The most that a sequence holds in a window or a recurrent group, or that a step adds."""
+    if group.state:
+        return 1
     window = window_of(group)
     if window is None:
         return None
@@ -47,8 +51,12 @@ class Pool:
         self._faults = FaultRecord(device, library="torch")
         # The most rows, new tokens and tokens a row that the batch arrays hold.
         self._shape = (1, 1, 1) if self._grows else (_MOST_ROWS, *[self.capacity] * 2)
-        fixed = [not self._grows and group.window is None for group in groups]
-        self.cache = self._make([self._most_pages if one else 1 for one in fixed], self._shape)
+        self.cache = self._make([self._first_size(group) for group in groups], self._shape)
+
+    def _first_size(self, group: CacheGroup) -> int:
+        if group.state:
+            return 2  # Slot 0 is padding.
+        return self._most_pages if not self._grows and group.window is None else 1
 
     @property
     def capacity(self) -> int:
@@ -72,8 +80,11 @@ class Pool:
         return self.cache.reserve(growths)
 
     def make_room_for_checkpoints(self, count: int) -> None:
-        """A prefix hit needs a checkpoint in each window group, whose pool is otherwise tight."""
-        self._grow([count * (_window_pages(group) or 0) for group in self._groups], self._shape)
+        """A prefix hit needs a checkpoint in the pools of windows and states, otherwise tight."""
+        held = [_window_pages(group) for group in self._groups]
+        self._grow(
+            [count * (one + _MORE_CHECKPOINT_PAGES) if one else 0 for one in held], self._shape
+        )
 
     def _wanted(self, index: int, growths: Mapping[int, tuple[int, int]]) -> int:
         """A size for one group's pool that serves the step."""
@@ -96,8 +107,8 @@ class Pool:
     def _grow(self, wanted: list[int], shape: tuple[int, ...]) -> None:
         old = [group.num_pages for group in self.cache.groups]
         sizes = [
-            max(min(size, self._most_pages), before)
-            for size, before in zip(wanted, old, strict=True)
+            max(size if group.state else min(size, self._most_pages), before)
+            for group, size, before in zip(self._groups, wanted, old, strict=True)
         ]
         # Page tables are as wide as the longest row, so that too grows ahead of need.
         ahead = (shape[0], shape[1], math.ceil(shape[2] * _GROWTH) + ROWS_PER_PAGE)

@@ -19,6 +19,7 @@ from kvcache._arrays import expect
 from kvcache._prefix import Prompt
 from kvcache.hf._model import forward
 from kvcache.hf._rows import Row, Rows
+from kvcache.hf._states import States
 
 _SPARE_CHECKPOINTS = 4
 
@@ -72,52 +73,97 @@ def _prompts(input_ids: Tensor, attention_mask: Tensor | None) -> list[list[int]
     return [row[-count:] for row, count in zip(rows, mask.sum(1).tolist(), strict=True)]
 
 
-def _run(model: PreTrainedModel, cache: Cache, ids: list[int]) -> None:
-    expected = cache.get_seq_length() + len(ids)
+def _run(model: PreTrainedModel, cache: Cache, ids: list[int]) -> Tensor:
+    start = cache.get_seq_length()
+    expected = start + len(ids)
+    # Not every hybrid asks the cache for its positions.
+    positions = (
+        None if cache.is_croppable else torch.arange(start, expected, device=model.device)[None]
+    )
     with torch.no_grad():
-        forward(model, torch.tensor([ids], device=model.device), cache, all_logits=False)
+        logits = forward(
+            model,
+            torch.tensor([ids], device=model.device),
+            cache,
+            all_logits=False,
+            positions=positions,
+        )
     # A prompt-tuned model, for one, adds tokens of its own.
     if (held := cache.get_seq_length(len(cache) - 1)) != expected:
         raise ValueError(f"model: it left {held} tokens in the last layer, needs {expected}")
+    return logits
+
+
+def _add_snapshots(model: PreTrainedModel, cache: Cache, rows: Rows, states: States) -> None:
+    """Only a pass shows the shapes of the states. These run on a pool that is then dropped."""
+    rows.remake_pages(())
+    states.clear()
+    _run(model, cache, [0])
+    # Some of Transformers' Mamba layers start from zeros whenever a pass has several tokens.
+    for matrix in states.matrices():
+        matrix.fill_(torch.nan)
+    logits = _run(model, cache, [0, 0])
+    if logits.isfinite().all() and any(matrix.isfinite().all() for matrix in states.matrices()):
+        raise ValueError(
+            "model: got one that forgets its recurrent state in a pass of several tokens, "
+            "needs one that can go on from a prefix"
+        )
+    rows.remake_pages(states.groups())
+
+
+def _fill(model: PreTrainedModel, cache: Cache, rows: Rows, states: States, prompt: Prompt) -> int:
+    """Leaves the prompt as the only row, and returns its hit."""
+    rows.clear()
+    sequence = rows.pages.cache.add_sequence(prompt)
+    start = hit = rows.pages.cache.length(sequence)
+    rows.replace([Row(sequence)], hit)
+    states.load(rows.pages.cache, sequence)
+    # Windows and states have checkpoints where passes end.
+    while start < len(prompt.tokens):
+        end = start + rows.pages.cache.next_chunk(sequence, len(prompt.tokens) - start)
+        _run(model, cache, prompt.tokens[start:end])
+        states.save(rows.pages.cache, sequence)
+        start = end
+    return hit
 
 
 def prefill(
     cache: Cache,
     rows: Rows,
+    states: States,
     model: PreTrainedModel,
     input_ids: Tensor,
     attention_mask: Tensor | None,
     salt: str,
 ) -> list[int]:
-    """See PagedCache.prefill. `rows` are those of `cache`."""
+    """See PagedCache.prefill. `rows` and `states` are those of `cache`."""
     _check_model(model)
     expect("salt", salt, (str,), "a str")
     # The last token is left for generate, which needs its logits.
     prompts = [ids[:-1] for ids in _prompts(input_ids, attention_mask)]
     identity, length = _identity(model), input_ids.shape[1] - 1
     done: list[Row] = []
+    done_states: list[list[Tensor]] = []
     hits = []
     try:
-        if not rows.has_pages:
-            _run(model, cache, [0])  # Only to learn the pages' shape.
+        if rows.is_hybrid and not rows.recurrent:
+            _add_snapshots(model, cache, rows, states)
+        if not rows.has_pages or (rows.is_hybrid and not states.tensors()):
+            cache.reset()
+            _run(model, cache, [0])  # Only to make the pages, and the states' tensors.
         rows.pages.pool.make_room_for_checkpoints(len(prompts) + _SPARE_CHECKPOINTS)
         # Row by row and unpadded, so that a prefix is shared whatever comes before it.
         for ids in prompts:
-            rows.replace([], 0)
             prompt = Prompt(ids, model=identity, salt=salt, max_hit=len(ids))
-            paged = rows.pages.cache
-            shared = paged.lookup(prompt).shared_tokens
-            sequence = paged.add_sequence(prompt)
-            hits.append(paged.length(sequence))
-            rows.replace([Row(sequence)], hits[-1])
-            # A window has a checkpoint where a pass ends, so one ends where the prompts part.
-            for start, end in (hits[-1], shared), (shared, len(ids)):
-                if start < end:
-                    _run(model, cache, ids[start:end])
+            hits.append(_fill(model, cache, rows, states, prompt))
             done.append(Row(rows.take()[0].sequence, length - len(ids)))
+            done_states.append(states.tensors())
+        states.replace([torch.cat(parts) for parts in zip(*done_states, strict=True)])
     except BaseException:
         rows.replace(done, 0)
-        rows.replace([], 0)
+        cache.reset()
+        if rows.is_hybrid and rows.has_pages:
+            rows.pages.cache.drop_cached()  # A pass publishes its checkpoint before it is saved.
         raise
     rows.replace(done, length)
     return hits

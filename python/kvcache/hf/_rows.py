@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from kvcache._core import OutOfPagesError
+from kvcache._group import CacheGroup
 from kvcache.hf._coding import ROWS_PER_PAGE
 from kvcache.hf._pages import Pages
 from kvcache.hf._step import Step
@@ -28,9 +29,18 @@ class Rows:
 
     records_past: whether a pass of any length can be cropped, whatever the windows.
     in_place: whether the latest pass was under the attention that reads pages.
+    recurrent: the groups for a hybrid's snapshots, which the next pages that are made will have.
     """
 
-    def __init__(self, layers: int, make_pages: Callable[[Tensor, Tensor], Pages]) -> None:
+    def __init__(
+        self,
+        layers: int,
+        make_pages: Callable[[Tensor, Tensor, Sequence[CacheGroup]], Pages],
+        is_hybrid: bool,
+    ) -> None:
+        self.is_hybrid = is_hybrid
+        self.recurrent: Sequence[CacheGroup] = ()
+        self._in_pass = False
         self._layers = layers
         self._make_pages = make_pages
         self._pages: Pages | None = None
@@ -56,7 +66,29 @@ class Rows:
 
     def make_pages(self, keys: Tensor, values: Tensor) -> None:
         if self._pages is None:
-            self._pages = self._make_pages(keys, values)
+            self._pages = self._make_pages(keys, values, self.recurrent)
+
+    def remake_pages(self, recurrent: Sequence[CacheGroup]) -> None:
+        """Drops the rows, and leaves the pool to any copies. The next pass makes another."""
+        self.clear()
+        self._pages, self.recurrent = None, recurrent
+
+    def clear(self) -> None:
+        self.replace([], 0)
+        self._in_pass = False
+
+    def writes_all_rows(self, tokens: int) -> bool:
+        """Whether windows too get all the rows of a pass of that many tokens."""
+        return tokens <= (1 if self.is_hybrid else SHORT_PASS)
+
+    def begin_pass(self) -> None:
+        """A hybrid's recurrent layers cannot undo their part of a pass that fails."""
+        if self.is_hybrid and self._in_pass:
+            raise ValueError(
+                "cache: got one whose last pass failed after its recurrent state had moved on, "
+                "and that cannot go back; call reset() first"
+            )
+        self._in_pass = True
 
     def length(self, layer: int) -> int:
         step = self._own_step()
@@ -92,6 +124,7 @@ class Rows:
                 for row, padding in zip(self.rows, step.padding, strict=True)
             ]
             self._length = step.length
+            self._in_pass = False
         return step
 
     def leave_out_padding(self, step: Step, mask: Tensor, keys: Tensor, values: Tensor) -> Step:
@@ -116,7 +149,8 @@ class Rows:
 
     def copy(self) -> Rows:
         """Rows that share these pages until either writes."""
-        twin = Rows(self._layers, self._make_pages)
+        twin = Rows(self._layers, self._make_pages, self.is_hybrid)
+        twin.recurrent, twin._in_pass = self.recurrent, self._in_pass
         self.abort()
         twin._pages = self._pages
         twin.rows, twin._length = self._forks(self.rows, self._length), self._length
@@ -165,7 +199,7 @@ class Rows:
     def abort(self) -> None:
         """Undoes an unfinished pass, even a copy's."""
         if (step := self._open_step()) is not None:
-            self.pages.cache.abort(step.batch)
+            self.pages.cache.cancel(step.batch)  # No pass writes a slot of recurrent state.
             self.pages.step = None
 
     def _open_step(self) -> Step | None:
@@ -207,7 +241,7 @@ class Rows:
         self.abort()
         pages, length = self.pages, self._length + tokens
         # Windows write, and go on covering, a step's drafts.
-        drafts = tokens <= SHORT_PASS or self.records_past
+        drafts = not self.is_hybrid and (tokens <= SHORT_PASS or self.records_past)
         growths = {}
         for row, before in zip(self.rows, padding, strict=True):
             own = min(tokens, length - before)
