@@ -16,25 +16,23 @@ int32_t UnwantedCheckpoint(const PrefixIndex& index, const Sequence& sequence, i
 
 // The sequence has a new checkpoint after `blocks`. Passing ones become spare, and then go.
 void AgePassing(AllocatorState& state, Sequence& sequence, int64_t blocks) {
-  if (sequence.passing.none()) return;
+  uint32_t before = std::exchange(sequence.passing, 0);
+  if (before == 0) return;
   PrefixIndex& index = state.cache.index(kCheckpoint);
   const int64_t last = sequence.last_checkpoint;
   // The last of each run of `checkpoint_tokens` stays.
-  if ((last - 1) / state.checkpoint_blocks != (blocks - 1) / state.checkpoint_blocks)
-    sequence.passing.reset(0);
-  for (int64_t back = 0; back < state.end_checkpoints; ++back) {
-    const int64_t age = blocks - last + back;
-    if (!sequence.passing[back] || age < kMainCheckpoints) continue;
-    const int32_t entry = UnwantedCheckpoint(index, sequence, last - back);
-    if (age >= state.end_checkpoints) sequence.passing.reset(back);
+  if ((last - 1) / state.checkpoint_blocks != (blocks - 1) / state.checkpoint_blocks) before &= ~1U;
+  for (; before != 0; before &= before - 1) {
+    const int64_t at = last - std::countr_zero(before);
+    const int32_t entry = UnwantedCheckpoint(index, sequence, at);
     if (entry < 0) continue;
-    if (age >= state.end_checkpoints) {
+    if (blocks - at >= state.end_checkpoints) {
       state.cache.Forget({kCheckpoint, index.KeyOf(entry)}, Tier::kDevice);
-    } else {
-      index.MakeSpare(entry);
+      continue;
     }
+    if (blocks - at >= kMainCheckpoints) index.MakeSpare(entry);
+    sequence.passing |= 1U << (blocks - at);
   }
-  sequence.passing <<= blocks - last;
 }
 
 }  // namespace
@@ -62,7 +60,7 @@ void AllocatorState::OfferCheckpoint(Sequence& sequence, int64_t blocks, int64_t
   }
   index.Unhold(entry);
   AgePassing(*this, sequence, blocks);
-  sequence.passing[0] = !lasting;
+  if (!lasting) sequence.passing |= 1;
   sequence.last_checkpoint = static_cast<int32_t>(blocks);
 }
 

@@ -16,6 +16,7 @@ class EvictionLog {
   explicit EvictionLog(size_t places) : places_(places) {}
 
   void Add(const PrefixKey& key, int group) { places_[PlaceOf(key)] = TagOf(key) | group; }
+  void Prefetch(const PrefixKey& key) const { __builtin_prefetch(&places_[PlaceOf(key)], 1); }
   void Clear() { std::ranges::fill(places_, 0); }
 
   std::optional<int> GroupThatEvicted(const PrefixKey& key) const {

@@ -9,9 +9,10 @@ namespace {
 // ended long ago.
 constexpr int32_t kHeadroomDivisor = 32;
 
-// How many evicted keys are remembered for each entry that fits, and at least.
+// How many evicted keys are remembered for each entry that fits, and at least and at most.
 constexpr size_t kLoggedEvictions = 4;
 constexpr size_t kLeastLoggedEvictions = 4096;
+constexpr size_t kMostLoggedEvictions = size_t{1} << 19;
 
 }  // namespace
 
@@ -32,7 +33,8 @@ PrefixCache::PrefixCache(std::span<const PoolSpec> specs, int64_t block_tokens,
   indices_.emplace_back(groups, EntryKind::kCheckpoint, Tier::kHost, MakeLru);
   for (const EntryKind kind : {EntryKind::kBlock, EntryKind::kCheckpoint}) {
     const size_t entries = index(kind).capacity() + index(kind, Tier::kHost).capacity();
-    evicted_.emplace_back(std::max(kLoggedEvictions * entries, kLeastLoggedEvictions));
+    evicted_.emplace_back(
+        std::clamp(kLoggedEvictions * entries, kLeastLoggedEvictions, kMostLoggedEvictions));
   }
 }
 
@@ -76,6 +78,7 @@ void PrefixCache::MakeRoom(const Demand& demand, Tier tier) {
     if (demand[group] == 0) continue;
     const PagePool& pool = groups[group].pool(tier);
     PrefixIndex& entries = index(groups[group].entry_kind(), tier);
+    EvictionLog& log = evicted_[static_cast<size_t>(entries.kind())];
     const int64_t wanted = std::min<int64_t>(
         demand[group] + (offloads ? pool.size() / kHeadroomDivisor : 0), pool.available());
     while (pool.free() < wanted) {
@@ -87,11 +90,11 @@ void PrefixCache::MakeRoom(const Demand& demand, Tier tier) {
       for (int32_t& victim : victims) {
         victim = entries.ChooseVictim();
         entries.Prefetch(entries.KeyOf(victim));
+        log.Prefetch(entries.KeyOf(victim));
       }
       for (const int32_t victim : victims) {
         if (offloads && !entries.IsSpare(victim)) CopyToHost(entries, victim);
-        evicted_[static_cast<size_t>(entries.kind())].Add(entries.KeyOf(victim),
-                                                          static_cast<int>(group));
+        log.Add(entries.KeyOf(victim), static_cast<int>(group));
         Erase(entries, victim);
         ++counters.evicted_entries;
       }

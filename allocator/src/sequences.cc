@@ -60,7 +60,7 @@ void AllocatorState::Shorten(Sequence& sequence, int64_t length) {
   if (const size_t kept = block_tokens.Floor(length); kept < sequence.blocks.size()) {
     cache.index(EntryKind::kBlock).Unhold(std::span(sequence.blocks).subspan(kept));
     sequence.blocks.resize(kept);
-    sequence.passing.reset();
+    sequence.passing = 0;
   }
   std::erase_if(sequence.snapshots, [&](int32_t taken_at) { return taken_at > length; });
   for (size_t index = 0; index < cache.groups.size(); ++index) {
@@ -141,7 +141,7 @@ absl::StatusOr<SequenceId> PageAllocator::Fork(SequenceId sequence, std::optiona
     state.PrepareToAdopt();
 
     child.checkpoint = -1;
-    child.passing.reset();
+    child.passing = 0;
     for (const int32_t block : child.blocks) {
       if (block >= 0) state.cache.index(EntryKind::kBlock).Hold(block);
     }

@@ -4,7 +4,6 @@
 // checkpoints.cc, transfers.cc, take_over.cc and audit.cc.
 
 #include <array>
-#include <bitset>
 #include <vector>
 
 #include "capacity.h"
@@ -50,11 +49,13 @@ struct Sequence {
   int32_t branch = 0;
   int32_t last_checkpoint = 0;
   // Bit i: later checkpoints may replace the one that it left i blocks before the latest.
-  std::bitset<kMostEndCheckpoints> passing{};
+  uint32_t passing = 0;
   std::vector<int32_t> snapshots{};  // The lengths at which it has recurrent state, in order.
 
   bool MayPublish() const { return ids.length() > 0 && !outdated; }
 };
+// A step visits every sequence, and at such a stride they would all share a few cache sets.
+static_assert(sizeof(Sequence) % 128 != 0);
 
 struct OpenStep {
   struct Member {

@@ -82,7 +82,7 @@ absl::Status PageAllocator::Suspend(SequenceId id) {
     state_->UnholdCheckpoint(sequence);
     cache.index(EntryKind::kBlock).Unhold(sequence.blocks);
     sequence.blocks.clear();
-    sequence.passing.reset();
+    sequence.passing = 0;
     sequence.suspended = true;
     ++state_->suspended_sequences;
     return absl::OkStatus();
