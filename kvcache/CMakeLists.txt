@@ -17,7 +17,17 @@ kvcache_add_module(kvcache_paged
     src/layout.cc
     src/logger.cc
     src/model/config.cc
+    src/model/config/entries.cc
+    src/model/config/families.cc
+    src/model/config/layer_kinds.cc
+    src/model/config/mixers.cc
+    src/model/config/patterns.cc
+    src/model/config/rows.cc
+    src/model/config/settings.cc
+    src/model/config/sharing.cc
+    src/model/config/unread_keys.cc
     src/model/model.cc
+    src/model/presets.cc
     src/paged/pages.cc
     src/paged/rows.cc
     src/paged/select.cc

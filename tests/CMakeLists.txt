@@ -76,6 +76,7 @@ kvcache_add_tests(kvcache_tests
   kvcache/choice_test.cc
   kvcache/compress_test.cc
   kvcache/compress_store_test.cc
+  kvcache/config_test.cc
   kvcache/digest_test.cc
   kvcache/faults_test.cc
   kvcache/json_test.cc

@@ -76,8 +76,11 @@ class KVCACHE_API Model {
     Site site;
   };
 
-  Model(std::vector<ModelGroup> groups, std::vector<Reader> readers)
-      : groups_(std::move(groups)), readers_(std::move(readers)) {}
+  Model(std::vector<ModelGroup> groups, std::vector<Reader> readers,
+        std::vector<std::string> assumptions)
+      : groups_(std::move(groups)),
+        readers_(std::move(readers)),
+        assumptions_(std::move(assumptions)) {}
 
   std::vector<ModelGroup> groups_;
   std::vector<Reader> readers_;

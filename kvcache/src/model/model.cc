@@ -2,149 +2,176 @@
 
 #include <numeric>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "errors.h"
 #include "model/config.h"
+#include "model/presets.h"
 #include "rounding.h"
 
 namespace kvcache {
 namespace {
 
-using internal::Architecture;
 using internal::CeilDiv;
 using internal::Invalid;
-using internal::LayerKind;
-using enum LayerKind;
-using enum Architecture::Family;
 
-constexpr int64_t kRowsPerPage = 64;
+constexpr int64_t kMaxRowsPerPage = int64_t{1} << 20;
 // 64 rows of HCA would make the smallest hit 8,192 tokens.
 constexpr int64_t kCompressedBlockTokens = 256;
 // Raw rows are wide, and a sequence needs few of them.
 constexpr int64_t kStateRowsPerPage = 16;
 
-Architecture V4(LayerKind first_two, size_t layers) {
-  Architecture model{.family = kCompressed,
-                     .layers = {first_two, first_two},
-                     .dim = 512,
-                     .window = 128,
-                     .indexer_dim = 128};
-  while (model.layers.size() < layers)
-    model.layers.push_back(model.layers.size() % 2 == 0 ? kCsa : kHca);
-  return model;
-}
-
-Architecture V41Flash() {
-  Architecture model{.family = kSharedEntries,
-                     .layers = std::vector(40, kSliding),
-                     .dim = 512,
-                     .window = 128,
-                     .indexer_dim = 128};
-  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
-    const int ratio = layer < 2 ? 0 : layer < 20 ? 2 : 1;
-    const bool writes = layer <= 20 && layer % 6 == 2;
-    model.sharing.push_back({ratio, writes, writes || (layer > 20 && layer % 4 == 0)});
+absl::Status CheckModelOptions(const ModelOptions& options) {
+  if (options.tensor_parallel < 1) {
+    return Invalid("tensor_parallel: got ", options.tensor_parallel, ", needs 1 or more");
   }
-  return model;
-}
-
-absl::StatusOr<Architecture> PresetNamed(std::string_view given) {
-  std::string name = absl::AsciiStrToLower(std::string(given));
-  if (name.starts_with("deepseek-")) name.erase(0, name.find('-') + 1);
-  if (name == "llama-3-8b" || name == "gqa") {
-    return Architecture{.layers = std::vector(32, kFull), .heads = 8, .dim = 128, .value_dim = 128};
+  if (options.rows_per_page < 1 || options.rows_per_page > kMaxRowsPerPage) {
+    return Invalid("rows_per_page: got ", options.rows_per_page, ", needs 1 to ", kMaxRowsPerPage);
   }
-  if (name == "v3.2") {
-    return Architecture{
-        .family = kLatent, .layers = std::vector(61, kFull), .dim = 576, .indexer_dim = 128};
-  }
-  if (name == "v4-flash") return V4(kSliding, 43);
-  if (name == "v4-pro") return V4(kHca, 61);
-  if (name == "v4.1-flash") return V41Flash();
-  return internal::Error(absl::StatusCode::kNotFound, "model: got \"", given,
-                         "\", needs llama-3-8b, deepseek-v3.2, deepseek-v4-flash, deepseek-v4-pro "
-                         "or deepseek-v4.1-flash");
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 class Model::GroupList {
  public:
-  GroupList(const Architecture& model, const ModelOptions& options)
+  GroupList(const config::Architecture& model, const ModelOptions& options)
       : model_(model), options_(options) {}
 
   absl::StatusOr<Model> Make() {
-    const int64_t ranks = options_.tensor_parallel;
-    if (ranks < 1 || (model_.heads % ranks != 0 && ranks % model_.heads != 0)) {
-      return Invalid("tensor_parallel: got ", ranks, ", needs a divisor or a multiple of ",
-                     model_.heads, " heads");
-    }
-    const Format format = options_.format.value_or(DefaultFormat());
-    const LayoutSpec indexer{options_.indexer_format.value_or(Format::kFp8Pow2),
-                             model_.indexer_dim};
-    CacheGroup rows{{format, model_.dim, CeilDiv(model_.heads, ranks), kRowsPerPage}};
-    if (model_.family == kHeads) {
-      rows.values = {options_.value_format.value_or(format), model_.value_dim, rows.keys.heads,
-                     kRowsPerPage};
-    }
-    rows.keep_first = options_.keep_first;
-    rows.keep_recent = options_.keep_recent;
-    rows.keep_format = options_.keep_format;
-    CacheGroup window = rows;
-    window.keys.format = options_.window_format.value_or(format);
-    window.window = {model_.window};
-
-    if (model_.family == kCompressed) {
-      Add("window", window, {kSliding, kCsa, kHca});
-      KVCACHE_RETURN_IF_ERROR(AddCompressed("csa", rows.keys, kCsa));
-      KVCACHE_RETURN_IF_ERROR(AddCompressed("hca", rows.keys, kHca));
-      KVCACHE_RETURN_IF_ERROR(AddCompressed("indexer", indexer, kCsa));
-    } else if (model_.family == kSharedEntries) {
-      Add("window", window, {kSliding});
-      KVCACHE_RETURN_IF_ERROR(AddShared(rows.keys, indexer, 2));
-      KVCACHE_RETURN_IF_ERROR(AddShared(rows.keys, indexer, 1));
-    } else {
-      Add("kv", rows, {kFull});
-      Add("window", window, {kSliding});
-      if (model_.indexer_dim > 0) Add("indexer", {indexer}, {kFull});
-    }
-    for (const ModelGroup& made : groups_) {
+    KVCACHE_RETURN_IF_ERROR(AddRows("kv", false));
+    KVCACHE_RETURN_IF_ERROR(AddRows("window", true));
+    AddIndexers();
+    KVCACHE_RETURN_IF_ERROR(AddRecurrent());
+    KVCACHE_RETURN_IF_ERROR(AddEntries());
+    for (ModelGroup& made : groups_) {
+      made.group.layers = static_cast<int>(made.layers.size());
       CacheGroup one_page = made.group;
       one_page.num_pages = 1;
       if (const absl::Status status = Cache::BytesNeeded({&one_page, 1}).status(); !status.ok()) {
         return internal::Prefixed(status, "the ", made.name, " group: ");
       }
     }
-    return Model(std::move(groups_), std::move(readers_));
+    return Model(std::move(groups_), std::move(readers_), model_.assumptions);
   }
 
  private:
-  Format DefaultFormat() const {
-    const Format native = model_.family == kLatent       ? Format::kMlaFp8
-                          : model_.family == kCompressed ? Format::kDsv4Fp8
+  int layers() const { return static_cast<int>(model_.layers.size()); }
+
+  Format FormatOf(const config::Rows& rows) const {
+    const Format native = model_.compression.has_value() ? Format::kDsv4Fp8
+                          : model_.sharing.empty()       ? Format::kMlaFp8
                                                          : Format::kDsv41Fp8;
-    return model_.family != kHeads && model_.dim == InfoOf(native).packing.dim ? native
-                                                                               : Format::kFp8;
+    const bool fits = rows.value_dim == 0 && rows.dim == InfoOf(native).packing.dim;
+    return options_.format.value_or(fits ? native : Format::kFp8);
   }
 
-  void Add(std::string name, const CacheGroup& group, std::initializer_list<LayerKind> kinds) {
-    ModelGroup added{std::move(name), group, {}};
-    for (int layer = 0; layer < std::ssize(model_.layers); ++layer) {
-      if (std::ranges::count(kinds, model_.layers[layer]) > 0) added.layers.push_back(layer);
+  Format IndexerFormat() const { return options_.indexer_format.value_or(Format::kFp8Pow2); }
+
+  // Puts a layer in the group of that name and shape, which it adds if there is none yet.
+  Site Join(std::string_view name, const CacheGroup& group, int layer) {
+    auto found = std::ranges::find_if(groups_, [&](const ModelGroup& made) {
+      return made.name == name && made.group.keys == group.keys &&
+             made.group.values == group.values && made.group.window == group.window &&
+             made.group.state == group.state;
+    });
+    if (found == groups_.end()) found = groups_.insert(found, {std::string(name), group, {}});
+    found->layers.push_back(layer);
+    return {static_cast<int>(found->layers.size()) - 1, Part::kKeys,
+            static_cast<int>(found - groups_.begin())};
+  }
+
+  absl::StatusOr<CacheGroup> GroupOf(const config::Rows& rows) const {
+    const int64_t ranks = options_.tensor_parallel;
+    if (rows.heads % ranks != 0 && ranks % rows.heads != 0) {
+      return Invalid("tensor_parallel: got ", ranks, ", needs a divisor or a multiple of ",
+                     rows.heads, " heads");
     }
-    added.group.layers = static_cast<int>(added.layers.size());
-    if (!added.layers.empty()) groups_.push_back(std::move(added));
+    const Format format = FormatOf(rows);
+    CacheGroup group{.keys = {format, rows.dim, CeilDiv(rows.heads, ranks), options_.rows_per_page},
+                     .window = rows.window};
+    if (rows.value_dim > 0) {
+      group.values = {options_.value_format.value_or(format), rows.value_dim, group.keys.heads,
+                      options_.rows_per_page};
+    }
+    if (rows.window.has_value()) {
+      group.keys.format = options_.window_format.value_or(format);
+      if (rows.window->chunked) return group;
+    }
+    group.keep_first = options_.keep_first;
+    group.keep_recent = options_.keep_recent;
+    group.keep_format = options_.keep_format;
+    return group;
   }
 
-  absl::Status AddCompressed(const std::string& name, LayoutSpec entries, LayerKind kind) {
-    const bool overlap = kind == kCsa;
-    const int64_t ratio = overlap ? model_.csa_ratio : model_.hca_ratio;
+  absl::Status AddRows(std::string_view name, bool windowed) {
+    std::vector<std::optional<Site>> sites(layers());
+    for (int layer = 0; layer < layers(); ++layer) {
+      const config::Layer& one = model_.layers[layer];
+      if (one.source.has_value()) {
+        if (const std::optional<Site>& site = sites[*one.source])
+          readers_.push_back({layer, *site});
+      } else if (one.rows.has_value() && one.rows->window.has_value() == windowed) {
+        KVCACHE_ASSIGN_OR_RETURN(const CacheGroup group, GroupOf(*one.rows));
+        sites[layer] = Join(name, group, layer);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // Every rank has all of an indexer's keys.
+  void AddIndexers() {
+    for (int layer = 0; layer < layers(); ++layer) {
+      if (const std::optional<config::Rows>& rows = model_.layers[layer].indexer) {
+        Join("indexer", {{IndexerFormat(), rows->dim, rows->heads, options_.rows_per_page}}, layer);
+      }
+    }
+  }
+
+  absl::Status AddRecurrent() {
+    const DType dtype = options_.state_dtype;
+    for (int layer = 0; layer < layers(); ++layer) {
+      const std::vector<StateTensor>& state = model_.layers[layer].state;
+      if (state.empty()) continue;
+      if (dtype != DType::kFp32 && dtype != DType::kBf16 && dtype != DType::kFp16) {
+        return Invalid("state_dtype: got ", dtype, ", needs float32, bfloat16 or float16");
+      }
+      const absl::StatusOr<LayoutSpec> page = StatePageOf(state);
+      if (!page.ok()) return internal::Prefixed(page.status(), "the recurrent group: ");
+      Join("recurrent",
+           {.keys = *page,
+            .state = state,
+            .recurrence = {options_.rows_per_page, options_.state_in_place}},
+           layer);
+    }
+    return absl::OkStatus();
+  }
+
+  // Entries are as wide as the rows of the window beside them.
+  absl::Status AddEntries() {
+    const std::optional<config::Rows>& rows = model_.layers.front().rows;
+    if (model_.entry_indexer_dim == 0 || !rows.has_value()) return absl::OkStatus();
+    const LayoutSpec entries{FormatOf(*rows), rows->dim};
+    const LayoutSpec indexer{IndexerFormat(), model_.entry_indexer_dim};
+    if (!model_.compression.has_value()) {
+      KVCACHE_RETURN_IF_ERROR(AddShared(entries, indexer, 2));
+      return AddShared(entries, indexer, 1);
+    }
+    KVCACHE_RETURN_IF_ERROR(AddCompressed("csa", entries, *model_.compression, true));
+    KVCACHE_RETURN_IF_ERROR(AddCompressed("hca", entries, *model_.compression, false));
+    return AddCompressed("indexer", indexer, *model_.compression, true);
+  }
+
+  absl::Status AddCompressed(const std::string& name, LayoutSpec entries,
+                             const config::Compression& compression, bool csa) {
+    const auto& [csa_ratio, hca_ratio, csa_layers, hca_layers] = compression;
+    const int64_t ratio = csa ? csa_ratio : hca_ratio;
     entries.rows_per_page =
-        std::lcm(kCompressedBlockTokens, std::lcm(model_.csa_ratio, model_.hca_ratio)) / ratio;
-    Add(name, {.keys = entries, .ratio = ratio}, {kind});
-    KVCACHE_ASSIGN_OR_RETURN(const CacheGroup state, StateGroup(entries, ratio, overlap));
-    Add(name + "_state", state, {kind});
+        std::lcm(kCompressedBlockTokens, std::lcm(csa_ratio, hca_ratio)) / ratio;
+    KVCACHE_ASSIGN_OR_RETURN(const CacheGroup state, StateGroup(entries, ratio, csa));
+    if (const std::vector<int>& layers = csa ? csa_layers : hca_layers; !layers.empty()) {
+      groups_.push_back({name, {.keys = entries, .ratio = ratio}, layers});
+      groups_.push_back({name + "_state", state, layers});
+    }
     return absl::OkStatus();
   }
 
@@ -158,25 +185,23 @@ class Model::GroupList {
 
   // A group with a layer for each writer that `uses` it. The other layers that do are readers.
   template <class Uses>
-  void AddSharedGroup(std::string name, const CacheGroup& group, int64_t ratio, const Uses& uses) {
-    ModelGroup added{std::move(name), group, {}};
-    for (int layer = 0; layer < std::ssize(model_.sharing); ++layer) {
-      const internal::SharingLayer& one = model_.sharing[layer];
+  void AddSharedGroup(const std::string& name, const CacheGroup& group, int64_t ratio,
+                      const Uses& uses) {
+    Site latest;
+    for (int layer = 0; layer < layers(); ++layer) {
+      const config::SharingLayer& one = model_.sharing[layer];
       if (one.ratio != ratio || !uses(one)) continue;
       if (one.writes) {
-        added.layers.push_back(layer);
+        latest = Join(name, group, layer);
       } else {
-        readers_.push_back({layer,
-                            {static_cast<int>(added.layers.size()) - 1, Part::kKeys,
-                             static_cast<int>(groups_.size())}});
+        readers_.push_back({layer, latest});
       }
     }
-    added.group.layers = static_cast<int>(added.layers.size());
-    if (!added.layers.empty()) groups_.push_back(std::move(added));
   }
 
   // An indexer's keys are made from the entries, so they have no state of their own.
-  absl::Status AddShared(const LayoutSpec& entries, const LayoutSpec& indexer, int64_t ratio) {
+  absl::Status AddShared(LayoutSpec entries, LayoutSpec indexer, int64_t ratio) {
+    if (ratio == 1) entries.rows_per_page = indexer.rows_per_page = options_.rows_per_page;
     const std::string name = absl::StrCat("entries_", ratio);
     AddSharedGroup(name, {.keys = entries, .ratio = ratio}, ratio, [](auto&) { return true; });
     if (ratio > 1) {
@@ -188,21 +213,22 @@ class Model::GroupList {
     return absl::OkStatus();
   }
 
-  const Architecture& model_;
+  const config::Architecture& model_;
   const ModelOptions& options_;
   std::vector<ModelGroup> groups_;
   std::vector<Reader> readers_;
 };
 
 absl::StatusOr<Model> Model::Preset(std::string_view name, const ModelOptions& options) try {
-  KVCACHE_ASSIGN_OR_RETURN(const Architecture model, PresetNamed(name));
-  return GroupList(model, options).Make();
+  KVCACHE_ASSIGN_OR_RETURN(const std::string json, internal::PresetConfig(name));
+  return FromConfig(json, options);
 } catch (const std::bad_alloc&) {
   return internal::NoHostMemory();
 }
 
 absl::StatusOr<Model> Model::FromConfig(std::string_view json, const ModelOptions& options) try {
-  KVCACHE_ASSIGN_OR_RETURN(const Architecture model, internal::ReadConfig(json));
+  KVCACHE_RETURN_IF_ERROR(CheckModelOptions(options));
+  KVCACHE_ASSIGN_OR_RETURN(const config::Architecture model, config::Read(json, options));
   return GroupList(model, options).Make();
 } catch (const std::bad_alloc&) {
   return internal::NoHostMemory();
