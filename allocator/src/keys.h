@@ -27,7 +27,8 @@ class KeyChain {
   // If it throws, nothing has changed.
   void Append(std::span<const Token> tokens, std::span<const Media> media);
   // A decode step's usual case: false, and no change, if it would end a block or allocate.
-  bool TryAppend(Token token) {
+  // Flattened, or push_back may become a call, which adds a twentieth to a step.
+  [[gnu::flatten]] bool TryAppend(Token token) {
     if (length() >= plain_until_ || tokens_.size() == tokens_.capacity()) return false;
     tokens_.push_back(token);
     return true;
