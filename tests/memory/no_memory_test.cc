@@ -202,6 +202,10 @@ TEST_CASE("Reading a model survives any failed allocation", "[memory]") {
     CHECK(run([] { return Model::Preset("deepseek-v3.2"); }).groups().size() == 2);
     CHECK(run([] { return Model::Preset("deepseek-v4.1-flash"); }).groups().size() == 6);
     Refused(run.Retried([] { return Model::FromConfig("{\n,"); }), "line 2");
+    const Model hybrid = run([] {
+      return Model::FromConfig(R"({"model_type": "qwen3_next", "num_hidden_layers": 4})");
+    });
+    CHECK(run([&] { return hybrid.Fit({.memory = 1 << 30, .sequences = 2}); }).tokens > 0);
   });
 }
 

@@ -20,6 +20,8 @@ kvcache_add_command_test("replay, plot" 0 "\"plot\".*\"pages\": 16,.*\"lru\": 0.
 kvcache_add_command_test(plan 0 "hca_state +20.*nvfp4 +2272 +24.1 MiB +3.9 GiB +4123392 +2013" plan v4-flash --memory 60GiB)
 kvcache_add_command_test("plan FILE" 0 "\"bytes_per_token\": 4224" plan ${CMAKE_CURRENT_SOURCE_DIR}/config.json --memory "1.5 GB" --json)
 kvcache_add_command_test("plan, exact rows" 0 "nvfp4_static +36864 +66.0 MiB" plan gqa --memory 60GiB --keep-first 4 --keep-recent 128)
+kvcache_add_command_test("plan, a hybrid" 0 "conversations of 500.*recurrent +3 +bfloat16.3, 256. float32.4, 32, 32." plan ${CMAKE_CURRENT_SOURCE_DIR}/hybrid.json --memory 1GiB --context-tokens 500)
+kvcache_add_command_test("plan, assumptions" 0 "Assumed:.- " plan ${CMAKE_CURRENT_SOURCE_DIR}/unknown.json --memory 1GiB)
 kvcache_add_command_test("plan, bad size" 1 "--memory: got \"lots\"" plan gqa --memory lots)
 kvcache_add_command_test("plan, size in two words" 0 "gqa in 60.0 GiB" plan --memory 60 GiB gqa)
 kvcache_add_command_test("replay, bad plot path" 1 "--plot: no/a.svg: No such file" replay ${trace} --plot no/a.svg)
