@@ -2,18 +2,25 @@ kvcache_add_module(kvcache_allocator
   SOURCES
     src/audit.cc
     src/checkpoints.cc
+    src/event_log.cc
     src/eviction/adaptive.cc
     src/eviction/lru.cc
+    src/eviction/priorities.cc
     src/eviction/reuse_model.cc
+    src/forgetting.cc
+    src/hits.cc
     src/keys.cc
     src/metrics.cc
     src/page_allocator.cc
     src/prefix_cache.cc
     src/prefix_index.cc
-    src/prefixes.cc
+    src/prometheus.cc
+    src/publishing.cc
     src/sequences.cc
+    src/shortfall.cc
     src/snapshots.cc
     src/steps.cc
     src/take_over.cc
-    src/transfers.cc)
+    src/transfers.cc
+    src/trees.cc)
 target_link_libraries(kvcache_allocator PUBLIC kvcache_errors PRIVATE kvcache_sha256)

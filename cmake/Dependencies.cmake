@@ -59,6 +59,8 @@ kvcache_require_header(rapidjson rapidjson/document.h github.com/Tencent/rapidjs
 kvcache_require_header(eigen Eigen/Core gitlab.com/libeigen/eigen 3.4.0 . PATH_SUFFIXES eigen3)
 target_compile_definitions(kvcache_eigen INTERFACE EIGEN_MPL2_ONLY)
 kvcache_require_header(xxhash xxhash.h github.com/Cyan4973/xxHash v0.8.2 .)
+kvcache_require_header(msgpack msgpack.hpp github.com/msgpack/msgpack-c cpp-6.1.1 include)
+target_compile_definitions(kvcache_msgpack INTERFACE MSGPACK_NO_BOOST)
 
 # Only SHA-256 is taken from OpenSSL. From the static library it is hidden, and so never meets the
 # host's own OpenSSL.

@@ -2,6 +2,7 @@ kvcache_add_module(kvcache_paged
   SOURCES
     src/byte_size.cc
     src/cache/batch_tensors.cc
+    src/cache/branch_mover.cc
     src/cache/cache.cc
     src/cache/codings.cc
     src/cache/exact_rows.cc
@@ -11,6 +12,7 @@ kvcache_add_module(kvcache_paged
     src/cache/pool_need.cc
     src/cache/staging.cc
     src/cache/state_page.cc
+    src/cache/steps.cc
     src/capacity.cc
     src/compress/compress.cc
     src/compress/cpu.cc
@@ -34,6 +36,7 @@ kvcache_add_module(kvcache_paged
     src/paged/whole_pages.cc
   CUDA_SOURCES
     src/cache/batch_job.cu
+    src/cache/branch_job.cu
     src/compress/compress.cu
     src/paged/duplicates.cu
     src/paged/move.cu
@@ -79,6 +82,11 @@ target_link_libraries(kvcache_arrays PUBLIC kvcache_json PRIVATE kvcache_quant)
 kvcache_add_module(kvcache_calibration SOURCES src/calibration/calibration.cc src/calibration/tables.cc)
 target_link_libraries(kvcache_calibration PRIVATE kvcache_arrays kvcache_paged)
 
+# libzmq is loaded when a publisher is made, so nothing else needs it.
+kvcache_add_module(kvcache_events
+  SOURCES src/events/publisher.cc src/events/vllm_format.cc src/events/zmq_socket.cc)
+target_link_libraries(kvcache_events PRIVATE kvcache_paged kvcache_msgpack ${CMAKE_DL_LIBS})
+
 kvcache_add_module(kvcache_c_api
   SOURCES
     src/c_api/allocators.cc
@@ -86,14 +94,17 @@ kvcache_add_module(kvcache_c_api
     src/c_api/caches.cc
     src/c_api/calibrations.cc
     src/c_api/convert.cc
+    src/c_api/events.cc
     src/c_api/fault_records.cc
     src/c_api/indexer.cc
     src/c_api/layouts.cc
     src/c_api/library.cc
+    src/c_api/metrics.cc
     src/c_api/models.cc
     src/c_api/operations.cc
     src/c_api/record_stores.cc
     src/c_api/records.cc
+    src/c_api/steps.cc
     src/c_api/store_tiers.cc)
 target_link_libraries(kvcache_c_api PRIVATE kvcache_paged)
 target_compile_definitions(kvcache_c_api PRIVATE KVCACHE_VERSION="${PROJECT_VERSION}")
@@ -104,7 +115,7 @@ kvcache_configure(kvcache)
 target_link_libraries(kvcache
   PUBLIC absl::status absl::statusor
   PRIVATE kvcache_errors kvcache_base kvcache_quant kvcache_allocator kvcache_json kvcache_paged
-          kvcache_attention kvcache_arrays kvcache_calibration kvcache_c_api)
+          kvcache_attention kvcache_arrays kvcache_calibration kvcache_events kvcache_c_api)
 target_compile_features(kvcache INTERFACE cxx_std_20)
 foreach(module base quant allocator kvcache)
   target_include_directories(kvcache INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${module}/include>)

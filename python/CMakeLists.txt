@@ -18,6 +18,7 @@ nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB
   src/cache.cc
   src/calibration.cc
   src/call.cc
+  src/events.cc
   src/fault_record.cc
   src/indexer.cc
   src/layout.cc

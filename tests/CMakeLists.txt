@@ -28,6 +28,9 @@ kvcache_add_tests(allocator_tests
   allocator/prefix_test.cc
   allocator/program_test.cc
   allocator/recurrent_test.cc
+  allocator/reports_test.cc
+  allocator/retention_test.cc
+  allocator/scheduling_test.cc
   allocator/take_over_test.cc
   support/failing_new.cc)
 target_link_libraries(allocator_tests PRIVATE kvcache_allocator kvcache_errors)
@@ -69,6 +72,7 @@ kvcache_add_tests(kvcache_tests
   kvcache/byte_size_test.cc
   kvcache/c_allocator_test.cc
   kvcache/c_api_test.cc
+  kvcache/c_scheduler_test.cc
   kvcache/cache_program_test.cc
   kvcache/cache_test.cc
   kvcache/calibration_test.cc
@@ -87,6 +91,7 @@ kvcache_add_tests(kvcache_tests
   kvcache/state_test.cc
   kvcache/store_test.cc
   kvcache/tier_test.cc
+  kvcache/tree_test.cc
   kvcache/vectors_test.cc
   quant/channels_test.cc
   quant/clipping_test.cc

@@ -37,7 +37,7 @@ class Auditor {
     int64_t suspended = 0;
     for (size_t index = 0; index < open.size(); ++index) {
       const Sequence& sequence = state_.sequences[index];
-      const bool valid = sequence.generation % 2 == 1;
+      const bool valid = sequence.IsLive();
       ALLOCATOR_EXPECT(sequence.open_steps == open[index], "sequence ", index,
                        " miscounts its steps");
       ALLOCATOR_EXPECT(sequence.tables.empty() == (!valid && open[index] == 0), "sequence ", index,
@@ -117,6 +117,9 @@ class Auditor {
       if (entry < 0) continue;
       ALLOCATOR_EXPECT(!sequence.outdated && blocks.KeyOf(entry) == sequence.ids.keys()[block],
                        "sequence ", number, " holds another's block");
+      ALLOCATOR_EXPECT(
+          blocks.IsClaimed(entry) && blocks.OwnerOf(entry) == sequence.ids.terms().owner,
+          "sequence ", number, " holds a block with another owner");
       ++holds_[&blocks][entry];
     }
     if (sequence.checkpoint >= 0)

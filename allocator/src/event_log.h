@@ -1,44 +1,48 @@
 #pragma once
 
-#include <algorithm>
+#include <memory>
 #include <vector>
 
-#include "kvcache/allocator/prefix.h"
+#include "keys.h"
+#include "kvcache/allocator/page_allocator.h"
 
 namespace kvcache::internal {
 
-// A bounded queue of events, which drops new ones while it is full.
+// A bounded queue of events, which drops new ones while it is full. Only making one and Take
+// allocate.
 class EventLog {
  public:
-  explicit EventLog(size_t capacity) : capacity_(capacity) { waiting_.reserve(capacity); }
+  EventLog(const AllocatorOptions& options, int64_t block_tokens);
 
-  // Never allocates. Returns false if it drops the event.
-  bool Add(bool stored, Tier tier, const Entry& entry, const PrefixKey* parent = nullptr) {
-    if (capacity_ == 0) return true;
-    const uint64_t number = next_++;
-    if (waiting_.size() == capacity_) return false;
-    waiting_.push_back({number, stored, tier, entry});
-    if (parent != nullptr) waiting_.back().parent = *parent;
-    return true;
-  }
+  bool is_detailed() const { return detailed_; }
 
-  // Goes on from another log. It never allocates, and returns how many events it has no room for.
-  int64_t TakeOver(const EventLog& other) {
-    const size_t kept = std::min(other.waiting_.size(), capacity_);
-    waiting_.assign(other.waiting_.begin(), other.waiting_.begin() + kept);
-    next_ = other.next_;
-    return static_cast<int64_t>(other.waiting_.size() - kept);
+  // These three return how many events they drop.
+  int64_t Add(bool stored, Tier tier, const Entry& entry, const EntryUser* user = nullptr) {
+    return capacity_ == 0 ? 0 : Push(stored, tier, entry, user);
   }
+  // A full queue is emptied for it, since it outdates them all.
+  int64_t AddCleared();
+  // Goes on from another log.
+  int64_t TakeOver(const EventLog& other);
 
-  std::vector<PrefixEvent> Take() {
-    std::vector<PrefixEvent> taken = waiting_;
-    waiting_.clear();
-    return taken;
-  }
+  std::vector<PrefixEvent> Take();
 
  private:
+  // `event` has neither tokens nor adapter.
+  struct Waiting {
+    PrefixEvent event;
+    bool has_tokens = false;  // They are the next block of `tokens_`.
+    std::shared_ptr<const std::string> adapter{};
+  };
+
+  int64_t Push(bool stored, Tier tier, const Entry& entry, const EntryUser* user);
+  void Clear();
+
   size_t capacity_;
-  std::vector<PrefixEvent> waiting_;
+  bool detailed_;
+  int64_t block_tokens_;
+  std::vector<Waiting> waiting_;
+  std::vector<Token> tokens_;
   uint64_t next_ = 0;
 };
 

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "capacity.h"
 #include "errors.h"
@@ -49,6 +50,22 @@ class Hasher {
   SHA256_CTX context_{};
 };
 
+absl::Status CheckSeconds(const char* name, std::optional<double> seconds) {
+  if (!seconds.has_value() || (*seconds > 0 && *seconds <= Prompt::kMaxSeconds))
+    return absl::OkStatus();
+  return Invalid(name, ": got ", *seconds, ", needs more than 0, and at most 30 days");
+}
+
+Terms TermsOf(const Prompt& prompt) {
+  const auto milliseconds = [](std::optional<double> seconds) {
+    return seconds.has_value() ? static_cast<uint32_t>(std::max(std::llround(*seconds * 1000), 1LL))
+                               : Keeping::kForever;
+  };
+  return {{OwnerHash(prompt.salt), OwnerHash(prompt.adapter)},
+          {prompt.priority, milliseconds(prompt.priority_seconds),
+           milliseconds(prompt.lifetime_seconds)}};
+}
+
 }  // namespace
 
 absl::Status CheckTokens(int64_t first, std::span<const Token> tokens,
@@ -70,6 +87,13 @@ absl::Status CheckTokens(int64_t first, std::span<const Token> tokens,
 
 absl::Status CheckPrompt(const Prompt& prompt) {
   KVCACHE_RETURN_IF_ERROR(CheckRange("max_hit", prompt.max_hit.value_or(0), 0, INT64_MAX));
+  KVCACHE_RETURN_IF_ERROR(
+      CheckRange("priority", prompt.priority, -Prompt::kMaxPriority, Prompt::kMaxPriority));
+  KVCACHE_RETURN_IF_ERROR(CheckSeconds("priority_seconds", prompt.priority_seconds));
+  KVCACHE_RETURN_IF_ERROR(CheckSeconds("lifetime_seconds", prompt.lifetime_seconds));
+  if (prompt.priority_seconds.has_value() && prompt.priority <= 0) {
+    return Invalid("priority: got ", prompt.priority, ", needs 1 or more with priority_seconds");
+  }
   return CheckTokens(0, prompt.tokens, prompt.media);
 }
 
@@ -79,6 +103,13 @@ PrefixKey NamespaceKey(const Prompt& prompt) {
     hasher.AddCounted(name);
   }
   return hasher.Finish();
+}
+
+uint32_t OwnerHash(std::string_view name) {
+  if (name.empty()) return 0;
+  Hasher hasher('O');
+  hasher.AddCounted(name);
+  return std::max(std::bit_cast<std::array<uint32_t, 8>>(hasher.Finish())[0], 1U);
 }
 
 PrefixKey BlockKey(const PrefixKey& parent, std::span<const Token> tokens,
@@ -95,17 +126,25 @@ PrefixKey BlockKey(const PrefixKey& parent, std::span<const Token> tokens,
   return hasher.Finish();
 }
 
-KeyChain::KeyChain(const Prompt& prompt, int64_t block_tokens)
-    : block_tokens_(block_tokens), root_(NamespaceKey(prompt)) {
+KeyChain::KeyChain(const Prompt& prompt, int64_t block_tokens, int64_t hit_blocks)
+    : block_tokens_(block_tokens),
+      hit_blocks_(hit_blocks),
+      root_(NamespaceKey(prompt)),
+      terms_(TermsOf(prompt)) {
+  if (!prompt.adapter.empty()) adapter_ = std::make_shared<const std::string>(prompt.adapter);
   Append(prompt.tokens, prompt.media);
+}
+
+void KeyChain::Reserve(size_t more) {
+  MakeCapacity(tokens_, tokens_.size() + more);
+  MakeCapacity(keys_, (tokens_.size() + more) / block_tokens_);
 }
 
 void KeyChain::Append(std::span<const Token> tokens, std::span<const Media> media) {
   const size_t blocks = (tokens_.size() + tokens.size()) / block_tokens_;
   std::vector<Media> copies(media.begin(), media.end());
-  MakeCapacity(tokens_, tokens_.size() + tokens.size());
+  Reserve(tokens.size());
   MakeCapacity(media_, media_.size() + media.size());
-  MakeCapacity(keys_, blocks);
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
   std::ranges::move(copies, std::back_inserter(media_));
   while (keys_.size() < blocks) {
@@ -121,10 +160,23 @@ void KeyChain::NoteKeys() {
 
 void KeyChain::Truncate(int64_t length) {
   if (length >= this->length()) return;
+  hit_blocks_ = 0;
   tokens_.resize(length);
   keys_.resize(length / block_tokens_);
   NoteKeys();
   while (!media_.empty() && media_.back().position >= length) media_.pop_back();
+}
+
+void KeyChain::Compact(int64_t to, std::span<const int32_t> from) {
+  std::array<Token, PageAllocator::kMaxTreeTokens> kept{};
+  size_t count = 0;
+  // A digest stands for the tokens after its position too, so those cannot move.
+  if (media_.empty() || media_.back().position < to) {
+    for (; count < from.size() && from[count] < length(); ++count)
+      kept[count] = tokens_[from[count]];
+  }
+  Truncate(to);
+  Append(std::span(kept).first(count), {});
 }
 
 }  // namespace kvcache::internal

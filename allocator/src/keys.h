@@ -1,9 +1,11 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "kvcache/allocator/prefix.h"
+#include "terms.h"
 
 namespace kvcache::internal {
 
@@ -13,6 +15,8 @@ absl::Status CheckTokens(int64_t first, std::span<const Token> tokens,
 absl::Status CheckPrompt(const Prompt& prompt);
 
 PrefixKey NamespaceKey(const Prompt& prompt);
+// Of a salt or an adapter, for an Owner.
+uint32_t OwnerHash(std::string_view name);
 
 // Of block `index` of `tokens`, which with `media` are the whole sequence's.
 PrefixKey BlockKey(const PrefixKey& parent, std::span<const Token> tokens,
@@ -22,21 +26,36 @@ PrefixKey BlockKey(const PrefixKey& parent, std::span<const Token> tokens,
 class KeyChain {
  public:
   KeyChain() = default;
-  KeyChain(const Prompt& prompt, int64_t block_tokens);
+  KeyChain(const Prompt& prompt, int64_t block_tokens, int64_t hit_blocks = 0);
 
+  // Makes room, so that appending that many tokens with no media cannot throw.
+  void Reserve(size_t more);
   // If it throws, nothing has changed.
   void Append(std::span<const Token> tokens, std::span<const Media> media);
   // A decode step's usual case: false, and no change, if it would end a block or allocate.
-  // Flattened, or push_back may become a call, which adds a twentieth to a step.
   [[gnu::flatten]] bool TryAppend(Token token) {
-    if (length() >= plain_until_ || tokens_.size() == tokens_.capacity()) return false;
+    if (!HasPlainRoom()) return false;
     tokens_.push_back(token);
     return true;
   }
+  bool HasPlainRoom() const {
+    return length() < plain_until_ && tokens_.size() < tokens_.capacity();
+  }
   void Truncate(int64_t length);
+  // The ids from position `to` on become those at `from`, which rise and are past `to`, as far as
+  // they are known. It does not allocate.
+  void Compact(int64_t to, std::span<const int32_t> from);
 
   int64_t length() const { return std::ssize(tokens_); }
   std::span<const PrefixKey> keys() const { return keys_; }
+  std::span<const Token> TokensOf(int64_t block) const {
+    return std::span(tokens_).subspan(block * block_tokens_, block_tokens_);
+  }
+  const Terms& terms() const { return terms_; }
+  // Null for none. Events share it, since publishing a block must not allocate.
+  const std::shared_ptr<const std::string>& adapter() const { return adapter_; }
+  // How many blocks a hit may have: the prompt's limit, or 0 once any id has been forgotten.
+  int64_t hit_blocks() const { return hit_blocks_; }
 
  private:
   void NoteKeys();
@@ -46,7 +65,16 @@ class KeyChain {
   std::vector<PrefixKey> keys_;
   std::vector<Media> media_;
   int64_t block_tokens_ = 1;
+  int64_t hit_blocks_ = 0;
   PrefixKey root_;
+  Terms terms_;
+  std::shared_ptr<const std::string> adapter_;
+};
+
+// The sequence for which an entry is stored or used, and the last of its blocks that the entry has.
+struct EntryUser {
+  const KeyChain& ids;
+  int64_t block;
 };
 
 }  // namespace kvcache::internal

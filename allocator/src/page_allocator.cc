@@ -14,6 +14,7 @@ using internal::Invalid;
 constexpr int64_t kMaxPages = int64_t{1} << 28;
 constexpr int64_t kMaxBlockTokens = int64_t{1} << 24;
 constexpr int64_t kMaxEvents = int64_t{1} << 24;
+constexpr int64_t kMaxEventTokens = int64_t{1} << 28;
 
 absl::Status CheckSpec(const PoolSpec& spec, bool has_host) {
   KVCACHE_RETURN_IF_ERROR(CheckRange("num_pages", spec.num_pages, 1, kMaxPages));
@@ -92,6 +93,10 @@ absl::StatusOr<int64_t> internal::CheckPools(std::span<const PoolSpec> groups,
   KVCACHE_RETURN_IF_ERROR(
       CheckRange("checkpoint_tokens", options.checkpoint_tokens, 1, PageAllocator::kMaxLength));
   KVCACHE_RETURN_IF_ERROR(CheckRange("max_events", options.max_events, 0, kMaxEvents));
+  if (options.detailed_events) {
+    KVCACHE_RETURN_IF_ERROR(CheckRange("max_events, with detailed_events", options.max_events, 1,
+                                       kMaxEventTokens / block));
+  }
   return block;
 }
 

@@ -1,6 +1,7 @@
 #include "prefix_cache.h"
 
 #include "errors.h"
+#include "shortfall.h"
 
 namespace kvcache::internal {
 namespace {
@@ -18,7 +19,7 @@ constexpr size_t kMostLoggedEvictions = size_t{1} << 19;
 
 PrefixCache::PrefixCache(std::span<const PoolSpec> specs, int64_t block_tokens,
                          const AllocatorOptions& options)
-    : events(options.max_events) {
+    : events(options, block_tokens) {
   groups.reserve(specs.size());
   for (const PoolSpec& spec : specs) {
     groups.emplace_back(spec, block_tokens);
@@ -53,16 +54,24 @@ absl::Status PrefixCache::CheckRoom(const Demand& demand, Tier tier) {
         Error(absl::StatusCode::kResourceExhausted,
               tier == Tier::kHost ? "out of host pages" : "out of pages", ": it needs ",
               demand[group], " in group ", group, ", and ", available, " are free");
-    if (absl::IsResourceExhausted(refusal))
-      ++counters.out_of_pages;  // Else there was no memory to say so.
+    if (!absl::IsResourceExhausted(refusal)) return refusal;  // There was no memory to say so.
+    Demand lacking{};
+    for (size_t each = 0; each < groups.size(); ++each)
+      lacking[each] = ShortfallIn(each, demand, tier);
+    AttachShortfall(refusal, std::span(lacking).first(groups.size()));
+    ++counters.out_of_pages;
     return refusal;
   }
   return absl::OkStatus();
 }
 
+int64_t PrefixCache::ShortfallIn(size_t group, const Demand& demand, Tier tier) {
+  return std::max<int64_t>(demand[group] - groups[group].pool(tier).available(), 0);
+}
+
 bool PrefixCache::HasRoom(const Demand& demand, Tier tier) {
   for (size_t group = 0; group < groups.size(); ++group) {
-    if (demand[group] > groups[group].pool(tier).available()) return false;
+    if (ShortfallIn(group, demand, tier) > 0) return false;
   }
   return true;
 }
@@ -95,6 +104,8 @@ void PrefixCache::MakeRoom(const Demand& demand, Tier tier) {
       for (const int32_t victim : victims) {
         if (offloads && !entries.IsSpare(victim)) CopyToHost(entries, victim);
         log.Add(entries.KeyOf(victim), static_cast<int>(group));
+        counters.evicted_idle_milliseconds += eviction_age[static_cast<size_t>(tier)] =
+            entries.IdleTimeOf(victim);
         Erase(entries, victim);
         ++counters.evicted_entries;
       }
@@ -109,21 +120,23 @@ void PrefixCache::CopyToHost(const PrefixIndex& device, int32_t entry) {
   if (!HasRoom(demand, Tier::kHost)) return;
   MakeRoom(demand, Tier::kHost);
   PrefixIndex& host = index(device.kind(), Tier::kHost);
-  host.Unhold(host.Insert(device.KeyOf(entry), -1, [&](size_t slot) {
+  const int32_t copy = host.Insert(device.KeyOf(entry), -1, [&](size_t slot) {
     const PageId from = device.PagesOf(entry)[slot];
     if (from < 0) return -1;
     const PageId to = host.slots()[slot].pool->Allocate();
     Offload(host.slots()[slot].group, from, to);
     return to;
-  }));
+  });
+  host.CopyTerms(copy, device, entry);
+  host.Unhold(copy, device.IdleTimeOf(entry));
   Log(true, Tier::kHost, {device.kind(), device.KeyOf(entry)});
 }
 
 int32_t PrefixCache::Load(EntryKind kind, int32_t host_entry, int32_t parent,
-                          const PrefixKey* parent_key) {
+                          const EntryUser& user) {
   PrefixIndex& host = index(kind, Tier::kHost);
   const Entry entry{kind, host.KeyOf(host_entry)};
-  const int32_t loaded = Insert(entry, parent, parent_key, [&](size_t slot) {
+  const int32_t loaded = Insert(entry, parent, &user, [&](size_t slot) {
     const PageId from = host.PagesOf(host_entry)[slot];
     if (from < 0) return -1;
     const int group = host.slots()[slot].group;
@@ -143,6 +156,34 @@ bool PrefixCache::BlameEviction(const Entry& entry) {
   return group.has_value();
 }
 
+void PrefixCache::Prepare(const Terms& terms) {
+  for (PrefixIndex& entries : indices_) entries.Prepare(terms);
+}
+
+void PrefixCache::PrepareLike(const PrefixCache& other) {
+  for (size_t index = 0; index < indices_.size(); ++index)
+    indices_[index].PrepareLike(other.indices_[index]);
+}
+
+void PrefixCache::Claim(EntryKind kind, int32_t entry, const EntryUser& user) {
+  PrefixIndex& device = index(kind);
+  if (kind == EntryKind::kBlock && events.is_detailed() && !device.IsClaimed(entry))
+    Log(true, Tier::kDevice, {kind, device.KeyOf(entry)}, &user);
+  device.Claim(entry, user.ids.terms());
+}
+
+void PrefixCache::SetTime(int64_t time) {
+  now = time;
+  for (PrefixIndex& entries : indices_) {
+    entries.SetTime(time);
+    for (int32_t entry = entries.NextExpired(); entry >= 0; entry = entries.NextExpired()) {
+      entries.Withdraw(entry);
+      Erase(entries, entry);
+      ++counters.expired_entries;
+    }
+  }
+}
+
 void PrefixCache::Forget(const Entry& entry, Tier tier) {
   PrefixIndex& entries = index(entry.kind, tier);
   const int32_t found = entries.Find(entry.key);
@@ -152,10 +193,27 @@ void PrefixCache::Forget(const Entry& entry, Tier tier) {
 }
 
 void PrefixCache::DropIdle() {
+  const bool one_event =
+      events.is_detailed() && std::ranges::all_of(indices_, [](const PrefixIndex& entries) {
+        return entries.idle() == entries.size();
+      });
   for (PrefixIndex& entries : indices_) {
-    while (entries.idle() > 0) Erase(entries, entries.ChooseVictim());
+    while (entries.idle() > 0) {
+      const int32_t victim = entries.ChooseVictim();
+      one_event ? entries.Erase(victim) : Erase(entries, victim);
+    }
   }
+  if (one_event) counters.dropped_events += events.AddCleared();
   for (EvictionLog& log : evicted_) log.Clear();
+}
+
+void PrefixCache::DropIdle(absl::FunctionRef<bool(Owner)> matches) {
+  for (PrefixIndex& entries : indices_) {
+    for (int32_t entry = 0; entry < entries.capacity(); ++entry) {
+      if (entries.Exists(entry) && (!entries.IsClaimed(entry) || matches(entries.OwnerOf(entry))))
+        Forget({entries.kind(), entries.KeyOf(entry)}, entries.tier());
+    }
+  }
 }
 
 void PrefixCache::TakeOver(PrefixCache& other) {
@@ -167,6 +225,8 @@ void PrefixCache::TakeOver(PrefixCache& other) {
   for (size_t index = 0; index < indices_.size(); ++index) {
     indices_[index].TakeOver(other.indices_[index]);
   }
+  now = other.now;
+  eviction_age = other.eviction_age;
   counters = other.counters;
   counters.dropped_events += events.TakeOver(other.events);
 }
@@ -176,8 +236,8 @@ void PrefixCache::Erase(PrefixIndex& index, int32_t entry) {
   index.Erase(entry);
 }
 
-void PrefixCache::Log(bool stored, Tier tier, const Entry& entry, const PrefixKey* parent) {
-  if (!events.Add(stored, tier, entry, parent)) ++counters.dropped_events;
+void PrefixCache::Log(bool stored, Tier tier, const Entry& entry, const EntryUser* user) {
+  counters.dropped_events += events.Add(stored, tier, entry, user);
 }
 
 void PrefixCache::BeginTransfers() {

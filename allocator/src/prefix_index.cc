@@ -1,7 +1,6 @@
 #include "prefix_index.h"
 
 #include <cstring>
-#include <numeric>
 
 namespace kvcache::internal {
 namespace {
@@ -31,10 +30,16 @@ PrefixIndex::PrefixIndex(std::span<Group> groups, EntryKind kind, Tier tier,
   keys_.resize(capacity);
   states_.resize(capacity);
   pages_.resize(capacity * slots_.size());
-  unused_.resize(capacity);
-  std::iota(unused_.rbegin(), unused_.rend(), 0);
+  LinkUnused();
   buckets_.resize(size_t{2} * capacity + 1);
   policy_ = capacity > 0 ? eviction(capacity) : MakeLru(0);
+}
+
+void PrefixIndex::LinkUnused() {
+  first_unused_ = -1;
+  for (int32_t entry = capacity(); entry-- > 0;) {
+    if (!Exists(entry)) states_[entry].next_unused = std::exchange(first_unused_, entry);
+  }
 }
 
 size_t PrefixIndex::HomeOf(const PrefixKey& key) const {
@@ -61,21 +66,54 @@ void PrefixIndex::Link(int32_t entry, const PrefixKey& key, int32_t parent) {
   while (buckets_[bucket].entry >= 0) bucket = After(bucket);
   Place(entry, bucket, Distance(home, bucket));
   keys_[entry] = key;
-  states_[entry] = {.holds = 1, .exists = 1};
+  states_[entry] = {};
+  states_[entry].holds = 1;
+  states_[entry].exists = 1;
+  ++size_;
+  if (priorities_.has_value()) priorities_->KeepingOf(entry) = {};
   policy_->Add(entry, WordOf(key, 1), parent);
 }
 
+void PrefixIndex::Prepare(const Terms& terms) {
+  if (terms.owner != Owner{}) owners_.resize(capacity());
+  if (terms.keeping != Keeping{} && !priorities_.has_value()) priorities_.emplace(capacity());
+}
+
+void PrefixIndex::PrepareLike(const PrefixIndex& other) {
+  Prepare({{.salt = other.owners_.empty() ? 0U : 1U},
+           {.priority = other.priorities_.has_value() ? 1 : 0}});
+}
+
+void PrefixIndex::Claim(int32_t entry, const Terms& terms) {
+  if (!owners_.empty()) owners_[entry] = terms.owner;
+  if (priorities_.has_value()) {
+    Keeping& keeping = priorities_->KeepingOf(entry);
+    if (!IsClaimed(entry)) keeping = terms.keeping;
+    keeping.Merge(terms.keeping);
+  }
+  states_[entry].claimed = 1;
+}
+
+void PrefixIndex::CopyTerms(int32_t entry, const PrefixIndex& other, int32_t original) {
+  if (!other.IsClaimed(original)) return;
+  Claim(entry,
+        {other.OwnerOf(original),
+         other.priorities_.has_value() ? other.priorities_->KeepingOf(original) : Keeping{}});
+}
+
 void PrefixIndex::TakeOver(PrefixIndex& other) {
+  now_ = other.now_;
   for (int32_t entry = 0; entry < other.capacity(); ++entry) {
     if (!other.Exists(entry)) continue;
     Link(entry, other.keys_[entry], -1);
+    CopyTerms(entry, other, entry);
     states_[entry] = other.states_[entry];
   }
   std::ranges::copy(other.pages_, pages_.begin());
-  std::erase_if(unused_, [&](int32_t entry) { return Exists(entry); });
-  for (; idle_ < other.idle_; ++idle_) {
-    const int32_t next = other.policy_->Evict();
-    policy_->Idle({&next, 1});
+  LinkUnused();
+  while (other.idle() > 0) {
+    int32_t next = other.ChooseVictim();
+    Queue({&next, 1}, IdleTimeOf(next));
   }
 }
 
@@ -83,11 +121,11 @@ void PrefixIndex::Hold(int32_t entry) {
   states_[entry].reused = 1;
   if (states_[entry].holds++ > 0) return;
   --idle_;
-  policy_->Reuse(entry);
+  if (!priorities_.has_value() || priorities_->Remove(entry)) policy_->Reuse(entry);
   for (size_t slot = 0; slot < slots_.size(); ++slot) slots_[slot].pool->Use(PagesOf(entry)[slot]);
 }
 
-void PrefixIndex::Unhold(std::span<int32_t> entries) {
+void PrefixIndex::Unhold(std::span<int32_t> entries, int64_t idle_time) {
   std::ranges::reverse(entries);
   size_t idled = 0;
   for (const int32_t entry : entries) {
@@ -97,8 +135,46 @@ void PrefixIndex::Unhold(std::span<int32_t> entries) {
       slots_[slot].pool->Unuse(PagesOf(entry)[slot]);
     }
   }
-  idle_ += static_cast<int32_t>(idled);
-  if (idled > 0) policy_->Idle(entries.first(idled));
+  Queue(entries.first(idled), idle_time);
+}
+
+void PrefixIndex::Queue(std::span<int32_t> entries, int64_t idle_time) {
+  const int64_t since = now_ - idle_time;
+  size_t for_policy = 0;
+  for (const int32_t entry : entries) {
+    states_[entry].idle_since = static_cast<uint32_t>(since);
+    if (!priorities_.has_value() || priorities_->Idle(entry, since)) entries[for_policy++] = entry;
+  }
+  idle_ += static_cast<int32_t>(entries.size());
+  if (for_policy > 0) policy_->Idle(entries.first(for_policy));
+}
+
+int32_t PrefixIndex::ChooseVictim() {
+  int32_t victim = priorities_.has_value() ? priorities_->Lowest(idle_) : -1;
+  if (victim >= 0) {
+    Withdraw(victim);
+    return victim;
+  }
+  victim = policy_->Evict();
+  if (priorities_.has_value()) priorities_->Remove(victim);
+  --idle_;
+  return victim;
+}
+
+void PrefixIndex::Withdraw(int32_t entry) {
+  // The policy takes an entry that waited among the priorities for one in use.
+  if (priorities_.has_value() && !priorities_->Remove(entry)) policy_->Idle({&entry, 1});
+  policy_->Remove(entry);
+  --idle_;
+}
+
+int32_t PrefixIndex::NextExpired() {
+  if (!priorities_.has_value()) return -1;
+  while (const std::optional<Priorities::Due> due = priorities_->NextDue(now_)) {
+    if (due->expired) return due->entry;
+    policy_->Idle({&due->entry, 1});
+  }
+  return -1;
 }
 
 void PrefixIndex::Erase(int32_t entry) {
@@ -119,8 +195,8 @@ void PrefixIndex::Erase(int32_t entry) {
     slots_[slot].pool->Uncache(PagesOf(entry)[slot]);
   }
   states_[entry] = {};
-  unused_.push_back(entry);
-  --idle_;
+  states_[entry].next_unused = std::exchange(first_unused_, entry);
+  --size_;
 }
 
 }  // namespace kvcache::internal

@@ -51,6 +51,8 @@ SequenceId AllocatorState::Adopt(Sequence&& sequence) {
   const uint32_t index = unused.back();
   unused.pop_back();
   const uint32_t generation = sequence.generation = sequences[index].generation + 1;
+  sequence.arrival = ++arrivals;
+  sequence.arrival_time = cache.now;
   sequences[index] = std::move(sequence);
   ++live_sequences;
   return SequenceId{(uint64_t{generation} << 32) | index};
@@ -142,6 +144,7 @@ absl::StatusOr<SequenceId> PageAllocator::Fork(SequenceId sequence, std::optiona
 
     child.checkpoint = -1;
     child.passing = 0;
+    child.kind = Sequence::Kind::kForked;
     for (const int32_t block : child.blocks) {
       if (block >= 0) state.cache.index(EntryKind::kBlock).Hold(block);
     }

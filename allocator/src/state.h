@@ -1,7 +1,6 @@
 #pragma once
 
-// All that a PageAllocator holds. Its methods are in sequences.cc, steps.cc, prefixes.cc,
-// checkpoints.cc, transfers.cc, take_over.cc and audit.cc.
+// All that a PageAllocator holds. Its methods are in the files that are named below.
 
 #include <array>
 #include <vector>
@@ -52,6 +51,14 @@ struct Sequence {
   uint32_t passing = 0;
   std::vector<int32_t> snapshots{};  // The lengths at which it has recurrent state, in order.
 
+  uint64_t arrival = 0;  // Orders sequences by when they were added or forked.
+  int64_t arrival_time = 0;
+  int32_t hit = 0;  // Its length when it was added, or last caught up.
+  // kForked and kPinned are never counted among hits.
+  enum class Kind : uint8_t { kRequest, kPreempted, kForked, kPinned } kind = Kind::kRequest;
+
+  bool IsLive() const { return generation % 2 == 1; }
+  bool HasStarted() const { return reserved != hit; }
   bool MayPublish() const { return ids.length() > 0 && !outdated; }
 };
 // A step visits every sequence, and at such a stride they would all share a few cache sets.
@@ -77,6 +84,7 @@ struct OpenStep {
   StepId id{};
   std::vector<Member> members;
   std::vector<Replaced> replaced;
+  std::vector<int64_t> tree_mask;  // As in its plan.
 };
 
 struct AllocatorState {
@@ -119,11 +127,19 @@ struct AllocatorState {
   void Shorten(Sequence& sequence, int64_t length);
   void Destroy(uint32_t index);
 
-  // prefixes.cc
+  // steps.cc
 
-  absl::StatusOr<SequenceId> Start(const Prompt& prompt, bool pin);
+  absl::Status CheckStep(StepId id, bool oldest);
+  // Commits the oldest step, with counts that are right. It cannot fail.
+  void Finish(std::span<const int64_t> accepted);
+
+  // hits.cc
+
   // Points a table's entries before position `end` at an entry's pages, in place of -1.
   void Attach(Sequence& sequence, EntryKind kind, int32_t entry, int64_t end);
+
+  // publishing.cc
+
   // Out of line, so that AppendTokens' usual case saves no registers for it.
   [[gnu::noinline]] absl::Status Append(SequenceId id, int64_t position,
                                         std::span<const Token> tokens,
@@ -164,6 +180,15 @@ struct AllocatorState {
   uint64_t last_step_id = 0;
   uint64_t batches = 0;
   StepPlan plan;
+  RowMoves row_moves;
+
+  uint64_t arrivals = 0;
+  // The first and the latest time that the caller gave, in seconds.
+  struct Clock {
+    double origin;
+    double latest;
+  };
+  std::optional<Clock> clock;
 };
 
 }  // namespace kvcache::internal

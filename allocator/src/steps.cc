@@ -1,6 +1,8 @@
-// Reserve, commit and abort. The pages of recurrent groups are left to snapshots.cc.
+// Reserve, commit and abort. The pages of recurrent groups are left to snapshots.cc, and drafts
+// that branch to trees.cc.
 
 #include "snapshots.h"
+#include "trees.h"
 
 namespace kvcache {
 namespace internal {
@@ -67,8 +69,14 @@ void Settle(const AllocatorState& state, OpenStep& step, bool near_end) {
   }
 }
 
-absl::Status ListMembers(AllocatorState& state, std::span<const Growth> batch, int64_t most,
-                         OpenStep& step) {
+// Fills in the ring's next step, which is not yet open.
+absl::Status ListMembers(AllocatorState& state, std::span<const Growth> batch, int64_t most) {
+  if (state.next_step - state.oldest_step == PageAllocator::kMaxOpenSteps) {
+    return Invalid("batch: got one more with ", PageAllocator::kMaxOpenSteps,
+                   " steps open; each needs committing or aborting");
+  }
+  OpenStep& step = state.StepAt(state.next_step);
+  most = std::clamp<int64_t>(most, 0, PageAllocator::kMaxLength);
   ++state.batches;
   step.members.resize(batch.size());
   const int64_t most_drafts = state.has_state ? PageAllocator::kMaxStateDrafts : INT64_MAX;
@@ -112,8 +120,8 @@ Demand RowDemand(AllocatorState& state, const OpenStep& step) {
   return demand;
 }
 
-// Checks that the pages are there, and allocates all the memory that taking them needs.
-absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
+// Sets `demand` to the step's new pages. Returns those less the ones that it frees first.
+Demand NetDemand(AllocatorState& state, OpenStep& step, Demand& demand) {
   if (state.cache.Has(EntryKind::kCheckpoint)) Settle(state, step, state.has_tails);
   demand = RowDemand(state, step);
   // More checkpoints are not worth refusing a step for.
@@ -123,9 +131,14 @@ absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
   }
   Demand outdated{};
   if (state.has_state) PrepareSnapshots(state, step, demand, outdated);
-  Demand lacking = demand;
-  for (const int group : state.state_groups) lacking[group] -= outdated[group];
-  KVCACHE_RETURN_IF_ERROR(state.cache.CheckRoom(lacking, Tier::kDevice));
+  Demand net = demand;
+  for (const int group : state.state_groups) net[group] -= outdated[group];
+  return net;
+}
+
+// Checks that the pages are there, and allocates all the memory that taking them needs.
+absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
+  KVCACHE_RETURN_IF_ERROR(state.cache.CheckRoom(NetDemand(state, step, demand), Tier::kDevice));
   const size_t groups = state.cache.groups.size();
   const size_t count = step.members.size();
   MakeCapacity(step.replaced, count * groups);
@@ -195,19 +208,6 @@ void Grow(AllocatorState& state, OpenStep& step, int index) {
   state.cache.counters.copied_pages += std::ssize(planned.copy_to);
 }
 
-absl::Status CheckStep(AllocatorState& state, StepId id, bool oldest) {
-  const uint64_t needed = oldest ? state.oldest_step : state.next_step - 1;
-  for (uint64_t number = state.oldest_step; number < state.next_step; ++number) {
-    if (state.StepAt(number).id != id) continue;
-    if (number == needed) return absl::OkStatus();
-    return Invalid("step: got ", static_cast<uint64_t>(id), ", needs the ",
-                   oldest ? "oldest" : "newest", " open one, ",
-                   static_cast<uint64_t>(state.StepAt(needed).id));
-  }
-  return Invalid("step: got ", static_cast<uint64_t>(id),
-                 ", which has ended or never began; needs an open one");
-}
-
 absl::Status CheckAccepted(const OpenStep& step, std::span<const int64_t> accepted) {
   if (!accepted.empty() && accepted.size() != step.members.size()) {
     return Invalid("accepted: got ", accepted.size(), " counts, needs one for each of ",
@@ -218,7 +218,7 @@ absl::Status CheckAccepted(const OpenStep& step, std::span<const int64_t> accept
     KVCACHE_RETURN_IF_ERROR(
         CheckRange("accepted", accepted[i], member.sure - member.start, member.end - member.start));
   }
-  return absl::OkStatus();
+  return step.tree_mask.empty() ? absl::OkStatus() : RefuseBranches(step, accepted);
 }
 
 // Rows that a tail-only group did not write leave a gap, and nothing before a gap is of use.
@@ -251,14 +251,14 @@ void Slide(AllocatorState& state, Sequence& sequence, int64_t length) {
 void Leave(AllocatorState& state, const Member& member) {
   Sequence& sequence = state.sequences[member.sequence];
   if (member.sure < member.end) sequence.open_drafts = false;
-  if (--sequence.open_steps == 0 && sequence.generation % 2 == 0) state.Destroy(member.sequence);
+  if (--sequence.open_steps == 0 && !sequence.IsLive()) state.Destroy(member.sequence);
 }
 
 absl::Status Undo(AllocatorState& state, StepId id, bool may_have_run) {
-  KVCACHE_RETURN_IF_ERROR(CheckStep(state, id, false));
+  KVCACHE_RETURN_IF_ERROR(state.CheckStep(id, false));
   const OpenStep& step = state.StepAt(state.next_step - 1);
   if (may_have_run && std::ranges::any_of(step.members, [&](const Member& member) {
-        return member.overwrites && state.sequences[member.sequence].generation % 2 == 1;
+        return member.overwrites && state.sequences[member.sequence].IsLive();
       })) {
     return OutOfRange("step: got ", static_cast<uint64_t>(id),
                       ", which overwrites recurrent state in place, and that cannot go back; needs "
@@ -285,91 +285,130 @@ absl::Status Undo(AllocatorState& state, StepId id, bool may_have_run) {
   return absl::OkStatus();
 }
 
+// With no `parents`, every sequence's drafts are a chain.
+absl::StatusOr<const StepPlan*> Open(AllocatorState& state, std::span<const Growth> batch,
+                                     const std::span<const int32_t>* parents, int64_t most) {
+  KVCACHE_RETURN_IF_ERROR(ListMembers(state, batch, most));
+  OpenStep& step = state.StepAt(state.next_step);
+  if (parents != nullptr) KVCACHE_RETURN_IF_ERROR(CheckParents(state, step, *parents));
+  Demand demand{};
+  KVCACHE_RETURN_IF_ERROR(Prepare(state, step, demand));
+  step.tree_mask.clear();
+  if (parents != nullptr) MakeTreeMask(step, *parents);
+  state.plan.tree_mask = step.tree_mask;
+
+  state.cache.BeginTransfers();
+  if (state.has_state) DropOutdatedSnapshots(state, step);
+  state.cache.MakeRoom(demand, Tier::kDevice);
+  ++state.next_step;
+  StepPlan& plan = state.plan;
+  plan.id = step.id = StepId{++state.last_step_id};
+  plan.after = 0;
+  step.replaced.clear();
+  for (const int group : state.row_groups) Grow(state, step, group);
+  if (state.has_state) TakeSnapshots(state, step);
+  plan.sequences.resize(batch.size());
+  plan.tokens = 0;
+  plan.loads = 0;
+  for (size_t i = 0; i < batch.size(); ++i) {
+    const OpenStep::Member& member = step.members[i];
+    Sequence& sequence = state.sequences[member.sequence];
+    sequence.reserved = member.end;
+    ++sequence.open_steps;
+    sequence.open_drafts = member.sure < member.end;
+    plan.sequences[i] = {batch[i].sequence, static_cast<int32_t>(member.sequence), member.start,
+                         member.end, member.end - member.settled};
+    plan.tokens += batch[i].tokens;
+    plan.loads = std::max(plan.loads, sequence.loads);
+  }
+  return &plan;
+}
+
 }  // namespace
+
+absl::Status AllocatorState::CheckStep(StepId id, bool oldest) {
+  const uint64_t needed = oldest ? oldest_step : next_step - 1;
+  for (uint64_t number = oldest_step; number < next_step; ++number) {
+    if (StepAt(number).id != id) continue;
+    if (number == needed) return absl::OkStatus();
+    return Invalid("step: got ", static_cast<uint64_t>(id), ", needs the ",
+                   oldest ? "oldest" : "newest", " open one, ",
+                   static_cast<uint64_t>(StepAt(needed).id));
+  }
+  return Invalid("step: got ", static_cast<uint64_t>(id),
+                 ", which has ended or never began; needs an open one");
+}
+
+void AllocatorState::Finish(std::span<const int64_t> accepted) {
+  const OpenStep& step = StepAt(oldest_step);
+  for (const OpenStep::Replaced& old : step.replaced)
+    cache.groups[old.group].device.Unuse(old.page);
+  const bool forgets = !std::ranges::all_of(cache.groups, &Group::keeps_all);
+  for (size_t i = 0; i < step.members.size(); ++i) {
+    const OpenStep::Member& member = step.members[i];
+    Sequence& sequence = sequences[member.sequence];
+    sequence.committed =
+        accepted.empty() ? member.end : static_cast<int32_t>(member.start + accepted[i]);
+    if (sequence.committed < member.end) {
+      Shorten(sequence, sequence.committed);
+      sequence.ids.Truncate(sequence.committed);
+    }
+    // Checkpoints take their pages before the windows let go of them. Windows still cover the
+    // drafts, for a caller that commits first and truncates later.
+    const bool moved = forgets && member.end > member.start;
+    if (moved) NoteGaps(*this, sequence, member);
+    if (block_tokens.Floor(sequence.committed) > std::ssize(sequence.blocks)) {
+      Publish(sequence);
+    }
+    if (moved) {
+      UnholdCheckpoint(sequence);
+      Slide(*this, sequence, member.sure);
+      DropSnapshotsBefore(*this, sequence, member.sure);
+    }
+    Leave(*this, member);
+  }
+  ++oldest_step;
+  ++cache.counters.committed_steps;
+}
+
 }  // namespace internal
 
-using internal::AllocatorState;
 using internal::CatchNoMemory;
-using internal::OpenStep;
-using internal::Sequence;
 
 absl::StatusOr<const StepPlan*> PageAllocator::Reserve(std::span<const Growth> batch,
                                                        int64_t max_sequence_tokens) {
-  return CatchNoMemory([&]() -> absl::StatusOr<const StepPlan*> {
-    AllocatorState& state = *state_;
-    if (state.next_step - state.oldest_step == kMaxOpenSteps) {
-      return internal::Invalid("batch: got one more with ", kMaxOpenSteps,
-                               " steps open; each needs committing or aborting");
-    }
-    OpenStep& step = state.StepAt(state.next_step);
-    internal::Demand demand{};
-    KVCACHE_RETURN_IF_ERROR(internal::ListMembers(
-        state, batch, std::clamp<int64_t>(max_sequence_tokens, 0, kMaxLength), step));
-    KVCACHE_RETURN_IF_ERROR(internal::Prepare(state, step, demand));
+  return CatchNoMemory(
+      [&] { return internal::Open(*state_, batch, nullptr, max_sequence_tokens); });
+}
 
-    state.cache.BeginTransfers();
-    if (state.has_state) internal::DropOutdatedSnapshots(state, step);
-    state.cache.MakeRoom(demand, Tier::kDevice);
-    ++state.next_step;
-    StepPlan& plan = state.plan;
-    plan.id = step.id = StepId{++state.last_step_id};
-    plan.after = 0;
-    step.replaced.clear();
-    for (const int group : state.row_groups) internal::Grow(state, step, group);
-    if (state.has_state) internal::TakeSnapshots(state, step);
-    plan.sequences.resize(batch.size());
-    plan.tokens = 0;
-    plan.loads = 0;
-    for (size_t i = 0; i < batch.size(); ++i) {
-      const OpenStep::Member& member = step.members[i];
-      Sequence& sequence = state.sequences[member.sequence];
-      sequence.reserved = member.end;
-      ++sequence.open_steps;
-      sequence.open_drafts = member.sure < member.end;
-      plan.sequences[i] = {batch[i].sequence, static_cast<int32_t>(member.sequence), member.start,
-                           member.end, member.end - member.settled};
-      plan.tokens += batch[i].tokens;
-      plan.loads = std::max(plan.loads, sequence.loads);
+absl::StatusOr<const StepPlan*> PageAllocator::ReserveTrees(std::span<const Growth> batch,
+                                                            std::span<const int32_t> parents,
+                                                            int64_t max_sequence_tokens) {
+  return CatchNoMemory(
+      [&] { return internal::Open(*state_, batch, &parents, max_sequence_tokens); });
+}
+
+absl::StatusOr<std::vector<PageNeed>> PageAllocator::DryRun(std::span<const Growth> batch,
+                                                            int64_t max_sequence_tokens) {
+  return CatchNoMemory([&]() -> absl::StatusOr<std::vector<PageNeed>> {
+    internal::AllocatorState& state = *state_;
+    KVCACHE_RETURN_IF_ERROR(internal::ListMembers(state, batch, max_sequence_tokens));
+    internal::Demand demand{};
+    const internal::Demand net = internal::NetDemand(state, state.StepAt(state.next_step), demand);
+    std::vector<PageNeed> needs(state.cache.groups.size());
+    for (size_t group = 0; group < needs.size(); ++group) {
+      needs[group] = {std::max<int64_t>(net[group], 0),
+                      state.cache.ShortfallIn(group, net, Tier::kDevice)};
     }
-    return &plan;
+    return needs;
   });
 }
 
 absl::Status PageAllocator::Commit(StepId id, std::span<const int64_t> accepted) {
   return CatchNoMemory([&]() -> absl::Status {
-    AllocatorState& state = *state_;
-    KVCACHE_RETURN_IF_ERROR(internal::CheckStep(state, id, true));
-    const OpenStep& step = state.StepAt(state.oldest_step);
-    KVCACHE_RETURN_IF_ERROR(internal::CheckAccepted(step, accepted));
-
-    for (const OpenStep::Replaced& old : step.replaced)
-      state.cache.groups[old.group].device.Unuse(old.page);
-    const bool forgets = !std::ranges::all_of(state.cache.groups, &internal::Group::keeps_all);
-    for (size_t i = 0; i < step.members.size(); ++i) {
-      const OpenStep::Member& member = step.members[i];
-      Sequence& sequence = state.sequences[member.sequence];
-      sequence.committed =
-          accepted.empty() ? member.end : static_cast<int32_t>(member.start + accepted[i]);
-      if (sequence.committed < member.end) {
-        state.Shorten(sequence, sequence.committed);
-        sequence.ids.Truncate(sequence.committed);
-      }
-      // Checkpoints take their pages before the windows let go of them. Windows still cover the
-      // drafts, for a caller that commits first and truncates later.
-      const bool moved = forgets && member.end > member.start;
-      if (moved) internal::NoteGaps(state, sequence, member);
-      if (state.block_tokens.Floor(sequence.committed) > std::ssize(sequence.blocks)) {
-        state.Publish(sequence);
-      }
-      if (moved) {
-        state.UnholdCheckpoint(sequence);
-        internal::Slide(state, sequence, member.sure);
-        internal::DropSnapshotsBefore(state, sequence, member.sure);
-      }
-      internal::Leave(state, member);
-    }
-    ++state.oldest_step;
-    ++state.cache.counters.committed_steps;
+    KVCACHE_RETURN_IF_ERROR(state_->CheckStep(id, true));
+    KVCACHE_RETURN_IF_ERROR(internal::CheckAccepted(state_->StepAt(state_->oldest_step), accepted));
+    state_->Finish(accepted);
     return absl::OkStatus();
   });
 }

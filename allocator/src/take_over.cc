@@ -46,6 +46,7 @@ absl::Status PageAllocator::TakeOver(PageAllocator& other) {
     AllocatorState& from = *other.state_;
     KVCACHE_RETURN_IF_ERROR(CheckTakeOver(to, from));
     KVCACHE_ASSIGN_OR_RETURN(PageAllocator emptied, Create(from.specs, from.options));
+    to.cache.PrepareLike(from.cache);
 
     to.cache.TakeOver(from.cache);
     to.sequences = std::move(from.sequences);
@@ -54,6 +55,8 @@ absl::Status PageAllocator::TakeOver(PageAllocator& other) {
     to.suspended_sequences = from.suspended_sequences;
     to.last_step_id = from.last_step_id;
     to.batches = from.batches;
+    to.arrivals = from.arrivals;
+    to.clock = from.clock;
     // Tickets start again, and whoever runs this allocator's plans has seen no table yet.
     for (internal::Sequence& sequence : to.sequences) {
       sequence.loads = 0;

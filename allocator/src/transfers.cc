@@ -114,6 +114,7 @@ absl::Status PageAllocator::Resume(SequenceId id) {
     for (int64_t block = 0; block < kept; ++block) {
       sequence.blocks.push_back(blocks.Find(keys[block]));
       blocks.Hold(sequence.blocks.back());
+      cache.Claim(EntryKind::kBlock, sequence.blocks.back(), {sequence.ids, block});
     }
     cache.MakeRoom(demand, Tier::kDevice);
     for (int index = 0; index < std::ssize(cache.groups); ++index) {

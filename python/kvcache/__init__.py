@@ -11,6 +11,7 @@ import typing as _typing
 from kvcache._allocator import PageAllocator, PoolSpec, Recurrence, Window
 from kvcache._attention import AttentionSource, attend, attention_workspace_bytes, merge_attention
 from kvcache._batch import Batch, BatchGroup
+from kvcache._bookkeeping import SequenceInfo
 from kvcache._cache import Cache
 from kvcache._calibration import Calibration
 from kvcache._capacity import Capacity, fit
@@ -44,11 +45,14 @@ from kvcache._paged import (
     store_quantized,
 )
 from kvcache._prefix import Entry, Match, PrefixEvent, Prompt
+from kvcache._publisher import EventPublisher
 from kvcache._selection import PackedSequences, PaddedSequences, Positions
 from kvcache._step import (
+    PageNeed,
     PlannedGroup,
     PlannedSequence,
     PlannedTable,
+    RowMoves,
     StepPlan,
     TransferGroup,
     Transfers,
@@ -85,6 +89,7 @@ __all__ = [
     "EncodeOptions",
     "Entry",
     "ErrorMetrics",
+    "EventPublisher",
     "FaultCounts",
     "FaultError",
     "FaultRecord",
@@ -99,6 +104,7 @@ __all__ = [
     "PaddedSequences",
     "PageAllocator",
     "PageLayout",
+    "PageNeed",
     "Plane",
     "PlannedGroup",
     "PlannedSequence",
@@ -109,6 +115,8 @@ __all__ = [
     "Prompt",
     "Quantized",
     "Recurrence",
+    "RowMoves",
+    "SequenceInfo",
     "Site",
     "StateTensor",
     "StepPlan",

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from kvcache import _arrays, _checks, _core
-from kvcache._bookkeeping import Bookkeeping, Eviction, Growths, growths_of
+from kvcache._bookkeeping import Bookkeeping, Eviction
+from kvcache._growths import Growths, growths_of, parents_of
+from kvcache._integers import Integers
 from kvcache._prefix import Entry
 from kvcache._step import StepPlan, TransferGroup, Transfers, plan_from
 
@@ -57,7 +59,8 @@ class PageAllocator(Bookkeeping):
     """Page tables and the prefix cache with no bytes and no GPU, for a scheduler's process.
 
     The same calls give the same page ids. `checkpoint_tokens` is how far apart the checkpoints of
-    windows are, and `max_events` how many may wait for `take_events`.
+    windows are, and `max_events` how many may wait for `take_events`. With `detailed_events` they
+    carry token ids and the adapter, and say when all was cleared, as an EventPublisher needs.
     """
 
     _native: _core.PageAllocator
@@ -69,18 +72,32 @@ class PageAllocator(Bookkeeping):
         eviction: Eviction = "adaptive",
         checkpoint_tokens: int = 8192,
         max_events: int = 0,
+        detailed_events: bool = False,
     ) -> None:
         self.groups = _checks.tuple_of("groups", groups, PoolSpec)
         options = {
             "eviction": eviction,
             "checkpoint_tokens": checkpoint_tokens,
             "max_events": max_events,
+            "detailed_events": detailed_events,
         }
         self._native = _core.PageAllocator(self.groups, options)
 
-    def reserve(self, batch: Growths) -> StepPlan:
-        """Opens a step that lengthens every sequence, or raises OutOfPagesError."""
-        return plan_from(self._native.reserve(growths_of(batch)))
+    def reserve(
+        self,
+        batch: Growths | Integers,
+        *,
+        tokens: Integers | None = None,
+        drafts: Integers | None = None,
+        parents: Integers | None = None,
+    ) -> StepPlan:
+        """Opens a step that lengthens every sequence, or raises OutOfPagesError.
+
+        The arguments are those of Cache.reserve.
+        """
+        return plan_from(
+            self._native.reserve(growths_of(batch, tokens, drafts), parents_of(parents))
+        )
 
     def take_over(self, other: PageAllocator) -> None:
         """Takes all the sequences and prefixes of an allocator with the same groups and no more
@@ -102,7 +119,8 @@ class PageAllocator(Bookkeeping):
         return self._native.pages_in_entry(group)
 
     def transfers(self) -> Transfers:
-        """What the latest add_sequence, pin, reserve, suspend, resume, export or import needs."""
+        """What the latest add_sequence, catch_up, pin, reserve, suspend, resume, export or import
+        needs."""
         fields = self._native.transfers()
         return Transfers(fields["ticket"], [TransferGroup(**group) for group in fields["groups"]])
 

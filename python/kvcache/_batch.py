@@ -5,14 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from kvcache._arrays import Array
+from kvcache._selection import PackedSequences
 
 
 class Extent:
     """How much of the cache's arrays is one batch's, until the next `reserve` outdates it."""
 
-    __slots__ = ("max_length", "outdated", "sequences", "step", "tokens")
+    __slots__ = ("has_trees", "max_length", "outdated", "sequences", "step", "tokens", "total_rows")
 
-    def __init__(self, *, step: int, sequences: int, tokens: int, max_length: int) -> None:
+    def __init__(
+        self,
+        *,
+        step: int,
+        sequences: int,
+        tokens: int,
+        max_length: int,
+        total_rows: list[int],
+        has_trees: bool,
+    ) -> None:
+        self.total_rows = total_rows
+        self.has_trees = has_trees
         self.step = step
         self.sequences = sequences
         self.tokens = tokens
@@ -37,9 +49,16 @@ class _Arrays:
 
 
 class BatchGroup(_Arrays):
-    """One group's part of a Batch."""
+    """One group's part of a Batch.
 
-    __slots__ = ()
+    total_rows: the sum of `rows`, as an int. In a padded batch, the most that it can be.
+    """
+
+    __slots__ = ("total_rows",)
+
+    def __init__(self, whole: Mapping[str, Array], extent: Extent, total_rows: int, /) -> None:
+        super().__init__(whole, extent)
+        self.total_rows = total_rows
 
     @property
     def slots(self) -> Array:
@@ -55,6 +74,11 @@ class BatchGroup(_Arrays):
     def rows(self) -> Array:
         """[sequences]: the length over the group's ratio."""
         return self._first("rows", self._extent.sequences)
+
+    @property
+    def row_offsets(self) -> Array:
+        """[sequences + 1]: the running sum of `rows`. In a recurrent group it is all 0."""
+        return self._first("row_offsets", self._extent.sequences + 1)
 
     @property
     def csr_offsets(self) -> Array:
@@ -95,9 +119,10 @@ class Batch(_Arrays):
     then a ValueError. It can still be committed or aborted. A padded batch is never outdated.
 
     max_length: the greatest of `lengths`, as an int. In a padded batch, the most that one can be.
+    has_trees: whether some drafts branch. If so, `attend` applies `tree_mask`.
     """
 
-    __slots__ = ("groups", "max_length", "step")
+    __slots__ = ("groups", "has_trees", "max_length", "step")
 
     def __init__(
         self, whole: Mapping[str, Array], groups: Sequence[Mapping[str, Array]], extent: Extent, /
@@ -105,7 +130,15 @@ class Batch(_Arrays):
         super().__init__(whole, extent)
         self.step = extent.step
         self.max_length = extent.max_length
-        self.groups = tuple(BatchGroup(group, extent) for group in groups)
+        self.has_trees = extent.has_trees
+        self.groups = tuple(
+            BatchGroup(group, extent, extent.total_rows[i]) for i, group in enumerate(groups)
+        )
+
+    def packed(self, group: int = 0) -> PackedSequences:
+        """All the rows of the batch's sequences, end to end, for `gather` and `dequantize`."""
+        own = self.groups[group]
+        return PackedSequences(own.page_table, own.row_offsets, own.total_rows)
 
     @property
     def slots(self) -> Array:
@@ -139,8 +172,13 @@ class Batch(_Arrays):
 
     @property
     def positions(self) -> Array:
-        """int64 [tokens]"""
+        """int64 [tokens]. A draft's follows its parent's."""
         return self._first("positions", self._extent.tokens)
+
+    @property
+    def tree_mask(self) -> Array:
+        """int64 [tokens], as `attend` takes it. It is -1 but in a sequence whose drafts branch."""
+        return self._first("tree_mask", self._extent.tokens)
 
     def __repr__(self) -> str:
         sequences, tokens = self._extent.sequences, self._extent.tokens

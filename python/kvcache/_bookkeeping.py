@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias, cast
 
-from kvcache import _core
+from kvcache import _checks, _core, _integers
+from kvcache._growths import Growths, growths_of
+from kvcache._integers import Integers
 from kvcache._prefix import (
     Entry,
     Match,
@@ -15,21 +18,33 @@ from kvcache._prefix import (
     Tier,
     Tokens,
     fields_of,
+    media_of,
 )
+from kvcache._step import PageNeed, RowMoves
 
 Eviction: TypeAlias = Literal["adaptive", "lru"]
-Growths: TypeAlias = Mapping[int, int | tuple[int, int]] | Sequence[tuple[int, ...]]
-"""{sequence: tokens}, or a list of (sequence, tokens). After the tokens may come how many of the
-last of them are drafts."""
+
+
+@dataclass(frozen=True)
+class SequenceInfo:
+    """A live sequence or pin.
+
+    pages: in all its tables, the shared ones too.
+    seconds: since it was added or forked, by the clock of `set_time`.
+    """
+
+    sequence: int
+    length: int
+    reserved_length: int
+    pages: int
+    seconds: float
+    pinned: bool
+    suspended: bool
 
 
 class _Step(Protocol):
     @property
     def step(self) -> int: ...
-
-
-def growths_of(batch: Growths) -> Any:
-    return dict(batch) if isinstance(batch, Mapping) and not isinstance(batch, dict) else batch
 
 
 def _number_of(step: _Step | int) -> int:
@@ -50,12 +65,34 @@ class Bookkeeping:
         """A handle to a sequence that starts with the longest cached prefix: see `length`."""
         return self._native.add_sequence(fields_of(prompt))
 
+    def catch_up(self, sequence: int) -> Match:
+        """A sequence that has computed nothing yet takes what was published since it was added.
+
+        `tokens` is its length now. While `pending_tokens` is not 0 it can wait, and call this
+        again: they are due from a sequence that has started or was added before it. Any other
+        sequence on the device stays as it is.
+        """
+        return Match(**self._native.catch_up(sequence))
+
     def append_tokens(
         self, sequence: int, position: int, tokens: Tokens, *, media: Media = ()
     ) -> None:
         """Gives the ids of later tokens, so that their pages are shared. They start at `position`,
         which must be the count of ids so far."""
-        self._native.append_tokens(sequence, position, fields_of(Prompt(tokens, media=media)))
+        ids = _integers.bytes_of("tokens", tokens, "int32")
+        self._native.append_tokens(sequence, position, ids, media_of(media))
+
+    def append_batch(self, sequences: Integers, positions: Integers, tokens: Integers) -> None:
+        """`append_tokens` for every sequence, or for none.
+
+        tokens: one id for each sequence, or a list or row of them, which a negative id ends.
+        """
+        handles = _integers.array_of("sequences", sequences, "uint64")
+        rows = _integers.rows_of("tokens", tokens)
+        if len(rows) != len(handles):
+            raise ValueError(f"tokens: got {len(rows)} rows, needs {len(handles)}, as sequences")
+        starts = _integers.bytes_of("positions", positions, "int64")
+        self._native.append_batch(handles.tobytes(), starts, rows.tobytes())
 
     def fork(self, sequence: int, length: int | None = None) -> int:
         """A new sequence that shares the first `length` tokens, or all, until either writes."""
@@ -69,9 +106,40 @@ class Bookkeeping:
         """Ends a handle. Its pages are given up once its open steps have ended."""
         self._native.release(sequence)
 
-    def commit(self, step: _Step | int, accepted: Sequence[int] | None = None) -> None:
-        """Ends the oldest open step. `accepted` counts the tokens to keep, for each sequence."""
-        self._native.commit(_number_of(step), () if accepted is None else accepted)
+    def dry_run(
+        self,
+        batch: Growths | Integers,
+        *,
+        tokens: Integers | None = None,
+        drafts: Integers | None = None,
+    ) -> list[PageNeed]:
+        """What `reserve` would take and lack now, by group. It changes nothing."""
+        return [
+            PageNeed(**need) for need in self._native.dry_run(growths_of(batch, tokens, drafts))
+        ]
+
+    def commit(
+        self,
+        step: _Step | int,
+        accepted: Sequence[int] | None = None,
+        *,
+        nodes: Integers | None = None,
+    ) -> RowMoves | None:
+        """Ends the oldest open step, and keeps all its tokens unless one of these says otherwise.
+
+        accepted: how many to keep, for each sequence. They must not branch.
+        nodes: for each sequence a list or row of its accepted drafts, from the root down. A node is
+            a token's index among its sequence's new ones. Those that are negative or no drafts do
+            not matter. A Cache moves the rows together, and a PageAllocator returns the moves.
+        """
+        if nodes is None:
+            self._native.commit(_number_of(step), () if accepted is None else accepted)
+            return None
+        if accepted is not None:
+            raise TypeError("nodes: got some beside accepted, needs either")
+        rows = _integers.rows_of("nodes", nodes)
+        moves = self._native.commit_nodes(_number_of(step), rows.tobytes(), rows.shape[1])
+        return None if moves is None else RowMoves(**moves)
 
     def abort(self, step: _Step | int) -> None:
         """Undoes the newest open step, unless it overwrites a live sequence's state in place."""
@@ -116,6 +184,27 @@ class Bookkeeping:
         """
         self._native.invalidate()
 
+    def drop_prefixes(
+        self, *, salt: str | bytes | None = None, adapter: str | bytes | None = None
+    ) -> None:
+        """`invalidate` for the prompts of one tenant, one adapter, or both at once.
+
+        Imported entries that no sequence has used go too, since their owner is not known. Stores
+        keep their records.
+        """
+        given = {"salt": salt, "adapter": adapter}
+        self._native.drop_prefixes(
+            {name: _checks.encoded(name, text) for name, text in given.items() if text is not None}
+        )
+
+    def set_time(self, seconds: float) -> None:
+        """Moves the clock, and ends the priorities and lifetimes that are over.
+
+        There is no other clock, so ranks that give the same times agree. Time starts with the
+        first call, and must not go back.
+        """
+        self._native.set_time(seconds)
+
     def take_events(self) -> list[PrefixEvent]:
         """Those since the last call, up to `max_events`."""
         return [
@@ -151,13 +240,17 @@ class Bookkeeping:
         """What a step can have: it counts pages that only hold cached prefixes."""
         return self._native.free_pages(group)
 
+    def sequences(self) -> list[SequenceInfo]:
+        """Every sequence and pin that is not released, the oldest first."""
+        return [SequenceInfo(**fields) for fields in self._native.sequences()]
+
     def metrics(self) -> dict[str, Any]:
-        """Counters and gauges by name. Those of pages are lists, by group."""
+        """Counters and gauges by name. Those of pages and bytes are lists, by group."""
         return self._native.metrics()
 
-    def prometheus(self) -> str:
-        """The metrics in Prometheus' text format."""
-        return self._native.prometheus()
+    def prometheus(self, labels: Mapping[str, str | int] | None = None) -> str:
+        """The metrics in Prometheus' text format, with labels such as {"rank": 0}."""
+        return self._native.prometheus(_checks.labels_of(labels))
 
     def audit(self) -> None:
         """Recounts everything, and raises RuntimeError if any invariant is broken."""

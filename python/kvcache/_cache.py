@@ -7,11 +7,13 @@ from typing import Any
 from kvcache import _arrays, _checks, _core
 from kvcache._arrays import Array
 from kvcache._batch import Batch, Extent
-from kvcache._bookkeeping import Bookkeeping, Eviction, Growths, growths_of
+from kvcache._bookkeeping import Bookkeeping, Eviction
 from kvcache._calibration import Calibration, calibration_from
 from kvcache._coding import Codings, options_of_each
 from kvcache._faults import FaultRecord
 from kvcache._group import CacheGroup
+from kvcache._growths import Growths, growths_of, parents_of
+from kvcache._integers import Integers
 from kvcache._layers import Layers, Site, is_second, place_of
 from kvcache._layout import PageLayout
 from kvcache._prefix import KINDS, TIERS, Entry, EntryKind, Tier
@@ -35,8 +37,8 @@ class Cache(Bookkeeping, Layers):
 
     Give a layout with `num_pages` and any other fields of a CacheGroup, or a list of
     CacheGroup. `memory` is your own uint8 array of `bytes_needed`, and sets the device. `eviction`,
-    `checkpoint_tokens` and `max_events` are PageAllocator's. `calibration`, or its file, gives the
-    codings of a cache of one group.
+    `checkpoint_tokens`, `max_events` and `detailed_events` are PageAllocator's. `calibration`, or
+    its file, gives the codings of a cache of one group.
 
     Its arrays are those of `library`: "torch", "cupy" or "numpy". The default is that of `memory`;
     else NumPy for "cpu", and PyTorch for a torch.device or a GPU, unless only CuPy is imported.
@@ -70,6 +72,7 @@ class Cache(Bookkeeping, Layers):
         keep_format: str = "bf16",
         keep_pages: int = 0,
         calibration: Calibration | str | os.PathLike[str] | None = None,
+        detailed_events: bool = False,
     ) -> None:
         if isinstance(layout, PageLayout):
             layout = [
@@ -123,6 +126,7 @@ class Cache(Bookkeeping, Layers):
             "eviction": eviction,
             "checkpoint_tokens": checkpoint_tokens,
             "max_events": max_events,
+            "detailed_events": detailed_events,
         }
         codings = [
             (
@@ -154,13 +158,29 @@ class Cache(Bookkeeping, Layers):
         if other._latest is not None:
             other._latest.outdated = True
 
-    def reserve(self, batch: Growths, *, by_layer: bool = False) -> Batch:
+    def reserve(
+        self,
+        batch: Growths | Integers,
+        *,
+        by_layer: bool = False,
+        tokens: Integers | None = None,
+        drafts: Integers | None = None,
+        parents: Integers | None = None,
+    ) -> Batch:
         """Opens a step that lengthens every sequence, or raises OutOfPagesError.
 
         Do the step's work on the current stream, and then `commit` or `abort`, all three outside
         graph capture. With `by_layer` you promise `await_layer` before each use of a layer.
+
+        batch: {sequence: tokens} or {sequence: (tokens, drafts)}, or a list of such tuples.
+        tokens, drafts: an int, or one for each sequence. `batch` is then just the sequences.
+        parents: for drafts that branch. For each draft of the batch in order, the index among its
+            sequence's new tokens of the one that it follows, or -1 for the token before the step.
         """
-        extent = Extent(**self._native.reserve(growths_of(batch), self._stream(), by_layer))
+        growths = growths_of(batch, tokens, drafts)
+        extent = Extent(
+            **self._native.reserve(growths, parents_of(parents), self._stream(), by_layer)
+        )
         if self._latest is not None:
             self._latest.outdated = True
         self._latest = extent
@@ -170,10 +190,12 @@ class Cache(Bookkeeping, Layers):
         """Makes the current stream wait until a layer has what the step needs from the host."""
         self._native.await_layer(*place_of(layer, group), self._stream())
 
-    def padded_batch(self, sequences: int, tokens: int) -> Batch:
-        """The batch arrays at a fixed size, for a graph. Past the latest batch they are padding."""
-        max_length = self._native.batch(sequences, tokens)["max_length"]
-        extent = Extent(step=0, sequences=sequences, tokens=tokens, max_length=max_length)
+    def padded_batch(self, sequences: int, tokens: int, *, trees: bool = False) -> Batch:
+        """The batch arrays at a fixed size, for a graph. Past the latest batch they are padding.
+
+        A graph that is to serve trees of drafts, and chains too, needs `trees`.
+        """
+        extent = Extent(**self._native.padded_extent(sequences, tokens, trees))
         return Batch(self._shared, self._by_group, extent)
 
     @property

@@ -1,7 +1,7 @@
 """Arguments that are not arrays."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from kvcache import _arrays, _core
@@ -27,3 +27,11 @@ def byte_size(name: str, size: int | str) -> int:
     if isinstance(size, str):
         return _core.parse_byte_size(size, name)
     return _arrays.expect(name, size, (int, numbers.Integral), 'an int, or a size such as "60GiB"')
+
+
+def labels_of(labels: Mapping[str, str | int] | None) -> list[tuple[str, str]]:
+    given = {} if labels is None else _arrays.expect("labels", labels, (Mapping,), "a dict")
+    return [
+        (name, str(_arrays.expect("labels", value, (str, numbers.Integral), "a str or an int")))
+        for name, value in given.items()
+    ]

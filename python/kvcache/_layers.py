@@ -206,12 +206,15 @@ class Layers:
         group: int = 0,
         out: Mapping[str, Array] | None = None,
         skip_padding: bool = False,
+        head_axis: bool = False,
         **options: Unpack[LaunchOptions],
     ) -> dict[str, Array]:
         """kvcache.gather on a layer."""
         options.setdefault("faults", self.faults)
         layout, pages, _ = self._layer(layer, part, group)
-        return _paged.gather(layout, pages, slots, out=out, skip_padding=skip_padding, **options)
+        return _paged.gather(
+            layout, pages, slots, out=out, skip_padding=skip_padding, head_axis=head_axis, **options
+        )
 
     def dequantize(
         self,
@@ -222,13 +225,16 @@ class Layers:
         group: int = 0,
         out: Array | None = None,
         dtype: Any = None,
+        head_axis: bool = False,
         **options: Unpack[DecodeOptions],
     ) -> Array:
         """kvcache.dequantize on a layer."""
         options.setdefault("faults", self.faults)
         layout, pages, coding = self._layer(layer, part, group)
         coded = with_coding(coding, options)
-        return _paged.dequantize(layout, pages, slots, out=out, dtype=dtype, **coded)
+        return _paged.dequantize(
+            layout, pages, slots, out=out, dtype=dtype, head_axis=head_axis, **coded
+        )
 
     def attend(
         self,
@@ -253,6 +259,7 @@ class Layers:
         query: [tokens, query_heads, dim]. The result has its dtype.
         window: the query at position p sees the keys in (p - window, p]. It is the group's by
             default, and at most that.
+        tree_mask: the batch's by default, if it has trees.
         workspace: `attention_workspace()` by default. A traced graph has its own.
         """
         layer, group = place_of(layer, group)
@@ -295,6 +302,8 @@ class Layers:
         options.setdefault("faults", self.faults)
         given = _checks.tuple_of("sources", sources, CacheSource)
         all_sources = [one for source in given for one in self._sources(source, batch)]
+        if tree_mask is None and self._own(batch).has_trees:
+            tree_mask = batch.tree_mask
         if workspace is None and self.device != "cpu" and not _launch.is_tracing():
             workspace = self.attention_workspace()
         return _attention.attend(

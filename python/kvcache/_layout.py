@@ -83,9 +83,10 @@ def layout_from(format: str, dim: int, heads: int, rows_per_page: int, order: An
     return PageLayout(format, dim, heads=heads, rows_per_page=rows_per_page, head_order=order)
 
 
-def head_axes(layout: PageLayout) -> tuple[int, ...]:
+def head_axes(layout: PageLayout, even_one: bool) -> tuple[int, ...]:
     _arrays.expect("layout", layout, (PageLayout,), "a kvcache.PageLayout")
-    return () if layout.heads == 1 else (layout.heads,)
+    _arrays.expect("head_axis", even_one, (bool,), "a bool")
+    return (layout.heads,) if even_one or layout.heads > 1 else ()
 
 
 def plane_rows(format: str, dim: int, block_size: int) -> tuple[tuple[str, str, int], ...]:

@@ -69,18 +69,21 @@ def gather(
     *,
     out: Mapping[str, Array] | None = None,
     skip_padding: bool = False,
+    head_axis: bool = False,
     **options: Unpack[LaunchOptions],
 ) -> dict[str, Array]:
     """Copies rows out as they are stored: "codes", and each other plane that the format has.
 
     New planes of one-byte values are uint8. `skip_padding` leaves the padding's rows of `out` as
-    they are, in place of zeros.
+    they are, in place of zeros. `head_axis` is as in `dequantize`.
     """
     selection, tokens = _selection.fields_of(slots)
     if out is None:
         if skip_padding is True:
             raise ValueError("out: got none, but skip_padding needs the rows that it leaves")
-        out = empty_planes("pages", pages, (*tokens, *head_axes(layout)), layout.format, layout.dim)
+        out = empty_planes(
+            "pages", pages, (*tokens, *head_axes(layout, head_axis)), layout.format, layout.dim
+        )
     planes = _arrays.planes_of("out", out)
     launch("gather", layout, pages, selection, planes, skip_padding, options)
     return planes
@@ -93,11 +96,17 @@ def dequantize(
     *,
     out: Array | None = None,
     dtype: Any = None,
+    head_axis: bool = False,
     **options: Unpack[DecodeOptions],
 ) -> Array:
-    """Decodes rows to [*slots.shape, heads, dim]: into `out`, as `dtype`, or as float32."""
+    """Decodes rows to [*slots.shape, heads, dim]: into `out`, as `dtype`, or as float32.
+
+    With one head, a new result has that axis only with `head_axis`. `out` may have either shape.
+    """
     selection, tokens = _selection.fields_of(slots)
-    out = _arrays.output(out, "pages", pages, (*tokens, *head_axes(layout), layout.dim), dtype)
+    out = _arrays.output(
+        out, "pages", pages, (*tokens, *head_axes(layout, head_axis), layout.dim), dtype
+    )
     launch("dequantize", layout, pages, selection, out, options)
     return out
 

@@ -50,13 +50,39 @@ class PlannedGroup:
 
 @dataclass(slots=True)
 class StepPlan:
-    """Transfers up to ticket `after` must end before it starts, and up to `loads` before a read."""
+    """Transfers up to ticket `after` must end before it starts, and up to `loads` before a read.
+
+    tree_mask: empty unless some drafts branch. For each new token it has -1, or a bit for itself
+        and each ancestor. Those bits, less one, are its position past `start`.
+    """
 
     step: int
     sequences: list[PlannedSequence]
     groups: list[PlannedGroup]
     after: int
     loads: int
+    tree_mask: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class PageNeed:
+    """What a step would take of one group's pool, and how many of those pages are not free."""
+
+    pages: int
+    shortfall: int
+
+
+@dataclass(slots=True)
+class RowMoves:
+    """The rows that a commit moves, in every layer, as the last of the step's work.
+
+    from_slots, to_slots: a list for each group. A recurrent group's is empty.
+    offsets: the moves in [offsets[i], offsets[i + 1]) are one sequence's, to be done in order.
+    """
+
+    offsets: list[int]
+    from_slots: list[list[int]]
+    to_slots: list[list[int]]
 
 
 @dataclass(slots=True)

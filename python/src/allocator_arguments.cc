@@ -5,14 +5,11 @@
 #include <cstring>
 
 namespace kvcache::python {
-namespace {
 
 std::string_view BytesIn(nb::handle fields, const char* name) {
   const auto bytes = Field<nb::bytes>(fields, name);
   return {bytes.c_str(), bytes.size()};
 }
-
-}  // namespace
 
 std::optional<Window> WindowOf(nb::handle group) {
   const nb::object window = FieldOf(group, "window");
@@ -33,10 +30,15 @@ std::optional<Recurrence> RecurrenceOf(nb::handle group) {
 
 AllocatorOptions OptionsOf(nb::handle options) {
   return {Check(ParseEviction(Field<std::string_view>(options, "eviction"))),
-          Field<int64_t>(options, "checkpoint_tokens"), Field<int64_t>(options, "max_events")};
+          Field<int64_t>(options, "checkpoint_tokens"), Field<int64_t>(options, "max_events"),
+          Field<bool>(options, "detailed_events")};
 }
 
 std::vector<Growth> GrowthsOf(nb::handle batch) {
+  if (nb::isinstance<nb::bytes>(batch)) {
+    const std::span<const Growth> rows = ItemsOf<Growth>(Arg<nb::bytes, "batch">{batch});
+    return {rows.begin(), rows.end()};
+  }
   std::vector<Growth> growths;
   const auto add = [&](nb::handle sequence, nb::handle tokens, nb::handle drafts) {
     growths.push_back({SequenceId{Cast<uint64_t>("sequence", sequence)},
@@ -68,18 +70,27 @@ std::vector<Growth> GrowthsOf(nb::handle batch) {
   return growths;
 }
 
-PromptOf::PromptOf(nb::handle fields) {
-  const std::string_view tokens = BytesIn(fields, "tokens");
+std::vector<Media> MediaOf(nb::handle pairs) {
+  std::vector<Media> media;
   for (const auto& [position, digest] : Cast<std::vector<std::pair<int64_t, nb::bytes>>>(
-           "media", FieldOf(fields, "media"), "(position, bytes) pairs")) {
-    media_.push_back({position, {digest.c_str(), digest.size()}});
+           "media", pairs, "(position, bytes) pairs")) {
+    media.push_back({position, {digest.c_str(), digest.size()}});
   }
+  return media;
+}
+
+PromptOf::PromptOf(nb::handle fields) : media_(MediaOf(FieldOf(fields, "media"))) {
+  const std::string_view tokens = BytesIn(fields, "tokens");
   prompt_ = {{reinterpret_cast<const Token*>(tokens.data()), tokens.size() / sizeof(Token)},
              BytesIn(fields, "model"),
              BytesIn(fields, "adapter"),
              BytesIn(fields, "salt"),
              media_,
-             Field<std::optional<int64_t>>(fields, "max_hit")};
+             Field<std::optional<int64_t>>(fields, "max_hit"),
+             Field<bool>(fields, "preempted"),
+             Field<int>(fields, "priority"),
+             Field<std::optional<double>>(fields, "priority_seconds"),
+             Field<std::optional<double>>(fields, "lifetime_seconds")};
 }
 
 std::vector<Entry> EntriesOf(nb::handle entries, const char* name) {
@@ -116,6 +127,14 @@ FieldDict ValuesOf(std::span<const Metric> metrics) {
     }
   }
   return values;
+}
+
+std::string PrometheusOf(std::span<const Metric> metrics, nb::handle labels) {
+  std::vector<Label> views;
+  for (const nb::handle pair : labels)
+    views.push_back(
+        {Cast<std::string_view>("labels", pair[0]), Cast<std::string_view>("labels", pair[1])});
+  return Check(ToPrometheus(metrics, views));
 }
 
 nb::bytes BytesOf(const PrefixKey& key) { return nb::bytes(key.bytes.data(), key.bytes.size()); }

@@ -13,6 +13,7 @@ void BindLayout(nb::module_& module);
 void BindFaultRecord(nb::module_& module);
 void BindPageAllocator(nb::module_& module);
 void BindCache(nb::module_& module);
+void BindEvents(nb::module_& module);
 void BindCalibration(nb::module_& module);
 void BindModel(nb::module_& module);
 

@@ -13,6 +13,14 @@ inline const PageAllocator& Inspector(const PageAllocator& self) { return self; 
 const PageAllocator& Inspector(PageAllocator&&) = delete;
 inline const PageAllocator& Inspector(const OwnedCache& self) { return self.cache.allocator(); }
 
+inline std::vector<Metric> MetricsOf(const PageAllocator& self) { return self.Metrics(); }
+inline std::vector<Metric> MetricsOf(const OwnedCache& self) { return self.cache.Metrics(); }
+
+inline FieldDict FieldsOf(const Match& match) {
+  return Fields("tokens"_a = match.tokens, "host_tokens"_a = match.host_tokens,
+                "shared_tokens"_a = match.shared_tokens, "pending_tokens"_a = match.pending_tokens);
+}
+
 inline uint64_t Number(absl::StatusOr<SequenceId> sequence) {
   return static_cast<uint64_t>(Check(std::move(sequence)));
 }
@@ -27,7 +35,7 @@ template <class Self>
 void BindChanges(nb::class_<Self>& type) {
   using Id = SequenceId;
   using PromptArg = Object<"prompt">;
-  using StepArg = Arg<uint64_t, "step">;
+  using TokensArg = Arg<nb::bytes, "tokens">;
   Define(
       type, "add_sequence", +[](Self& self, PromptArg prompt) {
         return Number(Changer(self).AddSequence(PromptOf(*prompt)));
@@ -37,10 +45,38 @@ void BindChanges(nb::class_<Self>& type) {
       +[](Self& self, PromptArg prompt) { return Number(Changer(self).Pin(PromptOf(*prompt))); });
   Define(
       type, "append_tokens",
-      +[](Self& self, SequenceArg id, Size<"position"> position, PromptArg prompt) {
-        const PromptOf more(*prompt);
-        Check(Changer(self).AppendTokens(Id{*id}, *position, more->tokens, more->media));
+      +[](Self& self, SequenceArg id, Size<"position"> position, TokensArg tokens,
+          Object<"media"> media) {
+        Check(Changer(self).AppendTokens(Id{*id}, *position, ItemsOf<Token>(tokens),
+                                         MediaOf(*media)));
       });
+  Define(
+      type, "append_batch",
+      +[](Self& self, Arg<nb::bytes, "sequences"> ids, Arg<nb::bytes, "positions"> positions,
+          TokensArg tokens) {
+        Check(Changer(self).AppendBatch(ItemsOf<Id>(ids), ItemsOf<int64_t>(positions),
+                                        ItemsOf<Token>(tokens)));
+      });
+  Define(
+      type, "catch_up",
+      +[](Self& self, SequenceArg id) { return FieldsOf(Check(Changer(self).CatchUp(Id{*id}))); });
+  Define(
+      type, "dry_run", +[](Self& self, Object<"batch"> batch) {
+        std::vector<FieldDict> needs;
+        for (const auto& [pages, shortfall] : Check(Changer(self).DryRun(GrowthsOf(*batch))))
+          needs.push_back(Fields("pages"_a = pages, "shortfall"_a = shortfall));
+        return needs;
+      });
+  Define(
+      type, "drop_prefixes", +[](Self& self, Object<"owner"> given) {
+        PrefixOwner owner;
+        if (!FieldOf(*given, "salt").is_none()) owner.salt = BytesIn(*given, "salt");
+        if (!FieldOf(*given, "adapter").is_none()) owner.adapter = BytesIn(*given, "adapter");
+        Check(Changer(self).DropPrefixes(owner));
+      });
+  Define(
+      type, "set_time",
+      +[](Self& self, Arg<double, "seconds"> seconds) { Check(Changer(self).SetTime(*seconds)); });
   Define(
       type, "fork", +[](Self& self, SequenceArg id, Arg<std::optional<int64_t>, "length"> length) {
         return Number(Changer(self).Fork(Id{*id}, *length));
@@ -74,7 +110,9 @@ void BindChanges(nb::class_<Self>& type) {
       events.push_back(Fields(
           "number"_a = event.number, "stored"_a = event.stored, "tier"_a = NameOf(event.tier),
           "entry"_a = FieldsOf(event.entry),
-          "parent"_a = event.parent.has_value() ? nb::object(BytesOf(*event.parent)) : nb::none()));
+          "parent"_a = event.parent.has_value() ? nb::object(BytesOf(*event.parent)) : nb::none(),
+          "cleared"_a = event.cleared, "tokens"_a = event.tokens,
+          "adapter"_a = nb::bytes(event.adapter.data(), event.adapter.size())));
     }
     return events;
   });
@@ -85,9 +123,7 @@ void BindQuestions(nb::class_<Self>& type) {
   using Id = SequenceId;
   Define(
       type, "lookup", +[](const Self& self, Object<"prompt"> prompt) {
-        const Match match = Check(Inspector(self).Lookup(PromptOf(*prompt)));
-        return Fields("tokens"_a = match.tokens, "host_tokens"_a = match.host_tokens,
-                      "shared_tokens"_a = match.shared_tokens);
+        return FieldsOf(Check(Inspector(self).Lookup(PromptOf(*prompt))));
       });
   Define(
       type, "keys_of", +[](const Self& self, Object<"prompt"> prompt) {
@@ -124,8 +160,21 @@ void BindQuestions(nb::class_<Self>& type) {
       type, "free_pages",
       +[](const Self& self, GroupArg group) { return Check(Inspector(self).FreePages(*group)); });
   type.def("block_tokens", [](const Self& self) { return Inspector(self).block_tokens(); });
-  type.def("metrics", [](const Self& self) { return ValuesOf(Inspector(self).Metrics()); });
-  type.def("prometheus", [](const Self& self) { return ToPrometheus(Inspector(self).Metrics()); });
+  type.def("metrics", [](const Self& self) { return ValuesOf(MetricsOf(self)); });
+  Define(
+      type, "prometheus", +[](const Self& self, Object<"labels"> labels) {
+        return PrometheusOf(MetricsOf(self), *labels);
+      });
+  type.def("sequences", [](const Self& self) {
+    std::vector<FieldDict> live;
+    for (const SequenceInfo& one : Check(Inspector(self).Sequences())) {
+      live.push_back(Fields("sequence"_a = static_cast<uint64_t>(one.sequence),
+                            "length"_a = one.length, "reserved_length"_a = one.reserved_length,
+                            "pages"_a = one.pages, "seconds"_a = one.seconds,
+                            "pinned"_a = one.pinned, "suspended"_a = one.suspended));
+    }
+    return live;
+  });
   type.def("audit", [](const Self& self) { Check(Inspector(self).Audit()); });
 }
 

@@ -59,13 +59,25 @@ void CreateCache(OwnedCache* self, Object<"groups"> groups, Object<"codings"> co
   new (self) OwnedCache{std::move(arrays), nb::borrow(*memory), std::move(cache)};
 }
 
-FieldDict Reserve(OwnedCache& self, Object<"batch"> growths, StreamArg stream,
-                  Arg<bool, "by_layer"> by_layer) {
-  const Loads loads = *by_layer ? Loads::kByLayer : Loads::kBeforeStep;
-  const Batch batch = Check(self.cache.Reserve(GrowthsOf(*growths), StreamOf(stream), loads));
+// For kvcache._batch.Extent.
+FieldDict ExtentOf(const Batch& batch) {
+  nb::list total_rows;
+  for (const Batch::Group& group : batch.groups) total_rows.append(group.total_rows);
   return Fields("step"_a = static_cast<uint64_t>(batch.step),
                 "sequences"_a = batch.lengths.shape[0], "tokens"_a = batch.positions.shape[0],
-                "max_length"_a = batch.max_length);
+                "max_length"_a = batch.max_length, "total_rows"_a = total_rows,
+                "has_trees"_a = batch.has_trees);
+}
+
+FieldDict Reserve(OwnedCache& self, Object<"batch"> given, ParentsArg parents, StreamArg stream,
+                  Arg<bool, "by_layer"> by_layer) {
+  const Loads loads = *by_layer ? Loads::kByLayer : Loads::kBeforeStep;
+  const std::vector<Growth> growths = GrowthsOf(*given);
+  const Batch batch =
+      Check(parents.value.is_none() ? self.cache.Reserve(growths, StreamOf(stream), loads)
+                                    : self.cache.ReserveTrees(growths, ItemsOf<int32_t>(parents),
+                                                              StreamOf(stream), loads));
+  return ExtentOf(batch);
 }
 
 Cache::Layer LayerOf(const OwnedCache& self, LayerArg layer, ValuesArg values, GroupArg group) {
@@ -100,13 +112,14 @@ FieldDict ExportBatch(const OwnedCache& self, Size<"sequences"> sequences, Size<
         "slots"_a = array(group.slots), "page_table"_a = array(group.page_table),
         "rows"_a = array(group.rows), "csr_offsets"_a = array(group.csr_offsets),
         "csr_pages"_a = array(group.csr_pages), "last_page_rows"_a = array(group.last_page_rows),
-        "read_slots"_a = array(group.read_slots), "write_slots"_a = array(group.write_slots)));
+        "read_slots"_a = array(group.read_slots), "write_slots"_a = array(group.write_slots),
+        "row_offsets"_a = array(group.row_offsets)));
   }
-  return Fields(
-      "shared"_a = Fields("lengths"_a = array(batch.lengths), "offsets"_a = array(batch.offsets),
-                          "starts"_a = array(batch.starts), "unsettled"_a = array(batch.unsettled),
-                          "positions"_a = array(batch.positions)),
-      "groups"_a = groups, "max_length"_a = batch.max_length);
+  return Fields("shared"_a = Fields(
+                    "lengths"_a = array(batch.lengths), "offsets"_a = array(batch.offsets),
+                    "starts"_a = array(batch.starts), "unsettled"_a = array(batch.unsettled),
+                    "positions"_a = array(batch.positions), "tree_mask"_a = array(batch.tree_mask)),
+                "groups"_a = groups);
 }
 
 }  // namespace
@@ -186,7 +199,18 @@ void BindCache(nb::module_& module) {
   BindQuestions(type);
   Define(type, "__init__", CreateCache);
   Define(type, "reserve", Reserve);
+  Define(
+      type, "commit_nodes",
+      +[](OwnedCache& self, StepArg step, NodesArg nodes, Size<"width"> width) {
+        Check(self.cache.CommitNodes(StepId{*step}, ItemsOf<int32_t>(nodes), *width));
+      });
   Define(type, "batch", ExportBatch);
+  Define(
+      type, "padded_extent",
+      +[](const OwnedCache& self, Size<"sequences"> sequences, Size<"tokens"> tokens,
+          Arg<bool, "trees"> trees) {
+        return ExtentOf(Check(self.cache.PaddedBatch(*sequences, *tokens, *trees)));
+      });
   Define(type, "coding", ExportCoding);
   Define(
       type, "exact_slots", +[](const OwnedCache& self, GroupArg group, Object<"slots"> slots) {

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/strip.h"
+#include "kvcache/allocator/page_allocator.h"
 
 namespace kvcache::python {
 
@@ -26,13 +27,23 @@ inline absl::Status Renamed(const absl::Status& status, absl::string_view native
                                             : status;
 }
 
+[[noreturn]] inline void RaiseOutOfPages(const std::string& message, const absl::Status& status) {
+  nb::list shortfall;
+  for (const int64_t pages : ShortfallOf(status)) shortfall.append(pages);
+  const nb::object type = nb::module_::import_("kvcache._core").attr("OutOfPagesError");
+  const nb::object error = type(message.c_str());
+  error.attr("shortfall") = nb::tuple(shortfall);
+  PyErr_SetObject(type.ptr(), error.ptr());
+  throw nb::python_error();
+}
+
 inline void Check(const absl::Status& status) {
   if (status.ok()) return;
   const std::string message(status.message());
   if (absl::IsInvalidArgument(status) || absl::IsOutOfRange(status) || absl::IsNotFound(status)) {
     throw nb::value_error(message.c_str());
   }
-  if (absl::IsResourceExhausted(status)) throw OutOfPagesError(message);
+  if (absl::IsResourceExhausted(status)) RaiseOutOfPages(message, status);
   if (absl::IsDataLoss(status)) throw FaultError(message);
   PyErr_SetString(absl::IsUnavailable(status) ? PyExc_MemoryError : PyExc_RuntimeError,
                   message.c_str());

@@ -13,7 +13,9 @@ NB_MODULE(_core, module) {  // NOLINT
     exception.attr("__module__") = "kvcache";  // For tracebacks and pickles.
   };
   publish(nb::exception<OutOfPagesError>(module, "OutOfPagesError", PyExc_RuntimeError),
-          "A call needs more pages than are free, and changed nothing.");
+          "A call needs more pages than are free, and changed nothing.\n\n"
+          "shortfall: how many pages each group lacked.");
+  module.attr("OutOfPagesError").attr("shortfall") = nb::tuple();
   publish(nb::exception<FaultError>(module, "FaultError", PyExc_RuntimeError),
           "A fault record holds faults.");
   Define(
@@ -30,6 +32,7 @@ NB_MODULE(_core, module) {  // NOLINT
   BindFaultRecord(module);
   BindPageAllocator(module);
   BindCache(module);
+  BindEvents(module);
   BindCalibration(module);
   BindModel(module);
   BindOperations(module);

@@ -41,7 +41,8 @@ FieldDict FieldsOfPlan(const StepPlan& plan) {
              "length"_a = ColumnOf(plan.sequences, &Sequence::length),
              "unsettled"_a = ColumnOf(plan.sequences, &Sequence::unsettled));
   return Fields("step"_a = static_cast<uint64_t>(plan.id), "sequences"_a = sequences,
-                "groups"_a = groups, "after"_a = plan.after, "loads"_a = plan.loads);
+                "groups"_a = groups, "after"_a = plan.after, "loads"_a = plan.loads,
+                "tree_mask"_a = plan.tree_mask);
 }
 
 FieldDict FieldsOfTransfers(const Transfers& transfers) {
@@ -76,8 +77,20 @@ void BindPageAllocator(nb::module_& module) {
   BindQuestions(type);
   Define(type, "__init__", CreateAllocator);
   Define(
-      type, "reserve", +[](PageAllocator& self, Object<"batch"> batch) {
-        return FieldsOfPlan(*Check(self.Reserve(GrowthsOf(*batch))));
+      type, "reserve", +[](PageAllocator& self, Object<"batch"> batch, ParentsArg parents) {
+        const std::vector<Growth> growths = GrowthsOf(*batch);
+        return FieldsOfPlan(*Check(parents.value.is_none()
+                                       ? self.Reserve(growths)
+                                       : self.ReserveTrees(growths, ItemsOf<int32_t>(parents))));
+      });
+  Define(
+      type, "commit_nodes",
+      +[](PageAllocator& self, StepArg step, NodesArg nodes, Size<"width"> width) {
+        const RowMoves& moves =
+            *Check(self.CommitNodes(StepId{*step}, ItemsOf<int32_t>(nodes), *width));
+        return Fields("offsets"_a = moves.offsets,
+                      "from_slots"_a = ColumnOf(moves.groups, &RowMoves::Group::from),
+                      "to_slots"_a = ColumnOf(moves.groups, &RowMoves::Group::to));
       });
   Define(
       type, "export_entries", +[](PageAllocator& self, Object<"entries"> entries) {

@@ -61,7 +61,10 @@ void BindStoreTier(nb::module_& module) {
       });
   type.def("close", [](OwnedTier& self) { self.tier.Close(); });
   type.def("metrics", [](OwnedTier& self) { return ValuesOf(self.tier.Open().Metrics()); });
-  type.def("prometheus", [](OwnedTier& self) { return ToPrometheus(self.tier.Open().Metrics()); });
+  Define(
+      type, "prometheus", +[](OwnedTier& self, Object<"labels"> labels) {
+        return PrometheusOf(self.tier.Open().Metrics(), *labels);
+      });
 }
 
 }  // namespace kvcache::python

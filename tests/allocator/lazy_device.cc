@@ -93,6 +93,21 @@ void LazyDevice::Enqueue(const Transfers& transfers, const PageAllocator& alloca
   Advance(machine_, false);
 }
 
+void LazyDevice::Enqueue(StepId step, const RowMoves& moves) {
+  open_.at(step)->moves = moves;
+  if (std::ranges::count(machine_.steps, open_.at(step)) == 0) MoveRows(machine_, moves);
+}
+
+void LazyDevice::MoveRows(Machine& machine, const RowMoves& moves) const {
+  for (size_t group = 0; group < moves.groups.size(); ++group) {
+    const auto row = [&, rows = pools_[group].rows_per_page](int64_t slot) -> uint32_t& {
+      return machine.device[group].at(slot / rows)[slot % rows];
+    };
+    const auto& [from, to] = moves.groups[group];
+    for (size_t i = 0; i < from.size(); ++i) row(to[i]) = row(from[i]);
+  }
+}
+
 void LazyDevice::Ended(StepId step, bool aborted) {
   open_.at(step)->aborted = aborted;
   open_.erase(step);
@@ -187,6 +202,7 @@ void LazyDevice::Run(Machine& machine, const Step& step) const {
     for (const Member& member : step.members)
       Read(machine, group, member.tables[group], member.past, member.planned.start);
   }
+  MoveRows(machine, step.moves);
 }
 
 void LazyDevice::Run(Machine& machine, const Copies& copies) {

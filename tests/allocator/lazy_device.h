@@ -16,6 +16,8 @@ class LazyDevice {
   void Enqueue(const StepPlan& plan, const std::vector<Past>& pasts);
   void Enqueue(const Transfers& transfers, const PageAllocator& allocator,
                std::span<const Entry> entries);
+  // As the last of an open step's work.
+  void Enqueue(StepId step, const RowMoves& moves);
   // An aborted step may never run.
   void Ended(StepId step, bool aborted);
 
@@ -37,6 +39,7 @@ class LazyDevice {
     std::set<std::pair<size_t, PageId>> touched;
     bool runs_kernels = true;
     bool aborted = false;
+    RowMoves moves{};
   };
   struct Copies {
     Transfers transfers;
@@ -56,6 +59,7 @@ class LazyDevice {
   void Run(Machine& machine, const Copies& copies);
   void Read(const Machine& machine, size_t group, const Pages& table, const Past& past,
             int64_t length) const;
+  void MoveRows(Machine& machine, const RowMoves& moves) const;
   void UpdateStates(Machine& machine, const Step& step, size_t group) const;
   void NoteSlots(Step& step, size_t group) const;
   void RefuseIfOpen(size_t group, PageId page) const;

@@ -6,8 +6,8 @@
 // prefix, tenant or time never reads right. A back end has:
 //   allocator()
 //   Call(f)                returns f(a PageAllocator or a Cache), and starts its transfers
-//   Reserve(batch, pasts)  also checks the old rows and writes the new, now or later. With no
-//                          pasts, the step runs no kernel
+//   Reserve(request)       also checks the old rows and writes the new, now or later
+//   CommitNodes(step, nodes, width)
 //   Ended(step, aborted)
 //   Export(entries), Import(entries), HasExported(entry), with a store of its own
 //   Check(sequence, past)  between operations
@@ -17,75 +17,9 @@
 #include <random>
 #include <set>
 
-#include "allocator/support.h"
+#include "allocator/program_model.h"
 
 namespace kvcache::test {
-
-// For each position, the hash of everything up to it.
-using Past = std::vector<uint32_t>;
-
-inline uint32_t Mix(uint32_t a, uint32_t b) {
-  const uint64_t mixed = ((uint64_t{a} << 32) + b + 1) * 0x9E3779B97F4A7C15;
-  return static_cast<uint32_t>(((mixed ^ (mixed >> 29)) * 0xBF58476D1CE4E5B9) >> 32);
-}
-
-// Never 0, and exact in a float.
-inline uint32_t ValueOf(const Past& past, const PoolSpec& spec, int64_t row) {
-  return past[(row + 1) * spec.ratio - 1] % 0xFFF000 + 1;
-}
-
-// A recurrent state after that many tokens.
-inline uint32_t StateOf(const Past& past, int64_t length) {
-  return length == 0 ? 0 : ValueOf(past, {}, length - 1);
-}
-
-inline int64_t FirstRowNeeded(const PoolSpec& spec, int64_t length) {
-  if (!spec.window.has_value()) return 0;
-  if (spec.window->chunked)
-    return length == 0 ? 0 : length - 1 - (length - 1) % spec.window->tokens;
-  return std::max<int64_t>(length - length % spec.window->stride - spec.window->tokens, 0);
-}
-
-// Whether a sequence of that length, or any longer one, may still read a row.
-inline bool IsNeeded(const PoolSpec& spec, int64_t row, int64_t length) {
-  return row >= FirstRowNeeded(spec, length) || row < spec.window.value_or(Window{}).keep_first;
-}
-
-inline std::vector<PoolSpec> Shaped(const std::string& shape, bool host) {
-  std::vector<PoolSpec> pools{{28, 4}};
-  if (shape == "v4") {
-    pools = {{26, 4, 1, Window{6}},
-             {14, 4, 2},
-             {36, 2, 1, Window{2, 2, true}},
-             {14, 1, 8},
-             {36, 2, 1, Window{0, 8, true}}};
-  } else if (shape == "odd") {
-    pools = {{40, 3}, {22, 2, 3}, {50, 2, 1, Window{13}}, {30, 4, 1, Window{3, 3, true}}};
-  } else if (shape == "window") {
-    pools = {{24, 4, 1, Window{9}}};
-  } else if (shape == "sinks") {
-    pools = {{40, 4},
-             {50, 2, 1, Window{.tokens = 5, .keep_first = 3}},
-             {30, 4, 1, Window{.tokens = 1, .keep_first = 4}},
-             {44, 2, 1, Window{.tokens = 3, .tail_only = true, .keep_first = 5}}};
-  } else if (shape == "chunks") {
-    pools = {{40, 2}, {40, 2, 1, Window{.tokens = 13, .chunked = true}}};
-  } else if (shape == "hybrid") {
-    pools = {{34, 4}, {.num_pages = 20, .recurrence = Recurrence{2}}};
-  } else if (shape == "in place") {
-    pools = {{36, 2, 1, Window{5}},
-             {.num_pages = 22, .recurrence = Recurrence{4, true}},
-             {.num_pages = 17, .recurrence = Recurrence{1, true}}};
-  }
-  for (PoolSpec& pool : pools) pool.host_pages = host ? pool.num_pages - 3 : 0;
-  return pools;
-}
-
-using EntryName = std::pair<EntryKind, std::array<uint8_t, 32>>;
-inline EntryName NameOf(const Entry& entry) { return {entry.kind, entry.key.bytes}; }
-
-inline constexpr int64_t kLongest = 64;
-inline constexpr int64_t kMostSequences = 6;
 
 template <class BackEnd>
 class Program {
@@ -95,13 +29,17 @@ class Program {
 
   void Run(int64_t operations) {
     using Operation = void (Program::*)();
-    static constexpr std::array<std::pair<Operation, int>, 13> kMenu{
+    static constexpr std::array<std::pair<Operation, int>, 17> kMenu{
         {{&Program::Add, 10},
          {&Program::Reserve, 30},
          {&Program::Commit, 32},
          {&Program::Abort, 3},
          {&Program::ReserveAndCancel, 2},
-         {&Program::GiveIds, 8},
+         {&Program::GiveIds, 6},
+         {&Program::GiveAllIds, 2},
+         {&Program::CatchUp, 12},
+         {&Program::PassTime, 3},
+         {&Program::DropTenant, 1},
          {&Program::Fork, 4},
          {&Program::Truncate, 4},
          {&Program::Release, 6},
@@ -143,11 +81,27 @@ class Program {
     int64_t open = 0;
     bool drafting = false;
     bool suspended = false;
+    bool waits = false;  // For a twin, before it starts.
     int64_t surely_retained = 0;
 
     void Push(Token token) {
       past.push_back(Mix(past.empty() ? Mix(tenant, weights) : past.back(), token));
       tokens.push_back(token);
+    }
+    // Makes `past` that of a chain again.
+    void Rehash() {
+      past.clear();
+      for (const Token token : std::exchange(tokens, {})) Push(token);
+    }
+    // The tokens from `committed` on become those of these nodes.
+    void Keep(const std::vector<int32_t>& path) {
+      int64_t still_known = std::min(known, committed);
+      for (int64_t to = committed; const int32_t node : path) {
+        tokens[to++] = tokens[committed + node];
+        if (committed + node < known) ++still_known;
+      }
+      known = still_known;
+      Rehash();
     }
     void CutTo(int64_t length) {
       tokens.resize(length);
@@ -179,8 +133,10 @@ class Program {
   }
 
   Sequence AnyRequest() {
-    Sequence request{.tenant = Below(8) == 0 ? 1U : 0U, .weights = weights_};
-    const Tokens earlier = finished_.empty() ? Tokens() : finished_[Below(std::ssize(finished_))];
+    const uint32_t tenant = Below(8) == 0 ? 1U : 0U;
+    Sequence request{.tenant = tenant, .weights = weights_[tenant]};
+    Tokens earlier = finished_.empty() ? Tokens() : finished_[Below(std::ssize(finished_))];
+    if (!live_.empty() && Below(3) == 0) earlier = live_.rbegin()->second.tokens;
     const int64_t shared = Below(2) == 0 ? std::ssize(earlier) : Below(std::ssize(earlier) + 1);
     const int64_t length = std::min(shared + Below(16), kLongest - 8);
     for (int64_t i = 0; i < length; ++i) request.Push(i < shared ? earlier[i] : AnyToken());
@@ -193,6 +149,10 @@ class Program {
     const bool pin = Below(10) == 0;
     Prompt prompt = added.AsPrompt();
     if (pin) prompt.max_hit = kLongest;
+    prompt.preempted = Below(8) == 0;
+    if (Below(4) == 0) prompt.priority = static_cast<int>(Below(5)) - 2;
+    if (prompt.priority > 0 && Below(2) == 0) prompt.priority_seconds = 1 + Below(4);
+    if (Below(3) == 0) prompt.lifetime_seconds = 1 + Below(4);
     const Match match = Must(back_end_.allocator().Lookup(prompt));
     const SequenceId id = Must(back_end_.Call(
         [&](auto& pool) { return pin ? pool.Pin(prompt) : pool.AddSequence(prompt); }));
@@ -203,11 +163,65 @@ class Program {
       FAIL("the lookup said " << match.tokens << ", and the hit was " << added.committed);
     }
     if (added.committed > 0) ++seen["hit"];
+    added.waits = match.pending_tokens > 0;
     live_[id] = added;
+  }
+
+  void CatchUp() {
+    SequenceId id{};
+    Sequence* sequence = Pick(id, [](const Sequence& one) { return !one.suspended; });
+    if (sequence == nullptr) return;
+    const Match match = Must(back_end_.Call([&](auto& pool) { return pool.CatchUp(id); }));
+    sequence->waits = match.pending_tokens > 0 && Below(8) != 0;
+    if (sequence->waits) ++seen["pending"];
+    if (match.tokens == sequence->committed) return;
+    if (match.tokens < sequence->committed || match.tokens > sequence->known || sequence->open > 0)
+      FAIL("a sequence of " << sequence->committed << " caught up to " << match.tokens);
+    sequence->committed = sequence->reserved = sequence->surely_retained = match.tokens;
+    ++seen["caught up"];
+  }
+
+  void PassTime() {
+    Must(back_end_.Call([&, now = ++seconds_](auto& pool) { return pool.SetTime(now); }));
   }
 
   bool Has(Retention retention) const {
     return std::ranges::count(pools_, retention, &PoolSpec::retention) > 0;
+  }
+
+  bool MayBranch(int64_t first_draft) const {
+    return std::ranges::all_of(pools_, [&](const PoolSpec& pool) {
+      return pool.ratio == 1 && first_draft >= pool.window.value_or(Window{}).keep_first;
+    });
+  }
+
+  // Returns the parents of the growth's tokens, and gives `past` what a tree's rows hold.
+  std::vector<int32_t> GrowTree(const Sequence& sequence, const Growth& growth, bool branch,
+                                Past& past) {
+    std::vector<int32_t> parents(growth.tokens);
+    std::iota(parents.begin(), parents.end(), -1);
+    const int64_t first = growth.tokens - growth.drafts;
+    branch = branch && MayBranch(sequence.reserved + first);
+    for (int64_t node = first; branch && node < growth.tokens; ++node) {
+      parents[node] -= static_cast<int32_t>(Below(std::min<int64_t>(node - first, 3) + 1));
+      const int64_t parent = sequence.reserved + parents[node];
+      past[sequence.reserved + node] =
+          Mix(parent < 0 ? Mix(sequence.tenant, sequence.weights) : past[parent],
+              sequence.tokens[sequence.reserved + node]);
+    }
+    return parents;
+  }
+
+  // A dry run must say what the step then does.
+  absl::StatusOr<StepId> ReserveAsForetold(const StepRequest& request) {
+    const std::vector<PageNeed> needs =
+        Must(back_end_.Call([&](auto& pool) { return pool.DryRun(request.batch); }));
+    absl::StatusOr<StepId> step = back_end_.Reserve(request);
+    std::vector<int64_t> lacking = ShortfallOf(step.status());
+    lacking.resize(pools_.size());
+    if (!std::ranges::equal(needs, lacking, {}, &PageNeed::shortfall))
+      FAIL("the dry run was wrong");
+    return step;
   }
 
   void Reserve() { Open(true); }
@@ -218,20 +232,22 @@ class Program {
 
   bool Open(bool runs) {
     if (open_.size() == 3) return false;
-    std::vector<Growth> batch;
-    std::vector<Past> pasts;
+    StepRequest request{.with_parents = Below(2) == 0};
+    std::vector<Growth>& batch = request.batch;
     for (auto& [id, sequence] : live_) {
-      if (sequence.suspended || sequence.drafting || Below(3) == 0) continue;
+      if (sequence.suspended || sequence.drafting || sequence.waits || Below(3) == 0) continue;
       int64_t tokens = std::min(Below(3) == 0 ? Below(24) : Below(3), kLongest - sequence.reserved);
       if (Has(Retention::kState) && Below(2) == 0)
         tokens = Must(back_end_.allocator().NextChunk(id, tokens));
       while (std::ssize(sequence.tokens) < sequence.reserved + tokens) sequence.Push(AnyToken());
       const auto place = Below(std::ssize(batch) + 1);
       batch.insert(batch.begin() + place, {id, tokens, Below(4) == 0 ? Below(tokens + 1) : 0});
-      pasts.insert(pasts.begin() + place, sequence.past);
+      Past& past = *request.pasts.insert(request.pasts.begin() + place, sequence.past);
+      request.parents.insert(request.parents.begin() + place,
+                             GrowTree(sequence, batch[place], request.with_parents, past));
     }
-    const absl::StatusOr<StepId> step =
-        back_end_.Reserve(batch, runs ? pasts : std::vector<Past>());
+    if (!runs) request.pasts.clear();
+    const absl::StatusOr<StepId> step = ReserveAsForetold(request);
     if (!Granted(step.status(), "step")) {
       Release();
       return false;
@@ -244,18 +260,26 @@ class Program {
         sequence.surely_retained = sequence.committed;
       ++sequence.open;
     }
-    open_.emplace_back(*step, batch);
+    open_.emplace_back(*step, request);
     return true;
   }
 
   void Commit() {
     if (open_.empty()) return;
     const StepId step = open_.front().first;
+    const StepRequest request = open_.front().second;
     std::vector<int64_t> accepted;
-    for (const Growth& growth : open_.front().second) {
-      accepted.push_back(growth.tokens - Below(growth.drafts + 1));
+    std::vector<int32_t> nodes;
+    for (const Growth& growth : request.batch) {
+      const size_t i = accepted.size();
+      const std::vector<int32_t> path =
+          request.PathTo(i, static_cast<int32_t>(growth.tokens - 1 - Below(growth.drafts + 1)));
+      accepted.push_back(std::ssize(path));
+      nodes.insert(nodes.end(), path.begin(), path.end());
+      nodes.resize(accepted.size() * kLongest, -1);
       if (!live_.contains(growth.sequence)) continue;
       Sequence& sequence = live_[growth.sequence];
+      if (request.Branches(i)) sequence.Keep(path);
       if (growth.tokens > 0)
         sequence.surely_retained = sequence.committed + growth.tokens - growth.drafts;
       sequence.committed += accepted.back();
@@ -264,7 +288,9 @@ class Program {
       --sequence.open;
     }
     open_.pop_front();
-    Must(back_end_.Call([&](auto& pool) { return pool.Commit(step, accepted); }));
+    Must(request.with_parents
+             ? back_end_.CommitNodes(step, nodes, kLongest)
+             : back_end_.Call([&](auto& pool) { return pool.Commit(step, accepted); }));
     back_end_.Ended(step, false);
   }
 
@@ -272,7 +298,7 @@ class Program {
     if (open_.empty()) return;
     const auto abort = [](auto& pool, StepId step) { return pool.Abort(step); };
     if (Undo(abort) || Below(2) == 0) return;
-    for (const Growth& growth : open_.back().second) {
+    for (const Growth& growth : open_.back().second.batch) {
       if (live_.contains(growth.sequence)) ReleaseOne(growth.sequence);
     }
     if (!Undo(abort)) FAIL("a step of released sequences cannot be aborted");
@@ -287,7 +313,7 @@ class Program {
       return false;
     }
     Must(status);
-    for (const Growth& growth : open_.back().second) {
+    for (const Growth& growth : open_.back().second.batch) {
       if (!live_.contains(growth.sequence)) continue;
       Sequence& sequence = live_[growth.sequence];
       sequence.reserved -= growth.tokens;
@@ -306,6 +332,21 @@ class Program {
     const auto more = std::span(sequence->tokens).subspan(sequence->known);
     Must(back_end_.Call([&](auto& pool) { return pool.AppendTokens(id, sequence->known, more); }));
     sequence->known = std::ssize(sequence->tokens);
+  }
+
+  void GiveAllIds() {
+    const int64_t width = 1 + Below(4);
+    std::vector<SequenceId> ids;
+    std::vector<int64_t> positions;
+    Tokens tokens;
+    for (auto& [id, sequence] : live_) {
+      ids.push_back(id);
+      positions.push_back(sequence.known);
+      for (int64_t i = 0; i < width; ++i)
+        tokens.push_back(
+            sequence.known < std::ssize(sequence.tokens) ? sequence.tokens[sequence.known++] : -1);
+    }
+    Must(back_end_.Call([&](auto& pool) { return pool.AppendBatch(ids, positions, tokens); }));
   }
 
   int64_t AnyLength(const Sequence& sequence) {
@@ -393,31 +434,42 @@ class Program {
     }));
   }
 
-  // Only a sequence with no rows yet goes on with the new weights.
   void Invalidate() {
     if (Below(4) != 0) return;
     Must(back_end_.Call([](auto& pool) {
       pool.Invalidate();
       return absl::OkStatus();
     }));
-    ++weights_;
     ++seen["invalidate"];
+    for (const uint32_t tenant : {0, 1}) ChangeWeights(tenant);
+  }
+
+  void DropTenant() {
+    const uint32_t tenant = Below(4) == 0 ? 0 : 1;
+    const PrefixOwner owner{.salt = Sequence{tenant}.AsPrompt().salt};
+    Must(back_end_.Call([&](auto& pool) { return pool.DropPrefixes(owner); }));
+    ChangeWeights(tenant);
+  }
+
+  // Only a sequence with no rows yet goes on with the new ones.
+  void ChangeWeights(uint32_t tenant) {
+    ++weights_[tenant];
     exported_.clear();
     for (auto& [id, sequence] : live_) {
-      if (sequence.reserved > 0) continue;
-      sequence.weights = weights_;
-      sequence.past.clear();
-      for (const Token token : std::exchange(sequence.tokens, {})) sequence.Push(token);
+      if (sequence.reserved > 0 || sequence.tenant != tenant) continue;
+      sequence.weights = weights_[tenant];
+      sequence.Rehash();
     }
   }
 
   BackEnd& back_end_;
-  uint32_t weights_ = 0;
+  std::array<uint32_t, 2> weights_{};  // By tenant.
+  double seconds_ = 0;
   std::set<EntryName> exported_;  // Under these weights.
   std::vector<PoolSpec> pools_;
   std::mt19937_64 random_;
   std::map<SequenceId, Sequence> live_;
-  std::deque<std::pair<StepId, std::vector<Growth>>> open_;
+  std::deque<std::pair<StepId, StepRequest>> open_;
   std::deque<Tokens> finished_;
 };
 

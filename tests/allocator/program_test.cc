@@ -37,12 +37,22 @@ class Simulated {
     return result;
   }
 
-  absl::StatusOr<StepId> Reserve(const std::vector<Growth>& batch, const std::vector<Past>& pasts) {
-    const absl::StatusOr<const StepPlan*> plan =
-        Call([&](PageAllocator& pool) { return pool.Reserve(batch); });
+  absl::StatusOr<StepId> Reserve(const StepRequest& request) {
+    const std::vector<int32_t> parents = request.ParentsOfDrafts();
+    const absl::StatusOr<const StepPlan*> plan = Call([&](PageAllocator& pool) {
+      return request.with_parents ? pool.ReserveTrees(request.batch, parents)
+                                  : pool.Reserve(request.batch);
+    });
     if (!plan.ok()) return plan.status();
-    device_.Enqueue(**plan, pasts);
+    device_.Enqueue(**plan, request.pasts);
     return (*plan)->id;
+  }
+
+  absl::Status CommitNodes(StepId step, const std::vector<int32_t>& nodes, int64_t width) {
+    const auto moves =
+        Call([&](PageAllocator& pool) { return pool.CommitNodes(step, nodes, width); });
+    if (moves.ok()) device_.Enqueue(step, **moves);
+    return moves.status();
   }
 
   absl::Status Export(const std::vector<Entry>& entries) {
@@ -94,14 +104,28 @@ class Simulated {
     return all;
   }
 
+  // Those of an event and of its ancestors hash to its key.
+  void CheckTokens(const PrefixEvent& event) {
+    if (event.parent.has_value() && !spelled_.contains(event.parent->bytes)) return;
+    Tokens tokens = event.parent.has_value() ? spelled_[event.parent->bytes] : Tokens();
+    tokens.insert(tokens.end(), event.tokens.begin(), event.tokens.end());
+    const auto is_of = [&](std::string_view salt) {
+      return Must(allocator_.KeysOf({.tokens = tokens, .salt = salt})).back() == event.entry.key;
+    };
+    if (!is_of("a") && !is_of("b")) FAIL("event " << event.number << " has the wrong tokens");
+    spelled_[event.entry.key.bytes] = tokens;
+  }
+
   // A router that sees only the events knows just what is cached.
   void FollowEvents() {
     for (const PrefixEvent& event : Must(allocator_.TakeEvents())) {
       const std::pair name{event.tier, NameOf(event.entry)};
-      if (event.number != next_event_++ ||
-          !(event.stored ? routed_.insert(name).second : routed_.erase(name) == 1)) {
+      if (event.cleared) routed_.clear();
+      const bool is_news =
+          event.cleared || (event.stored ? routed_.insert(name).second : routed_.erase(name) == 1);
+      if (event.number != next_event_++ || (!is_news && event.tokens.empty()))
         FAIL("event " << event.number << " makes no sense");
-      }
+      if (!event.tokens.empty()) CheckTokens(event);
     }
     Must(twin_.TakeEvents());
     int64_t entries = 0;
@@ -120,6 +144,7 @@ class Simulated {
   std::vector<SequenceId> sequences_;
   std::set<EntryName> exported_;
   std::set<std::pair<Tier, EntryName>> routed_;
+  std::map<std::array<uint8_t, 32>, Tokens> spelled_;
   uint64_t next_event_ = 0;
 };
 
@@ -130,12 +155,14 @@ void RunProgram(bool failing, int64_t operations) {
   CAPTURE(shape, host);
   if (const char* asked = std::getenv("KVCACHE_OPERATIONS")) operations = std::stoll(asked);
   const std::vector<PoolSpec> pools = Shaped(shape, host);
-  Simulated back_end(pools, {.checkpoint_tokens = 24, .max_events = 1000}, 1, failing);
+  Simulated back_end(
+      pools, {.checkpoint_tokens = 24, .max_events = 1000, .detailed_events = failing == host}, 1,
+      failing);
   Program program(back_end, pools, failing ? 2 : 3);
   program.Run(operations);
 
-  std::vector<std::string> expected{"hit",    "step",   "out of pages", "went back",
-                                    "export", "import", "invalidate"};
+  std::vector<std::string> expected{"hit",    "step",       "out of pages", "went back", "export",
+                                    "import", "invalidate", "pending",      "caught up"};
   if (shape != "plain") expected.emplace_back("not retained");
   if (shape == "in place") expected.emplace_back("overwritten");
   if (host) expected.insert(expected.end(), {"suspend", "resume"});
@@ -146,17 +173,19 @@ void RunProgram(bool failing, int64_t operations) {
   const Counters& counters = back_end.allocator().counters();
   CHECK(counters.copied_pages > 0);
   CHECK(counters.evicted_entries > 0);
+  CHECK(counters.expired_entries > 0);
+  CHECK((counters.moved_tokens > 0) == (shape != "v4" && shape != "odd"));
   CHECK((counters.host_hit_tokens > 0) == host);
   CHECK((back_end.failures > 0) == failing);
 }
 
 TEST_CASE("Nothing changes the rows that a sequence reads", "[allocator][program]") {
-  RunProgram(false, 6000);
+  RunProgram(false, 8000);
 }
 
 TEST_CASE("Failed allocations and lookups change nothing, and equal calls give equal pages",
           "[allocator][program]") {
-  RunProgram(true, 3000);
+  RunProgram(true, 6000);
 }
 
 }  // namespace

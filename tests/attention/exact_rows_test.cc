@@ -51,18 +51,23 @@ class Attending {
     cache_ = std::move(next);
   }
 
-  absl::StatusOr<StepId> Reserve(const std::vector<Growth>& growths,
-                                 const std::vector<Past>& pasts) {
-    KVCACHE_ASSIGN_OR_RETURN(const Batch batch, cache_.Reserve(growths));
+  absl::StatusOr<StepId> Reserve(const StepRequest& request) {
+    const std::vector<Growth>& growths = request.batch;
+    const std::vector<Past>& pasts = request.pasts;
+    KVCACHE_ASSIGN_OR_RETURN(const Batch batch,
+                             cache_.ReserveTrees(growths, request.ParentsOfDrafts()));
     ++open_steps_;
     if (pasts.empty()) return batch.step;
     Floats rows;
     std::vector<double> expected;
     for (size_t i = 0; i < growths.size(); ++i) {
       const int64_t length = Must(allocator().ReservedLength(growths[i].sequence));
-      for (int64_t position = length - growths[i].tokens; position < length; ++position) {
-        rows.insert(rows.end(), kExactDim, ExactValue(pasts[i], position));
-        expected.push_back(MeanAt(pasts[i], position));
+      const int64_t start = length - growths[i].tokens;
+      for (int32_t node = 0; node < growths[i].tokens; ++node) {
+        rows.insert(rows.end(), kExactDim, ExactValue(pasts[i], start + node));
+        Past chain(pasts[i].begin(), pasts[i].begin() + start);
+        for (const int32_t seen : request.PathTo(i, node)) chain.push_back(pasts[i][start + seen]);
+        expected.push_back(MeanAt(chain, std::ssize(chain) - 1));
       }
     }
     if (rows.empty()) return batch.step;
@@ -80,6 +85,10 @@ class Attending {
     }
     Must(cache_.faults().Check());
     return batch.step;
+  }
+
+  absl::Status CommitNodes(StepId step, const std::vector<int32_t>& nodes, int64_t width) {
+    return cache_.CommitNodes(step, nodes, width);
   }
 
   absl::Status Export(const std::vector<Entry>& entries) {

@@ -52,15 +52,21 @@ class OnCache {
   void Ended(StepId, bool) {}
   void Check(SequenceId, const Past&) {}
 
-  absl::StatusOr<StepId> Reserve(const std::vector<Growth>& growths,
-                                 const std::vector<Past>& pasts) {
+  absl::StatusOr<StepId> Reserve(const StepRequest& request) {
+    const std::vector<Growth>& growths = request.batch;
+    const std::vector<Past>& pasts = request.pasts;
+    const auto loads = static_cast<Loads>(random_() % 2);
     const SideStream& side = streams_[random_() % 2];
     KVCACHE_ASSIGN_OR_RETURN(
-        const Batch batch, cache_.Reserve(growths, side.stream, static_cast<Loads>(random_() % 2)));
+        const Batch batch,
+        request.with_parents
+            ? cache_.ReserveTrees(growths, request.ParentsOfDrafts(), side.stream, loads)
+            : cache_.Reserve(growths, side.stream, loads));
     side.Stall(random_() % 4 == 0 ? 20 : 0);
     Shape lengths;
     for (const Growth& growth : growths)
       lengths.push_back(Must(allocator().ReservedLength(growth.sequence)));
+    CheckPositions(request, lengths, batch, side.stream);
     CheckTensors(growths, lengths, batch, side.stream);
     for (int group = 0; !pasts.empty() && group < std::ssize(config_.groups); ++group) {
       const int layer = static_cast<int>(random_() % config_.groups[group].layers);
@@ -79,6 +85,10 @@ class OnCache {
       }
     }
     return batch.step;
+  }
+
+  absl::Status CommitNodes(StepId step, const std::vector<int32_t>& nodes, int64_t width) {
+    return cache_.CommitNodes(step, nodes, width);
   }
 
   absl::Status Export(const std::vector<Entry>& entries) {
@@ -233,28 +243,45 @@ class OnCache {
     });
   }
 
+  void CheckPositions(const StepRequest& request, const Shape& lengths, const Batch& batch,
+                      Stream stream) {
+    Shape positions;
+    Shape masks;
+    bool has_trees = false;
+    for (size_t i = 0; i < lengths.size(); ++i) {
+      has_trees = has_trees || request.Branches(i);
+      for (int32_t node = 0; node < request.batch[i].tokens; ++node) {
+        const std::vector<int32_t> path = request.PathTo(i, node);
+        positions.push_back(lengths[i] - request.batch[i].tokens + std::ssize(path) - 1);
+        masks.push_back(request.Branches(i) ? 0 : -1);
+        for (const int32_t seen : path) masks.back() |= int64_t{1} << seen;
+      }
+    }
+    if (batch.has_trees != has_trees) FAIL("has_trees is wrong");
+    const Batch whole = Must(cache_.PaddedBatch(kMostSequences, config_.max_batch_tokens));
+    Expect("positions", whole.positions, positions, 0, stream);
+    Expect("tree_mask", whole.tree_mask, masks, -1, stream);
+  }
+
   void CheckTensors(const std::vector<Growth>& growths, const Shape& lengths, const Batch& batch,
                     Stream stream) {
     const Batch whole = Must(cache_.PaddedBatch(kMostSequences, config_.max_batch_tokens));
     Shape starts;
     Shape offsets{0};
-    Shape positions;
     for (size_t i = 0; i < growths.size(); ++i) {
       starts.push_back(lengths[i] - growths[i].tokens);
       offsets.push_back(offsets.back() + growths[i].tokens);
-      for (int64_t position = starts[i]; position < lengths[i]; ++position)
-        positions.push_back(position);
     }
     Expect("lengths", whole.lengths, lengths, 0, stream);
     Expect("starts", whole.starts, starts, 0, stream);
     Expect("offsets", whole.offsets, offsets, offsets.back(), stream);
-    Expect("positions", whole.positions, positions, 0, stream);
 
     const int group = static_cast<int>(random_() % config_.groups.size());
     const PoolSpec pool = config_.groups[group].pool();
     const Batch::Group& own = whole.groups[group];
     if (pool.recurrence.has_value()) return CheckStateSlots(growths, own, group, stream);
     Shape dense;
+    Shape row_offsets{0};
     Shape csr_offsets{0};
     Shape csr_pages;
     Shape last_page_rows;
@@ -264,12 +291,15 @@ class OnCache {
       dense.resize((i + 1) * own.page_table.shape[1], -1);
       std::ranges::copy_if(table, std::back_inserter(csr_pages),
                            [](PageId page) { return page >= 0; });
+      row_offsets.push_back(row_offsets.back() + lengths[i] / pool.ratio);
       csr_offsets.push_back(std::ssize(csr_pages));
       last_page_rows.push_back(table.empty() ? 0
                                              : lengths[i] / pool.ratio -
                                                    (std::ssize(table) - 1) * pool.rows_per_page);
     }
     Expect("page_table", own.page_table, dense, -1, stream);
+    Expect("row_offsets", own.row_offsets, row_offsets, row_offsets.back(), stream);
+    if (batch.packed(group).total != row_offsets.back()) FAIL("total_rows is wrong");
     Expect("the slots' padding", own.slots.Slice(0, batch.positions.shape[0], 64), {}, -1, stream);
     const Window window = pool.window.value_or(Window{});
     if (window.tail_only || window.keep_first > 0) return;  // Its tables have gaps.
@@ -306,7 +336,7 @@ BACKEND_TEST("Nothing changes the bytes that a cache's sequences read", "[cache]
 
 // Short enough for compute-sanitizer.
 TEST_CASE("A short program on a V4-shaped cache, and on a hybrid's", "[cache][gpu]") {
-  RunProgram(Gpu(), GENERATE("v4", "hybrid"), 300);
+  RunProgram(Gpu(), GENERATE("v4", "hybrid"), 600);
 }
 
 }  // namespace

@@ -149,6 +149,35 @@ BACKEND_TEST("Codings and attention survive any failed allocation", "[memory]") 
   });
 }
 
+BACKEND_TEST("Trees, reports and the publisher survive any failed allocation", "[memory]") {
+  const CacheConfig config{.groups = {{.keys = {Format::kFp32, 16, 1, 2}, .num_pages = 4}},
+                           .device = device,
+                           .max_batch_sequences = 1,
+                           .max_batch_tokens = 4,
+                           .allocator = {.max_events = 4, .detailed_events = true}};
+  const std::array<Token, 3> ids{5, 6, 7};
+  const std::array parents{0, 0};
+  const std::array nodes{2};
+  const std::array labels{Label{"model", "a name that is too long to stay inline"}};
+  const PublisherOptions options{"tcp://127.0.0.1:*"};
+  // libzmq aborts if it has no memory for its own sockets and threads.
+  EventPublisher publisher = Must(EventPublisher::Create(options));
+  FailEachAllocation(30, [&](Ration& run) {
+    Cache cache = Must(Cache::Create(config));
+    const Prompt prompt{.tokens = ids, .adapter = labels[0].value, .lifetime_seconds = 1};
+    const std::array batch{Growth{run([&] { return cache.AddSequence(prompt); }), 3, 2}};
+    run([&] { return cache.DryRun(batch); });
+    const StepId step = run([&] { return cache.ReserveTrees(batch, parents); }).step;
+    run([&] { return cache.CommitNodes(step, nodes, 1); });
+    CHECK(run([&] { return cache.allocator().Sequences(); })[0].length == 2);
+    const std::vector<PrefixEvent> events = run([&] { return cache.TakeEvents(); });
+    CHECK(events.at(0).tokens == std::vector{5, 7});
+    run([&] { return publisher.Publish(events); });
+    const std::vector<Metric> metrics = cache.Metrics();
+    run([&] { return ToPrometheus(metrics, labels); });
+  });
+}
+
 BACKEND_TEST("The indexer survives any failed allocation", "[memory]") {
   const PageLayout layout = Must(PageLayout::Create({Format::kFp32, 16, 1, 4}));
   const Tensor ones = UploadFloats(Floats(64, 1), DType::kFp32, {4, 1, 16}, device);

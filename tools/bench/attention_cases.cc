@@ -110,7 +110,7 @@ struct RandomSource {
   Tensor tables;
 };
 
-absl::StatusOr<int64_t> BytesOf(const AttentionShape& shape, int64_t tokens) {
+absl::StatusOr<int64_t> PageBytesOf(const AttentionShape& shape, int64_t tokens) {
   KVCACHE_ASSIGN_OR_RETURN(const PageLayout keys, PageLayout::Create(shape.layout));
   KVCACHE_ASSIGN_OR_RETURN(const PageLayout values, PageLayout::Create(shape.value_layout()));
   return tokens * (keys.bytes_per_token() + values.bytes_per_token());
@@ -129,8 +129,8 @@ absl::StatusOr<AttentionTiming> TimeAttention(Harness& harness, const AttentionS
   const AttentionShape wide{{Format::kBf16, spec.dim, spec.heads, 16}, shape.group, shape.lengths};
   const int64_t exact_rows = shape.recommended ? sequences * (kExactFirst + kExactRecent) : 0;
   const int64_t rows = std::accumulate(shape.lengths.begin(), shape.lengths.end(), int64_t{0});
-  KVCACHE_ASSIGN_OR_RETURN(const int64_t own_bytes, BytesOf(shape, rows - exact_rows));
-  KVCACHE_ASSIGN_OR_RETURN(const int64_t exact_bytes, BytesOf(wide, exact_rows));
+  KVCACHE_ASSIGN_OR_RETURN(const int64_t own_bytes, PageBytesOf(shape, rows - exact_rows));
+  KVCACHE_ASSIGN_OR_RETURN(const int64_t exact_bytes, PageBytesOf(wide, exact_rows));
   const int64_t bytes = own_bytes + exact_bytes;
   const int64_t batches = std::max<int64_t>(kRotatedBytes / bytes + 1, 2);
 

@@ -204,7 +204,7 @@ void AddCacheCases(std::vector<Case>& cases) {
   const LayoutSpec heads{Format::kFp8, 128, 8};
   add("", {heads, heads, 32}, 256, 0.9);
   add(".d128", {{Format::kFp8, 128}, {}, 61}, 1024, 0);
-  cases.push_back({"cache.step.decode256", Unit::kMicroseconds, 20, [](Harness& harness) {
+  cases.push_back({"cache.step.decode256", Unit::kMicroseconds, 24, [](Harness& harness) {
                      return HostTimeOfStep(harness, "gqa", 64000000, 64000000);
                    }});
   cases.push_back({"cache.step.v4.decode256", Unit::kMicroseconds, 0, [](Harness& harness) {

@@ -19,6 +19,7 @@
 #include "kvcache/c/capacity.h"
 #include "kvcache/c/compress.h"
 #include "kvcache/c/dense.h"
+#include "kvcache/c/event_publisher.h"
 #include "kvcache/c/fault_record.h"
 #include "kvcache/c/indexer.h"
 #include "kvcache/c/layout.h"

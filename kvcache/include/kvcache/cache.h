@@ -121,6 +121,10 @@ struct Batch {
     // `page_table` has that slot and then each draft's, and `slots` has the same by token.
     TensorView read_slots{};
     TensorView write_slots{};
+    // [sequences + 1]: the running sum of `rows`, and on the host its total. In a PaddedBatch that
+    // is the most that it can be. A recurrent group has no rows, and all of these are 0.
+    TensorView row_offsets{};
+    int64_t total_rows = 0;
   };
 
   StepId step{};
@@ -130,11 +134,18 @@ struct Batch {
   TensorView offsets;    // [sequences + 1]: where each sequence's new tokens are in the batch.
   TensorView starts;     // [sequences]: the position of the first of them.
   TensorView unsettled;  // [sequences]: for CompressStore.
-  TensorView positions;  // int64 [tokens]
+  TensorView positions;  // int64 [tokens]. A draft's follows its parent's.
   std::vector<Group> groups;
+  // int64 [tokens], as attention takes it. It is -1 but in a sequence whose drafts branch.
+  TensorView tree_mask{};
+  bool has_trees = false;  // If so, Cache::Attend applies the mask.
 
   const TensorView& slots(int group = 0) const { return groups[group].slots; }
   const TensorView& page_table(int group = 0) const { return groups[group].page_table; }
+  // All the rows of the batch's sequences, end to end, for Gather and Dequantize.
+  PackedSequences packed(int group = 0) const {
+    return {groups[group].page_table, groups[group].row_offsets, groups[group].total_rows};
+  }
   CompressBatch compress() const { return {offsets, starts, unsettled}; }
 };
 
@@ -172,8 +183,11 @@ class KVCACHE_API Cache {
   absl::Status TakeOver(Cache& other);
 
   absl::StatusOr<SequenceId> AddSequence(const Prompt& prompt = {});
+  absl::StatusOr<Match> CatchUp(SequenceId sequence);
   absl::Status AppendTokens(SequenceId sequence, int64_t position, std::span<const Token> tokens,
                             std::span<const Media> media = {});
+  absl::Status AppendBatch(std::span<const SequenceId> sequences,
+                           std::span<const int64_t> positions, std::span<const Token> tokens);
   absl::StatusOr<SequenceId> Fork(SequenceId sequence, std::optional<int64_t> length = {});
   absl::Status Truncate(SequenceId sequence, int64_t length);
   absl::Status Release(SequenceId sequence);
@@ -181,6 +195,8 @@ class KVCACHE_API Cache {
   void DropCached();
   // Each StoreTier of this cache also gives up its saves and fetches, and its origin's records.
   void Invalidate();
+  absl::Status DropPrefixes(const PrefixOwner& owner);
+  absl::Status SetTime(double seconds);
   absl::StatusOr<std::vector<PrefixEvent>> TakeEvents();
   absl::Status Suspend(SequenceId sequence);
   absl::Status Resume(SequenceId sequence);
@@ -195,9 +211,16 @@ class KVCACHE_API Cache {
                                 Loads loads = Loads::kBeforeStep) {
     return Reserve(std::span(batch.begin(), batch.size()), stream, loads);
   }
+  absl::StatusOr<Batch> ReserveTrees(std::span<const Growth> batch,
+                                     std::span<const int32_t> parents, Stream stream = nullptr,
+                                     Loads loads = Loads::kBeforeStep);
+  // It leaves the latest batch as it is.
+  absl::StatusOr<std::vector<PageNeed>> DryRun(std::span<const Growth> batch);
   // Makes `stream` wait until a layer has what the latest step needs from the host.
   absl::Status AwaitLayer(Site site, Stream stream) const;
   absl::Status Commit(StepId step, std::span<const int64_t> accepted = {});
+  // Also moves the accepted rows together, in all layers, with one launch on the step's stream.
+  absl::Status CommitNodes(StepId step, std::span<const int32_t> nodes, int64_t width);
   absl::Status Abort(StepId step);
   absl::Status Cancel(StepId step);
 
@@ -216,8 +239,8 @@ class KVCACHE_API Cache {
                       Stream stream = nullptr);
 
   // The batch tensors at a size of your choice, to capture in a graph. Whatever lies past the
-  // latest batch is padding.
-  absl::StatusOr<Batch> PaddedBatch(int64_t sequences, int64_t tokens) const;
+  // latest batch is padding. A graph that is to serve trees, and chains too, needs `trees`.
+  absl::StatusOr<Batch> PaddedBatch(int64_t sequences, int64_t tokens, bool trees = false) const;
 
   // The functions of paged.h on a layer's pages. Faults go to faults() unless `launch` has a
   // record. Where a group keeps exact rows, a store writes those too, and its `slots` must be a
@@ -234,7 +257,8 @@ class KVCACHE_API Cache {
                           const Launch& launch = {}, const DecodeOptions& options = {}) const;
 
   // kvcache::Attend for the batch's new tokens, which the layer has already stored. The batch gives
-  // the offsets. `window` is the group's by default, and at most that. A format with a static scale
+  // the offsets, and a tree's mask unless `options` has one.
+  // `window` is the group's by default, and at most that. A format with a static scale
   // needs the layer to have a coding. Exact rows are a second source, and need its workspace. A
   // chunked group is refused once the batch's `max_length` is past its first chunk.
   absl::Status Attend(Site site, const Batch& batch, const TensorView& query, const TensorView& out,
@@ -276,7 +300,10 @@ class KVCACHE_API Cache {
   absl::StatusOr<int64_t> NextChunk(SequenceId sequence, int64_t tokens) const;
   absl::StatusOr<int64_t> FreePages(int group = 0) const;
 
-  // For the rest: keys, page tables on the host, metrics and the audit.
+  // The allocator's, and the same pools and copies in bytes.
+  std::vector<Metric> Metrics() const;
+
+  // For the rest: keys, page tables on the host, the list of sequences and the audit.
   const PageAllocator& allocator() const;
   FaultRecord& faults() const;
   Device device() const;

@@ -8,6 +8,7 @@
 #include "kvcache/calibration.h"
 #include "kvcache/capacity.h"
 #include "kvcache/compress.h"
+#include "kvcache/event_publisher.h"
 #include "kvcache/indexer.h"
 #include "kvcache/layout.h"
 #include "kvcache/model.h"

@@ -56,6 +56,8 @@ void WriteBatch(const Batch& all, int32_t group, const kvcache_batch* batch) {
            {out.last_page_rows, own.last_page_rows},
            {out.read_slots, own.read_slots},
            {out.write_slots, own.write_slots},
+           {out.row_offsets, own.row_offsets},
+           {out.tree_mask, all.tree_mask},
            {out.lengths, all.lengths},
            {out.offsets, all.offsets},
            {out.starts, all.starts},
@@ -64,6 +66,30 @@ void WriteBatch(const Batch& all, int32_t group, const kvcache_batch* batch) {
     if (to != nullptr) Write("batch", to, view);
   }
   if (out.max_length != nullptr) *out.max_length = all.max_length;
+  if (out.total_rows != nullptr) *out.total_rows = own.total_rows;
+}
+
+template <class Call>
+kvcache_status Reserve(kvcache_cache* cache, int32_t loads, uint64_t* step, const Call& call) {
+  return Guard([&] {
+    uint64_t& out = Required("step", step);
+    Batch reserved = Check(
+        call(From(cache),
+             Either<Loads>("loads", loads, "KVCACHE_LOADS_BEFORE_STEP or KVCACHE_LOADS_BY_LAYER")));
+    out = static_cast<uint64_t>(reserved.step);
+    cache->latest = std::move(reserved);
+  });
+}
+
+// The caller's own mask, or else the cache's if the latest batch has trees.
+void AddTreeMask(const kvcache_cache& cache, const kvcache_batch& batch, const TensorView& query,
+                 Batch& views) {
+  views.has_trees =
+      batch.tree_mask != nullptr || (cache.latest.has_value() && cache.latest->has_trees);
+  if (!views.has_trees) return;
+  views.tree_mask = batch.tree_mask != nullptr
+                        ? From("tree_mask", batch.tree_mask)
+                        : Check(cache.cache.PaddedBatch(0, query.shape[0])).tree_mask;
 }
 
 }  // namespace
@@ -116,14 +142,18 @@ kvcache_page_allocator* kvcache_cache_allocator(kvcache_cache* cache) {
 
 kvcache_status kvcache_cache_reserve(kvcache_cache* cache, const kvcache_growth* batch,
                                      size_t count, void* stream, int32_t loads, uint64_t* step) {
-  return Guard([&] {
-    uint64_t& out = Required("step", step);
-    const auto when =
-        Either<Loads>("loads", loads, "KVCACHE_LOADS_BEFORE_STEP or KVCACHE_LOADS_BY_LAYER");
-    Batch reserved =
-        Check(From(cache).Reserve(From(batch, count), static_cast<Stream>(stream), when));
-    out = static_cast<uint64_t>(reserved.step);
-    cache->latest = std::move(reserved);
+  return Reserve(cache, loads, step, [&](Cache& self, Loads when) {
+    return self.Reserve(From(batch, count), static_cast<Stream>(stream), when);
+  });
+}
+
+kvcache_status kvcache_cache_reserve_trees(kvcache_cache* cache, const kvcache_growth* batch,
+                                           size_t count, const int32_t* parents,
+                                           size_t parent_count, void* stream, int32_t loads,
+                                           uint64_t* step) {
+  return Reserve(cache, loads, step, [&](Cache& self, Loads when) {
+    return self.ReserveTrees(From(batch, count), ArrayOf("parents", parents, parent_count),
+                             static_cast<Stream>(stream), when);
   });
 }
 
@@ -212,6 +242,7 @@ kvcache_status kvcache_cache_attend_sources(const kvcache_cache* cache,
       const kvcache_batch batch = Read("batch", given.batch);
       views.lengths = From("lengths", batch.lengths);
       views.offsets = From("offsets", batch.offsets);
+      AddTreeMask(*cache, batch, From("query", query), views);
       views.max_length =
           batch.max_length != nullptr ? *batch.max_length : PageAllocator::kMaxLength;
       const std::optional<int> exact = From(cache).ExactGroupOf(site.group);

@@ -12,8 +12,11 @@ struct kvcache_page_allocator {
   std::vector<const kvcache_prefix_event*> listed_events{};
   std::vector<kvcache::PrefixKey> keys{};
   std::string text{};
-  // Events that were taken, and wait here if there was no memory to convert them.
-  std::vector<kvcache::PrefixEvent> undelivered{};
+  std::vector<kvcache_sequence_info> sequences{};
+  std::vector<const kvcache_sequence_info*> listed_sequences{};
+  // `events` point into these. They wait for the next call if there was no memory to convert them.
+  std::vector<kvcache::PrefixEvent> taken{};
+  bool undelivered = false;
 };
 
 struct kvcache_cache {
@@ -44,6 +47,8 @@ class PromptFrom {
 
 // The value of the metric of that name and group.
 int64_t ValueOf(std::span<const Metric> metrics, const char* name, int32_t group);
+std::string PrometheusOf(std::span<const Metric> metrics, const kvcache_label* labels,
+                         size_t count);
 
 std::optional<Window> From(const kvcache_window* window);
 std::optional<Recurrence> From(const kvcache_recurrence* recurrence);

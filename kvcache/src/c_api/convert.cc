@@ -12,8 +12,10 @@ static_assert(KVCACHE_MAX_RANK == kMaxRank && KVCACHE_E8M0 == static_cast<int>(D
 
 // A fixed buffer, so that reporting an error cannot itself fail.
 thread_local std::array<char, 1024> last_error{};
+thread_local std::array<int64_t, PageAllocator::kMaxGroups> last_shortfall{};
 
 kvcache_status Report(kvcache_status code, std::string_view message) {
+  last_shortfall = {};
   last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
   return code;
 }
@@ -39,6 +41,15 @@ kvcache_status CodeOf(const absl::Status& status) {
   }
 }
 
+kvcache_status Report(const absl::Status& status) try {
+  const kvcache_status code =
+      Report(CodeOf(status), {status.message().data(), status.message().size()});
+  if (code == KVCACHE_OUT_OF_PAGES) std::ranges::copy(ShortfallOf(status), last_shortfall.begin());
+  return code;
+} catch (const std::bad_alloc&) {
+  return Report(KVCACHE_OUT_OF_MEMORY, "out of host memory");
+}
+
 // The fields that both kinds of options have.
 template <class Options>
 DecodeOptions DecodingOf(const Options& given) {
@@ -58,8 +69,7 @@ kvcache_status ReportException() noexcept {
   try {
     throw;
   } catch (const Failure& failure) {
-    return Report(CodeOf(failure.status),
-                  {failure.status.message().data(), failure.status.message().size()});
+    return Report(failure.status);
   } catch (const std::bad_alloc&) {
     return Report(KVCACHE_OUT_OF_MEMORY, "out of host memory");
   } catch (const std::exception& error) {
@@ -217,3 +227,8 @@ Compressor From(const kvcache_compressor* compressor) {
 }  // namespace kvcache::c_api
 
 const char* kvcache_last_error() { return kvcache::c_api::last_error.data(); }
+
+int64_t kvcache_last_shortfall(int32_t group) {
+  const auto& pages = kvcache::c_api::last_shortfall;
+  return group >= 0 && group < std::ssize(pages) ? pages[group] : 0;
+}

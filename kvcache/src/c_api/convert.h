@@ -92,6 +92,8 @@ inline const char* Terminated(std::string_view name) {
   return name.data();  // NOLINT(bugprone-suspicious-stringview-data-usage)
 }
 
+inline const char* TextOrEmpty(const char* text) { return text != nullptr ? text : ""; }
+
 inline void SetUnlessZero(int64_t& field, int64_t given) {
   if (given != 0) field = given;
 }

@@ -84,9 +84,15 @@ kvcache_status kvcache_store_tier_metric(const kvcache_store_tier* tier, const c
 }
 
 kvcache_status kvcache_store_tier_prometheus(kvcache_store_tier* tier, const char** text) {
+  return kvcache_store_tier_prometheus_with_labels(tier, nullptr, 0, text);
+}
+
+kvcache_status kvcache_store_tier_prometheus_with_labels(kvcache_store_tier* tier,
+                                                         const kvcache_label* labels, size_t count,
+                                                         const char** text) {
   return Guard([&] {
     kvcache_store_tier& self = Required("tier", tier);
-    self.text = ToPrometheus(self.tier.Metrics());
+    self.text = PrometheusOf(self.tier.Metrics(), labels, count);
     Required("text", text) = self.text.c_str();
   });
 }

@@ -32,7 +32,7 @@ struct alignas(16) StagedTable {
   int32_t csr_offset;
   int32_t written_from;
   int32_t lasting_row;
-  int32_t rows;
+  int32_t row_offset;
 };
 
 // One page, in every layer of a region.
@@ -53,6 +53,7 @@ struct BatchGroupJob {
   int64_t* slots;
   int32_t* page_table;
   int32_t* rows;
+  int32_t* row_offsets;
   int32_t* csr_offsets;
   int32_t* csr_pages;
   int32_t* last_page_rows;
@@ -72,6 +73,7 @@ struct BatchJob {
   const StagedSequence* sequences;
   const StagedTable* tables;  // [groups, count]
   const StagedClear* clears;
+  const int64_t* staged_masks;  // [tokens], or null if no drafts branch.
   int32_t clear_count;
   int32_t count;
   int32_t tokens;
@@ -85,8 +87,10 @@ struct BatchJob {
   int32_t* starts;
   int32_t* unsettled;
   int64_t* positions;
+  int64_t* tree_mask;
   const BatchGroupJob* groups;
   int32_t csr_totals[kMaxBatchGroups];
+  int32_t row_totals[kMaxBatchGroups];
 };
 
 // The work for place `i` of the batch in one group, shared by `lanes` workers. All must have done
@@ -97,6 +101,7 @@ class BatchPlace {
       : job_(job),
         group_(job.groups[group]),
         csr_total_(job.csr_totals[group]),
+        row_total_(job.row_totals[group]),
         leads_(group == 0),
         i_(i),
         lane_(lane),
@@ -129,13 +134,17 @@ class BatchPlace {
   }
 
   KVCACHE_HD void Emit() const {
-    for (int32_t entry = table_.first + lane_; entry < table_.end; entry += lanes_) {
-      group_.page_table[i_ * group_.columns + entry] = lasting_[entry];
-      group_.csr_pages[table_.csr_offset + (entry - table_.first)] = lasting_[entry];
-    }
+    // In locals, which no store can alias, so that the CPU's loop is vectorized.
+    const int32_t* pages = lasting_ + table_.first;
+    int32_t* dense = group_.page_table + i_ * group_.columns + table_.first;
+    int32_t* compact = group_.csr_pages + table_.csr_offset;
+    const int32_t count = table_.end - table_.first;
+    const int32_t lanes = lanes_;
+    for (int32_t entry = lane_; entry < count; entry += lanes)
+      dense[entry] = compact[entry] = pages[entry];
     for (int32_t token = lane_; token < sequence_.length - sequence_.start; token += lanes_) {
       group_.slots[sequence_.offset + token] = SlotOf(sequence_.start + token);
-      if (leads_) job_.positions[sequence_.offset + token] = sequence_.start + token;
+      if (leads_) EmitPosition(token);
     }
     if (lane_ == 0) EmitScalars();
     Pad();
@@ -152,13 +161,31 @@ class BatchPlace {
     return int64_t{lasting_[entry]} * group_.rows_per_page.divisor() + in_page;
   }
 
+  KVCACHE_HD void EmitPosition(int32_t token) const {
+    const int32_t at = sequence_.offset + token;
+    const int64_t mask = job_.staged_masks != nullptr ? job_.staged_masks[at] : -1;
+    int32_t depth = token;
+    if (mask != -1) {
+      depth = -1;
+      for (auto bits = static_cast<uint64_t>(mask); bits != 0; bits &= bits - 1) ++depth;
+    }
+    job_.positions[at] = sequence_.start + depth;
+    job_.tree_mask[at] = mask;
+  }
+
   KVCACHE_HD void EmitScalars() const {
+    const int32_t rows = group_.read_slots != nullptr
+                             ? table_.end
+                             : static_cast<int32_t>(group_.ratio.Divide(sequence_.length).quotient);
     group_.extents[2 * i_] = table_.first;
     group_.extents[2 * i_ + 1] = table_.end;
-    group_.rows[i_] = table_.rows;
+    group_.rows[i_] = rows;
     group_.last_page_rows[i_] =
-        table_.end > table_.first ? group_.rows_per_page.Divide(table_.rows - 1).remainder + 1 : 0;
-    if (i_ < job_.count) group_.csr_offsets[i_] = table_.csr_offset;
+        table_.end > table_.first ? group_.rows_per_page.Divide(rows - 1).remainder + 1 : 0;
+    if (i_ < job_.count) {
+      group_.csr_offsets[i_] = table_.csr_offset;
+      group_.row_offsets[i_] = table_.row_offset;
+    }
     if (group_.read_slots != nullptr) {
       group_.read_slots[i_] = i_ < job_.count ? job_.staged[table_.changes_at + table_.end] : 0;
       group_.write_slots[i_] = table_.end > 0 ? lasting_[0] : 0;
@@ -176,10 +203,13 @@ class BatchPlace {
     const int32_t workers = job_.touched * lanes_;
     for (int32_t token = job_.tokens + worker; token < job_.touched_tokens; token += workers) {
       group_.slots[token] = -1;
-      if (leads_) job_.positions[token] = 0;
+      if (!leads_) continue;
+      job_.positions[token] = 0;
+      job_.tree_mask[token] = -1;
     }
     for (int32_t place = job_.count + worker; place <= job_.max_sequences; place += workers) {
       group_.csr_offsets[place] = csr_total_;
+      group_.row_offsets[place] = row_total_;
       if (leads_) job_.offsets[place] = job_.tokens;
     }
   }
@@ -187,6 +217,7 @@ class BatchPlace {
   const BatchJob& job_;
   BatchGroupJob group_;
   int32_t csr_total_;
+  int32_t row_total_;
   bool leads_;  // The first group also writes what no group owns.
   int32_t i_;
   int32_t lane_;

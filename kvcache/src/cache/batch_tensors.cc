@@ -31,6 +31,12 @@ int64_t ColumnsOf(const CacheGroup& group, int64_t max_length) {
   return group.window.has_value() ? columns : std::min(columns, group.num_pages);
 }
 
+// They keep what follows them aligned.
+int64_t MaskWordsOf(const StepPlan& plan) { return 4 * CeilDiv(std::ssize(plan.tree_mask), 2); }
+
+// A read refuses a total past this, so such offsets are never used.
+int32_t AsOffset(int64_t rows) { return static_cast<int32_t>(std::min<int64_t>(rows, INT32_MAX)); }
+
 void RunOnCpu(const BatchJob& job) {
   for (int32_t group = 0; group < job.group_count; ++group) {
     for (int32_t i = 0; i < job.touched; ++i) {
@@ -72,6 +78,7 @@ absl::Status BatchTensors::AddGroup(const CacheGroup& spec) {
   KVCACHE_RETURN_IF_ERROR(Make(group.slots, {max_tokens_}, true));
   KVCACHE_RETURN_IF_ERROR(Make(group.page_table, {sequences, group.columns}, true));
   KVCACHE_RETURN_IF_ERROR(Make(group.rows, {sequences}));
+  KVCACHE_RETURN_IF_ERROR(Make(group.row_offsets, {sequences + 1}));
   KVCACHE_RETURN_IF_ERROR(Make(group.csr_offsets, {sequences + 1}));
   KVCACHE_RETURN_IF_ERROR(Make(group.csr_pages, {sequences * group.columns}));
   if (!spec.state.empty()) {
@@ -118,6 +125,7 @@ absl::StatusOr<BatchTensors> BatchTensors::Create(const CacheConfig& config) {
   }
   KVCACHE_RETURN_IF_ERROR(made.Make(job.offsets, {sequences + 1}));
   KVCACHE_RETURN_IF_ERROR(made.Make(job.positions, {made.max_tokens_}));
+  KVCACHE_RETURN_IF_ERROR(made.Make(job.tree_mask, {made.max_tokens_}, true));
   made.rows_.resize(kRowsPerPlace * sequences);
   made.seats_.reserve(sequences);
   made.unrecorded_.reserve(PageAllocator::kMaxOpenSteps);
@@ -164,7 +172,8 @@ void BatchTensors::AssignRows(const StepPlan& plan) {
 }
 
 int64_t BatchTensors::WordsFor(const StepPlan& plan, const MemoryMap& map) const {
-  int64_t words = std::ssize(seats_) * (kSequenceWords + kTableWords * job_.group_count);
+  int64_t words =
+      MaskWordsOf(plan) + std::ssize(seats_) * (kSequenceWords + kTableWords * job_.group_count);
   for (size_t index = 0; index < plan.groups.size(); ++index) {
     const StepPlan::Group& group = plan.groups[index];
     words += kClearWords * std::ssize(group.clears) * std::ssize(map.joined[index]) +
@@ -193,6 +202,13 @@ int32_t* BatchTensors::StageClears(const StepPlan& plan, const MemoryMap& map, i
   return reinterpret_cast<int32_t*>(next);
 }
 
+int32_t* BatchTensors::StageMasks(const StepPlan& plan, int32_t* words) {
+  auto* masks = reinterpret_cast<int64_t*>(words);
+  job_.staged_masks = plan.tree_mask.empty() ? nullptr : masks;
+  std::ranges::copy(plan.tree_mask, masks);
+  return words + MaskWordsOf(plan);
+}
+
 int32_t* BatchTensors::StageTables(const StepPlan& plan, int32_t* words) {
   const auto count = static_cast<int32_t>(seats_.size());
   auto* sequences = reinterpret_cast<StagedSequence*>(words);
@@ -211,20 +227,29 @@ int32_t* BatchTensors::StageTables(const StepPlan& plan, int32_t* words) {
   }
   for (int32_t index = 0; index < job_.group_count; ++index) {
     const StepPlan::Group& group = plan.groups[index];
+    const BatchGroupJob& own = groups_[index];
+    const bool recurrent = own.read_slots != nullptr;
     int32_t pages = 0;
+    int64_t rows = 0;
     for (int32_t i = 0; i < count; ++i) {
       const StepPlan::Table& table = group.tables[i];
       const int32_t changed = seats_[i].is_new ? table.first : table.changed;
       *tables++ = {
           table.first, table.end,          changed,       static_cast<int32_t>(next - words),
-          pages,       table.written_from, seats_[i].row, table.rows};
+          pages,       table.written_from, seats_[i].row, AsOffset(rows)};
       if (changed < table.end)
         next = std::copy(table.pages + changed, table.pages + table.end, next);
-      next = std::copy_n(table.pages, groups_[index].PagesBehindWindow(table.first), next);
-      if (!group.reads.empty()) *next++ = std::max(group.reads[i], 0);
+      if (own.first_pages > 0)
+        next = std::copy_n(table.pages, own.PagesBehindWindow(table.first), next);
+      if (recurrent) {
+        *next++ = std::max(group.reads[i], 0);
+      } else {
+        rows += table.rows;
+      }
       pages += table.end - table.first;
     }
     job_.csr_totals[index] = pages;
+    job_.row_totals[index] = AsOffset(total_rows_[index] = rows);
   }
   job_.touched = std::max({job_.count, count, 1});
   job_.touched_tokens = std::max(job_.tokens, tokens);
@@ -252,14 +277,15 @@ absl::Status BatchTensors::Copy(const StepPlan& plan, const MemoryMap& map, int3
   return absl::OkStatus();
 }
 
-absl::StatusOr<int32_t*> BatchTensors::TakeStaging(const StepPlan& plan, const MemoryMap& map) {
+absl::StatusOr<int32_t*> BatchTensors::TakeStaging(const StepPlan& plan, const MemoryMap& map,
+                                                   int64_t spare) {
   // Aborts can use up any number of turns while an older step stays open.
   do {
     ++turn_;
   } while (device_.is_cuda() && std::ranges::count(unrecorded_, &staging_.EndOf(turn_)) > 0);
   absl::StatusOr<int32_t*> words = CatchNoMemory([&] {
     AssignRows(plan);
-    return staging_.Begin(turn_, WordsFor(plan, map));
+    return staging_.Begin(turn_, spare + WordsFor(plan, map));
   });
   // The device never sees this plan's changes, so later steps must send whole tables.
   if (!words.ok()) std::ranges::fill(rows_, Row{});
@@ -268,7 +294,7 @@ absl::StatusOr<int32_t*> BatchTensors::TakeStaging(const StepPlan& plan, const M
 
 absl::StatusOr<const Event*> BatchTensors::Begin(const StepPlan& plan, const MemoryMap& map,
                                                  int32_t* words, const Launch& launch) {
-  words = StageTables(plan, StageClears(plan, map, words));
+  words = StageTables(plan, StageMasks(plan, StageClears(plan, map, words)));
   if (device_.is_cuda()) {
     KVCACHE_RETURN_IF_ERROR(
         cuda::Run(device_, [&] { return LaunchBatchJob(job_, {launch.stream}); }));
@@ -302,21 +328,30 @@ absl::StatusOr<Batch> BatchTensors::View(int64_t sequences, int64_t tokens) cons
               view(job_.starts, {sequences}),
               view(job_.unsettled, {sequences}),
               view(job_.positions, {tokens}),
-              {}};
+              {},
+              view(job_.tree_mask, {tokens})};
   batch.groups.reserve(job_.group_count);
   for (const BatchGroupJob& group : groups_) {
     // An empty one still has an address on the device, for libraries that check it.
     const auto state_slots = [&](const int32_t* slots) {
       return slots != nullptr ? view(slots, {sequences}) : view(group.rows, {0});
     };
-    batch.groups.push_back({view(group.slots, {tokens}),
-                            view(group.page_table, {sequences, group.columns}),
-                            view(group.rows, {sequences}), view(group.csr_offsets, {sequences + 1}),
-                            view(group.csr_pages, {sequences * group.columns}),
-                            view(group.last_page_rows, {sequences}), state_slots(group.read_slots),
-                            state_slots(group.write_slots)});
+    batch.groups.push_back(
+        {view(group.slots, {tokens}), view(group.page_table, {sequences, group.columns}),
+         view(group.rows, {sequences}), view(group.csr_offsets, {sequences + 1}),
+         view(group.csr_pages, {sequences * group.columns}),
+         view(group.last_page_rows, {sequences}), state_slots(group.read_slots),
+         state_slots(group.write_slots), view(group.row_offsets, {sequences + 1}),
+         group.read_slots != nullptr ? 0 : sequences * (max_length_ / group.ratio.divisor())});
   }
   return batch;
+}
+
+void BatchTensors::Describe(Batch& batch) const {
+  batch.max_length = longest_;
+  batch.has_trees = job_.staged_masks != nullptr;
+  for (size_t group = 0; group < batch.groups.size(); ++group)
+    batch.groups[group].total_rows = total_rows_[group];
 }
 
 absl::StatusOr<TensorView> BatchTensors::SameSlotsIn(int to, int from, TensorView slots) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "cache/batch_job.h"
@@ -20,11 +21,13 @@ class BatchTensors {
   // Refuses a batch past the limits. What else is wrong with it is for the allocator to say.
   absl::StatusOr<int64_t> CountTokens(std::span<const Growth> batch) const;
   int64_t max_length() const { return max_length_; }
-  int64_t longest() const { return longest_; }  // In the latest batch.
+  // Gives a View the fields on the host that are the latest batch's.
+  void Describe(Batch& batch) const;
 
   // Finds a plan's staging. This is all that a step allocates, and after kUnavailable the step may
-  // be aborted.
-  absl::StatusOr<int32_t*> TakeStaging(const StepPlan& plan, const MemoryMap& map);
+  // be aborted. It starts with `spare` words for the caller, a multiple of 4, and Begin takes the
+  // rest.
+  absl::StatusOr<int32_t*> TakeStaging(const StepPlan& plan, const MemoryMap& map, int64_t spare);
   // Enqueues the making of a plan's tensors, and the clearing and copying of its pages. The step's
   // staging is in use until End has recorded the event that this returns, and it has passed.
   absl::StatusOr<const Event*> Begin(const StepPlan& plan, const MemoryMap& map, int32_t* words,
@@ -55,6 +58,7 @@ class BatchTensors {
   int64_t WordsFor(const StepPlan& plan, const MemoryMap& map) const;
   // Each fills `words` from the start, and returns the next free one.
   int32_t* StageClears(const StepPlan& plan, const MemoryMap& map, int32_t* words);
+  int32_t* StageMasks(const StepPlan& plan, int32_t* words);
   int32_t* StageTables(const StepPlan& plan, int32_t* words);
   absl::Status Copy(const StepPlan& plan, const MemoryMap& map, int32_t* words,
                     const Launch& launch) const;
@@ -63,6 +67,7 @@ class BatchTensors {
   int64_t max_tokens_ = 0;
   int64_t max_length_ = 0;
   int64_t longest_ = 0;
+  std::array<int64_t, kMaxBatchGroups> total_rows_{};
   std::vector<Tensor> tensors_;
   std::vector<BatchGroupJob> groups_;
   BatchJob job_{};  // Its pointers to outputs never change.

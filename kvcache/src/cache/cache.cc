@@ -10,7 +10,6 @@ namespace kvcache {
 using internal::Event;
 using internal::MemoryMap;
 using internal::Region;
-using internal::TraceRange;
 
 namespace {
 
@@ -86,6 +85,7 @@ absl::StatusOr<Cache> Cache::Create(const CacheConfig& given) try {
   KVCACHE_ASSIGN_OR_RETURN(
       state->mover,
       internal::Mover::Create(config, state->map, std::move(host_map), state->allocator));
+  KVCACHE_ASSIGN_OR_RETURN(state->branches, internal::BranchMover::Create(state->map, pools));
   KVCACHE_ASSIGN_OR_RETURN(state->handover, Event::Create(config.device));
   for (const CacheGroup& group : config.groups) state->recurrent.push_back(group.state);
   state->ended = &state->batch.latest_end();
@@ -112,6 +112,8 @@ absl::Status Cache::TakeOver(Cache& other) try {
   KVCACHE_RETURN_IF_ERROR(from.mover->Finish());
   KVCACHE_RETURN_IF_ERROR(to.allocator.TakeOver(from.allocator));
   from.broken = std::move(retired);
+  to.offloaded_bytes = from.offloaded_bytes;
+  to.onloaded_bytes = from.onloaded_bytes;
   return to.CarryOut([&] {
     KVCACHE_RETURN_IF_ERROR(to.map.CopyFrom(from.map));
     KVCACHE_RETURN_IF_ERROR(to.mover->host().CopyFrom(from.mover->host()));
@@ -124,6 +126,10 @@ absl::Status Cache::TakeOver(Cache& other) try {
 absl::StatusOr<SequenceId> Cache::AddSequence(const Prompt& prompt) {
   return state_->WithTransfers("AddSequence",
                                [&] { return state_->allocator.AddSequence(prompt); });
+}
+
+absl::StatusOr<Match> Cache::CatchUp(SequenceId sequence) {
+  return state_->WithTransfers("CatchUp", [&] { return state_->allocator.CatchUp(sequence); });
 }
 
 absl::StatusOr<SequenceId> Cache::Pin(const Prompt& prompt) {
@@ -156,7 +162,14 @@ absl::Status Cache::Import(std::span<const Entry> entries, const TensorView& pay
 
 absl::Status Cache::AppendTokens(SequenceId sequence, int64_t position,
                                  std::span<const Token> tokens, std::span<const Media> media) {
+  // Passing `media` on reloads it from the stack, which stalls a decode step's every call.
+  if (media.empty()) return state_->allocator.AppendTokens(sequence, position, tokens);
   return state_->allocator.AppendTokens(sequence, position, tokens, media);
+}
+
+absl::Status Cache::AppendBatch(std::span<const SequenceId> sequences,
+                                std::span<const int64_t> positions, std::span<const Token> tokens) {
+  return state_->allocator.AppendBatch(sequences, positions, tokens);
 }
 
 absl::StatusOr<SequenceId> Cache::Fork(SequenceId sequence, std::optional<int64_t> length) {
@@ -175,69 +188,17 @@ void Cache::Invalidate() {
   state_->allocator.Invalidate();
 }
 
+absl::Status Cache::DropPrefixes(const PrefixOwner& owner) {
+  return state_->allocator.DropPrefixes(owner);
+}
+
+absl::Status Cache::SetTime(double seconds) { return state_->allocator.SetTime(seconds); }
+
 internal::WeightsVersion::WeightsVersion(const Cache& cache)
     : invalidations_(cache.state_->invalidations), seen_(*invalidations_) {}
 
 absl::StatusOr<std::vector<PrefixEvent>> Cache::TakeEvents() {
   return state_->allocator.TakeEvents();
-}
-
-absl::StatusOr<Batch> Cache::Reserve(std::span<const Growth> batch, Stream stream,
-                                     Loads loads) try {
-  State& state = *state_;
-  const TraceRange range("Reserve");
-  KVCACHE_RETURN_IF_ERROR(state.broken);
-  KVCACHE_ASSIGN_OR_RETURN(const int64_t tokens, state.batch.CountTokens(batch));
-  KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(state.device, stream, "Reserve"));
-  KVCACHE_ASSIGN_OR_RETURN(Batch tensors, state.batch.View(std::ssize(batch), tokens));
-  const absl::StatusOr<const StepPlan*> planned =
-      state.allocator.Reserve(batch, state.batch.max_length());
-  if (!planned.ok()) {
-    state.Log(LogLevel::kDebug, planned.status());
-    return planned.status();
-  }
-  const StepPlan& plan = **planned;
-  KVCACHE_RETURN_IF_ERROR(
-      state.CarryOut([&] { return state.mover->Run(state.allocator.transfers(), *state.ended); }));
-  // Only the plan tells how much staging it needs.
-  const absl::StatusOr<int32_t*> staging = state.batch.TakeStaging(plan, state.map);
-  if (absl::IsUnavailable(staging.status())) {
-    KVCACHE_RETURN_IF_ERROR(state.allocator.Cancel(plan.id));
-    return staging.status();
-  }
-  KVCACHE_RETURN_IF_ERROR(state.CarryOut([&] {
-    return staging.ok() ? state.Enqueue(plan, *staging, stream, loads) : staging.status();
-  }));
-  tensors.step = plan.id;
-  tensors.max_length = state.batch.longest();
-  return tensors;
-} catch (const std::bad_alloc&) {
-  return internal::NoHostMemory();
-}
-
-absl::Status Cache::AwaitLayer(Site site, Stream stream) const {
-  KVCACHE_RETURN_IF_ERROR(LayerAt(site).status());
-  if (state_->open.empty() || state_->open.back().by_layer == 0) return absl::OkStatus();
-  KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(state_->device, stream, "AwaitLayer"));
-  return state_->mover->MakeWaitForLayer(site, stream);
-}
-
-absl::Status Cache::Commit(StepId step, std::span<const int64_t> accepted) {
-  return state_->EndStep("Commit", step, [&] { return state_->allocator.Commit(step, accepted); });
-}
-
-absl::Status Cache::Abort(StepId step) {
-  return state_->EndStep("Abort", step, [&] { return state_->allocator.Abort(step); });
-}
-
-absl::Status Cache::Cancel(StepId step) {
-  return state_->EndStep("Cancel", step, [&] { return state_->allocator.Cancel(step); });
-}
-
-absl::StatusOr<Batch> Cache::PaddedBatch(int64_t sequences, int64_t tokens) const try {
-  return state_->batch.View(sequences, tokens);
-} catch (const std::bad_alloc&) {
-  return internal::NoHostMemory();
 }
 
 TensorView Cache::memory(Tier tier) const {
@@ -261,6 +222,34 @@ absl::StatusOr<int64_t> Cache::NextChunk(SequenceId sequence, int64_t tokens) co
   return allocator().NextChunk(sequence, tokens);
 }
 absl::StatusOr<int64_t> Cache::FreePages(int group) const { return allocator().FreePages(group); }
+
+std::vector<Metric> Cache::Metrics() const {
+  struct InBytes {
+    std::string_view pages;
+    std::string_view name;
+    std::string_view help;
+  };
+  static constexpr InBytes kInBytes[] = {
+      {"pages", "bytes", "Bytes of the pages on the device."},
+      {"free_pages", "free_bytes", "Bytes that a step can have."},
+      {"cached_pages", "cached_bytes", "Of those, the ones that hold a prefix."},
+      {"host_pages", "host_bytes", "Bytes of the host pool."},
+      {"free_host_pages", "free_host_bytes", "Host bytes that no suspended sequence has."},
+      {"cached_host_pages", "cached_host_bytes", "Of those, the ones that hold a prefix."}};
+  const std::vector<Metric> in_pages = allocator().Metrics();
+  std::vector<Metric> all = in_pages;
+  for (const Metric& metric : in_pages) {
+    const InBytes* twin = std::ranges::find(kInBytes, metric.name, &InBytes::pages);
+    if (twin == std::end(kInBytes)) continue;
+    all.push_back(
+        {twin->name, twin->help, metric.value * state_->map.PageBytes(metric.group), metric.group});
+  }
+  all.push_back(
+      {"offloaded_bytes_total", "Bytes copied to the host tier.", state_->offloaded_bytes});
+  all.push_back(
+      {"onloaded_bytes_total", "Bytes copied from the host tier.", state_->onloaded_bytes});
+  return all;
+}
 
 uint64_t Cache::Fingerprint() const { return state_->fingerprint; }
 const PageAllocator& Cache::allocator() const { return state_->allocator; }

@@ -190,6 +190,7 @@ absl::Status Cache::AttendSources(std::span<const CacheSource> sources, const Ba
   }
   AttentionOptions whole = options;
   whole.offsets = batch.offsets;
+  if (batch.has_trees && !whole.tree_mask.has_value()) whole.tree_mask = batch.tree_mask;
   if (!whole.workspace.has_value()) {
     KVCACHE_ASSIGN_OR_RETURN(whole.workspace, AttentionWorkspace());
   }

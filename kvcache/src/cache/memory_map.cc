@@ -77,6 +77,12 @@ absl::Status MemoryMap::CopyFrom(const MemoryMap& smaller) const {
   return absl::OkStatus();
 }
 
+int64_t MemoryMap::PageBytes(size_t group) const {
+  int64_t sum = 0;
+  for (const Region& region : groups[group]) sum += region.pages.shape[0] * region.pages.shape[2];
+  return sum;
+}
+
 absl::Status CheckMemory(const TensorView& memory, Device device, int64_t bytes) {
   KVCACHE_RETURN_IF_ERROR(CheckContiguous("memory", memory, device));
   if (memory.dtype != DType::kUint8 || memory.elements() < bytes) {

@@ -23,6 +23,9 @@ struct MemoryMap {
   // more pages.
   absl::Status CopyFrom(const MemoryMap& smaller) const;
 
+  // Of one page id, in all of a group's layers.
+  int64_t PageBytes(size_t group) const;
+
   std::vector<std::vector<Region>> groups;
   // The same, with values as further layers of keys whose pages are as large. It saves launches.
   std::vector<std::vector<Region>> joined;

@@ -1,10 +1,11 @@
 #pragma once
 
-// What a Cache owns. cache.cc changes it, and layers.cc launches kernels on its pages.
+// What a Cache owns. cache.cc and steps.cc change it, and layers.cc launches kernels on its pages.
 
 #include <mutex>
 
 #include "cache/batch_tensors.h"
+#include "cache/branch_mover.h"
 #include "cache/codings.h"
 #include "cache/exact_rows.h"
 #include "cache/mover.h"
@@ -20,6 +21,7 @@ struct Cache::State {
     Stream stream;
     Ticket by_layer;  // The loads that it has not waited for.
     const internal::Event* end;
+    int32_t* move_staging;
   };
 
   Device device;
@@ -35,6 +37,9 @@ struct Cache::State {
   internal::Logger logger;
   std::unique_ptr<internal::Mover> mover{};
   std::vector<std::vector<StateTensor>> recurrent{};  // By group.
+  internal::BranchMover branches{};
+  int64_t offloaded_bytes = 0;
+  int64_t onloaded_bytes = 0;
 
   // The allocator's count, for the threads of store tiers.
   std::shared_ptr<std::atomic<uint64_t>> invalidations = std::make_shared<std::atomic<uint64_t>>();
@@ -73,6 +78,16 @@ struct Cache::State {
     return broken;
   }
 
+  // Starts those of the allocator's latest call.
+  absl::Status StartTransfers(const internal::Mover::Payloads* payloads = nullptr) {
+    const Transfers& transfers = allocator.transfers();
+    for (size_t group = 0; transfers.ticket != 0 && group < pools.size(); ++group) {
+      offloaded_bytes += std::ssize(transfers.groups[group].offloads) * map.PageBytes(group);
+      onloaded_bytes += std::ssize(transfers.groups[group].onloads) * map.PageBytes(group);
+    }
+    return CarryOut([&] { return mover->Run(transfers, *ended, payloads); });
+  }
+
   // Makes an allocator call that may need transfers, and starts them.
   template <class Call>
   auto WithTransfers(const char* name, const Call& call,
@@ -81,45 +96,19 @@ struct Cache::State {
     KVCACHE_RETURN_IF_ERROR(broken);
     auto result = call();
     if (!result.ok()) return result;
-    KVCACHE_RETURN_IF_ERROR(
-        CarryOut([&] { return mover->Run(allocator.transfers(), *ended, payloads); }));
+    KVCACHE_RETURN_IF_ERROR(StartTransfers(payloads));
     return result;
   }
 
-  absl::Status Enqueue(const StepPlan& plan, int32_t* staging, Stream stream, Loads loads) {
-    // The batch tensors and recycled pages may still be in use on another stream.
-    if (ended_on != stream) KVCACHE_RETURN_IF_ERROR(ended->MakeWait(stream));
-    if (!open.empty() && open.back().stream != stream) {
-      KVCACHE_RETURN_IF_ERROR(handover.Record(open.back().stream));
-      KVCACHE_RETURN_IF_ERROR(handover.MakeWait(stream));
-    }
-    const bool by_layer = loads == Loads::kByLayer && mover->CanWaitByLayer(plan.loads);
-    KVCACHE_RETURN_IF_ERROR(
-        mover->MakeWait(std::max(plan.after, by_layer ? 0 : plan.loads), stream));
-    KVCACHE_ASSIGN_OR_RETURN(const internal::Event* end,
-                             batch.Begin(plan, map, staging, {stream, &faults}));
-    open.push_back({plan.id, stream, by_layer ? plan.loads : 0, end});
-    return absl::OkStatus();
-  }
-
+  // These three are in steps.cc.
+  template <class Plan>
+  absl::StatusOr<Batch> BeginStep(std::span<const Growth> growths, Stream stream, Loads loads,
+                                  const Plan& make_plan);
+  absl::Status Enqueue(const StepPlan& plan, int32_t* staging, int64_t move_words, Stream stream,
+                       Loads loads);
+  // `call` is the allocator's, and gives a status or the rows to move.
   template <class Call>
-  absl::Status EndStep(const char* name, StepId id, const Call& call) {
-    const internal::TraceRange range(name);
-    KVCACHE_RETURN_IF_ERROR(broken);
-    const auto place = std::ranges::find(open, id, &OpenStep::id);
-    if (place == open.end()) return call();  // The allocator refuses a step that is not open.
-    const OpenStep step = *place;
-    KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(device, step.stream, name));
-    KVCACHE_RETURN_IF_ERROR(call());
-    open.erase(place);
-    return CarryOut([&] {
-      KVCACHE_RETURN_IF_ERROR(mover->MakeWait(step.by_layer, step.stream));
-      if (ended_on != step.stream) KVCACHE_RETURN_IF_ERROR(ended->MakeWait(step.stream));
-      ended_on = step.stream;
-      ended = step.end;
-      return batch.End(step.end, step.stream);
-    });
-  }
+  absl::Status EndStep(const char* name, StepId id, const Call& call);
 
   template <class Call>
   absl::Status MovePayloads(const char* name, std::span<const Entry> entries,

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import time
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kvcache import _checks, _core
@@ -111,9 +112,9 @@ class StoreTier:
         """Counters and gauges by name, such as "store_hit_tokens_total"."""
         return self._native.metrics()
 
-    def prometheus(self) -> str:
-        """The metrics in Prometheus' text format."""
-        return self._native.prometheus()
+    def prometheus(self, labels: Mapping[str, str | int] | None = None) -> str:
+        """The metrics in Prometheus' text format, with these labels on each."""
+        return self._native.prometheus(_checks.labels_of(labels))
 
     def close(self) -> None:
         """Abandons unfinished saves, but waits for the store's calls in progress."""

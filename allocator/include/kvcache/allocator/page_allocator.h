@@ -71,7 +71,12 @@ struct AllocatorOptions {
   // those near the ends of its prompt and its reply, and where it branched off a cached prefix.
   int64_t checkpoint_tokens = 8192;
   int64_t max_events = 0;  // How many may wait for TakeEvents. With 0 there are none.
+  // Events also carry token ids and the adapter, and say when all was cleared.
+  bool detailed_events = false;
 };
+
+// The pages that each group lacked, if the status is a kResourceExhausted of ours. Else none.
+KVCACHE_ALLOCATOR_API std::vector<int64_t> ShortfallOf(const absl::Status& status);
 
 class PageAllocator;
 namespace internal {
@@ -92,6 +97,7 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   static constexpr int kMaxGroups = 16;
   static constexpr int kMaxOpenSteps = 8;
   static constexpr int kMaxStateDrafts = 63;  // For a sequence in a step, with recurrent state.
+  static constexpr int kMaxTreeTokens = 64;   // For a sequence in a step, if its drafts branch.
 
   static absl::StatusOr<PageAllocator> Create(std::span<const PoolSpec> groups,
                                               const AllocatorOptions& options = {});
@@ -112,10 +118,21 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   // does not fit, it is left out.
   absl::StatusOr<SequenceId> AddSequence(const Prompt& prompt = {});
 
+  // A sequence that has computed nothing yet takes what has been published since it was added. The
+  // result's `tokens` is its length now. While `pending_tokens` is not 0 it can wait, and call this
+  // again: they are due from a sequence that has started or was added before it, so no two wait for
+  // each other. Any other sequence on the device stays as it is.
+  absl::StatusOr<Match> CatchUp(SequenceId sequence);
+
   // Gives the ids of later tokens, before or after their step. Without ids, pages are not shared.
   // `position` must be the count of ids so far.
   absl::Status AppendTokens(SequenceId sequence, int64_t position, std::span<const Token> tokens,
                             std::span<const Media> media = {});
+
+  // AppendTokens for every sequence, or for none. They share `tokens` equally, and a negative id
+  // ends a sequence's share.
+  absl::Status AppendBatch(std::span<const SequenceId> sequences,
+                           std::span<const int64_t> positions, std::span<const Token> tokens);
 
   // These two need a sequence that is in no open step, and a length that every window still
   // covers and that has a snapshot of any recurrent state, or give kOutOfRange. Ids past that
@@ -133,10 +150,29 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   absl::StatusOr<const StepPlan*> Reserve(std::span<const Growth> batch,
                                           int64_t max_sequence_tokens = kMaxLength);
 
+  // Reserve, where drafts may branch. A node is a token's index among its sequence's new ones.
+  // `parents` has, for each draft of the batch in order, the node that it follows: an earlier
+  // draft, or the last token that is none, which is -1 if all are. Branches need a ratio of 1 in
+  // every group.
+  absl::StatusOr<const StepPlan*> ReserveTrees(std::span<const Growth> batch,
+                                               std::span<const int32_t> parents,
+                                               int64_t max_sequence_tokens = kMaxLength);
+
+  // What Reserve would take and lack now, by group. It refuses a batch that Reserve would call
+  // invalid. It evicts and counts nothing, but the latest plan does not outlast it.
+  absl::StatusOr<std::vector<PageNeed>> DryRun(std::span<const Growth> batch,
+                                               int64_t max_sequence_tokens = kMaxLength);
+
   // Ends the oldest open step, whose rows have been written, and publishes its whole blocks.
   // `accepted` has a count of tokens for each of the batch; with none, all are. If drafts are
-  // rejected, the ids past the new length are forgotten.
+  // rejected, the ids past the new length are forgotten. Accepted tokens must not branch.
   absl::Status Commit(StepId step, std::span<const int64_t> accepted = {});
+
+  // Commit, keeping one branch of each sequence's drafts. `nodes` is [sequences, width]. A
+  // row has the accepted drafts from the root down, and any other node in it must be no draft or
+  // negative. Ids that were given for those drafts stay with them.
+  absl::StatusOr<const RowMoves*> CommitNodes(StepId step, std::span<const int32_t> nodes,
+                                              int64_t width);
 
   // Undoes the newest open step, which must not be running. What it evicted stays evicted. If the
   // step overwrites a live sequence's state in place, it gives kOutOfRange.
@@ -165,6 +201,15 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   // one that has rows by now publishes nothing more, and neither do its forks. It cannot fail.
   void Invalidate();
 
+  // Invalidate for one tenant or adapter, whose sequences likewise publish nothing more. Imported
+  // entries that no sequence has used go too, since their owner is not known. Stores keep theirs.
+  absl::Status DropPrefixes(const PrefixOwner& owner);
+
+  // Moves the clock, and ends the priorities and lifetimes that are over. The allocator reads no
+  // clock of its own, so ranks that give the same times agree. Time starts with the first call, is
+  // kept in milliseconds, and must not go back.
+  absl::Status SetTime(double seconds);
+
   absl::StatusOr<std::vector<PrefixEvent>> TakeEvents();
 
   // Tokens from one place where a hit can end to the next: a whole number of pages in every group.
@@ -189,7 +234,8 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   // How many of a group's pages are in an entry of its kind.
   absl::StatusOr<int64_t> PagesInEntry(int group) const;
 
-  // What the latest successful AddSequence, Pin, Reserve, Suspend, Resume, Export or Import needs.
+  // What the latest successful AddSequence, CatchUp, Pin, Reserve, Suspend, Resume, Export or
+  // Import needs.
   const Transfers& transfers() const;
 
   // Looking in
@@ -201,6 +247,9 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
   absl::StatusOr<std::span<const PageId>> PageTable(SequenceId sequence, int group = 0) const;
   // What a step can have: it counts pages that only hold cached prefixes.
   absl::StatusOr<int64_t> FreePages(int group = 0) const;
+
+  // Every sequence and pin that is not released, the oldest first.
+  absl::StatusOr<std::vector<SequenceInfo>> Sequences() const;
 
   const Counters& counters() const;
   // The counters, and gauges of pages, entries, sequences and steps.

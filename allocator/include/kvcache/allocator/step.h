@@ -22,6 +22,14 @@ struct Growth {
   int64_t drafts = 0;  // How many of the last of them may be rejected.
 };
 
+// What a step would take of one group's pool.
+struct PageNeed {
+  int64_t pages = 0;
+  int64_t shortfall = 0;  // How many of them are not free.
+
+  friend bool operator==(const PageNeed&, const PageNeed&) = default;
+};
+
 // Numbers the Transfers of one allocator, from 1. 0 is none.
 using Ticket = uint64_t;
 
@@ -67,6 +75,22 @@ struct StepPlan {
   int64_t tokens = 0;
   Ticket after = 0;  // These transfers must end before the step starts,
   Ticket loads = 0;  // and these must have filled a layer before the step uses it.
+  // Empty unless some drafts branch. It has a mask for each new token, as attention takes it: -1,
+  // or a bit for itself and each ancestor. Those bits, less one, are its position past `start`.
+  std::vector<int64_t> tree_mask{};
+};
+
+// The rows that a commit moves, in every layer, so that an accepted branch has no gaps. The moves
+// in [offsets[i], offsets[i + 1]) are one sequence's, and must be done in order. Do all of them as
+// the last of the step's work.
+struct RowMoves {
+  struct Group {
+    std::vector<int64_t> from;  // Slots. A recurrent group has none.
+    std::vector<int64_t> to;
+  };
+
+  std::vector<int32_t> offsets;
+  std::vector<Group> groups;
 };
 
 // Page copies that one call needs. Run them in the order of their tickets, after the steps that

@@ -37,6 +37,8 @@ enum {
 
 /* The message of this thread's latest failed call, valid until its next one. */
 const char* kvcache_last_error(void);
+/* If that call gave KVCACHE_OUT_OF_PAGES, how many pages the group lacked. Else 0. */
+int64_t kvcache_last_shortfall(int32_t group);
 const char* kvcache_version(void);
 int32_t kvcache_cuda_device_count(void);
 /* From 0, and null past the last. */

@@ -80,6 +80,11 @@ typedef struct {
   int64_t* max_length;
   kvcache_tensor_view* read_slots;
   kvcache_tensor_view* write_slots;
+  kvcache_tensor_view* row_offsets;
+  int64_t* total_rows;
+  /* Attention applies it if you ask for it here, as a graph for trees must, and else whenever the
+   * latest batch has trees. */
+  kvcache_tensor_view* tree_mask;
 } kvcache_batch;
 
 kvcache_status kvcache_cache_bytes_needed(const kvcache_cache_config* config, int64_t* bytes);
@@ -89,7 +94,12 @@ void kvcache_cache_destroy(kvcache_cache* cache);
 kvcache_page_allocator* kvcache_cache_allocator(kvcache_cache* cache);
 kvcache_status kvcache_cache_reserve(kvcache_cache* cache, const kvcache_growth* batch,
                                      size_t count, void* stream, int32_t loads, uint64_t* step);
-/* That of the latest kvcache_cache_reserve that succeeded. */
+/* The same where drafts may branch: `parents` has the node that each draft of the batch follows. */
+kvcache_status kvcache_cache_reserve_trees(kvcache_cache* cache, const kvcache_growth* batch,
+                                           size_t count, const int32_t* parents,
+                                           size_t parent_count, void* stream, int32_t loads,
+                                           uint64_t* step);
+/* That of the latest reserve that succeeded. */
 kvcache_status kvcache_cache_batch(const kvcache_cache* cache, int32_t group,
                                    const kvcache_batch* batch);
 kvcache_status kvcache_cache_padded_batch(const kvcache_cache* cache, int32_t group,

@@ -25,13 +25,26 @@ typedef struct {
   const kvcache_media* media;
   size_t media_count;
   const int64_t* max_hit;
+  int64_t preempted;
+  int64_t priority;
+  double priority_seconds; /* 0 for no end, as is the next. */
+  double lifetime_seconds;
 } kvcache_prompt;
+
+/* A null field matches any, and "" only prompts that have none. */
+typedef struct {
+  size_t size;
+  const char* salt;
+  size_t salt_size; /* As in a prompt. */
+  const char* adapter;
+} kvcache_prefix_owner;
 
 typedef struct {
   size_t size;
   int64_t tokens;
   int64_t host_tokens;
   int64_t shared_tokens;
+  int64_t pending_tokens;
 } kvcache_match;
 
 enum { KVCACHE_ENTRY_BLOCK = 0, KVCACHE_ENTRY_CHECKPOINT = 1 };
@@ -54,6 +67,10 @@ typedef struct {
   int32_t has_parent;
   kvcache_entry entry;
   kvcache_prefix_key parent;
+  int64_t cleared;
+  const int32_t* tokens;
+  size_t token_count;
+  const char* adapter; /* Null or "" for none. */
 } kvcache_prefix_event;
 
 KVCACHE_C_END

@@ -38,8 +38,23 @@ typedef struct {
   size_t copy_count;
   const int32_t* copy_from;
   const int32_t* copy_to;
-  const int32_t* reads; /* `count` of them in a recurrent group, and else null. */
+  const int32_t* reads;     /* `count` of them in a recurrent group, and else null. */
+  const int64_t* tree_mask; /* One for each new token, or null unless some drafts branch. */
 } kvcache_step_plan;
+
+typedef struct {
+  int64_t pages, shortfall;
+} kvcache_page_need;
+
+/* RowMoves, with one of its groups. */
+typedef struct {
+  size_t size;
+  size_t branch_count;
+  const int32_t* offsets; /* One more than that. */
+  size_t count;
+  const int64_t* from;
+  const int64_t* to;
+} kvcache_row_moves;
 
 typedef struct {
   int32_t device, far;

@@ -50,6 +50,9 @@ kvcache_status kvcache_store_tier_metric(const kvcache_store_tier* tier, const c
                                          int64_t* value);
 /* The text is valid until this tier's next such call. */
 kvcache_status kvcache_store_tier_prometheus(kvcache_store_tier* tier, const char** text);
+kvcache_status kvcache_store_tier_prometheus_with_labels(kvcache_store_tier* tier,
+                                                         const kvcache_label* labels, size_t count,
+                                                         const char** text);
 
 kvcache_status kvcache_store_fetch_progress(const kvcache_store_fetch* fetch,
                                             kvcache_fetch_progress* progress);
