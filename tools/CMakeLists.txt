@@ -15,6 +15,7 @@ add_executable(kvcache_command
   commands/layout.cc
   commands/plan.cc
   commands/replay.cc
+  commands/replay_runs.cc
   commands/stored_cache.cc
   main.cc
   reference_attention.cc

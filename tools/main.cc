@@ -38,7 +38,8 @@ absl::StatusOr<LayoutSpec> LayoutOf(const Arguments& arguments) {
   return spec;
 }
 
-absl::StatusOr<Report> Run(const std::string& command, const Arguments& arguments) {
+absl::StatusOr<Report> Run(const CLI::App& parsed, const Arguments& arguments) {
+  const std::string& command = parsed.get_name();
   if (command == "calibrate") return absl::UnimplementedError(kCalibrateNeeds);
   KVCACHE_ASSIGN_OR_RETURN(const LayoutSpec spec, LayoutOf(arguments));
   if (command == "layout") return ShowLayout(spec);
@@ -53,6 +54,8 @@ absl::StatusOr<Report> Run(const std::string& command, const Arguments& argument
   replay.path = arguments.path;
   replay.layout = spec;
   replay.device = device;
+  replay.card.choice.rows_per_page = spec.rows_per_page;
+  if (parsed.count("--format") > 0) replay.card.choice.format = spec.format;
   return Replay(replay);
 }
 
@@ -63,45 +66,90 @@ std::string Decimal(const std::string& text) {
   throw CLI::ValidationError(absl::StrCat("got \"", text, "\", needs a whole number"));
 }
 
+constexpr char kModels[] =
+    "A config.json or its folder, or llama-3-8b, deepseek-v3.2, deepseek-v4-flash, "
+    "deepseek-v4-pro or deepseek-v4.1-flash";
+
+// How a model is to share its memory.
+void DescribeBudget(CLI::App& command, PlanOptions& options) {
+  command
+      .add_option("--sequences", options.budget.sequences,
+                  "Running at once; windows and states take room for each")
+      ->capture_default_str();
+  command.add_option("--batch-tokens", options.budget.batch_tokens, "New tokens in a step")
+      ->capture_default_str();
+  command
+      .add_option("--context-tokens", options.budget.context_tokens,
+                  "A typical conversation's length; each needs checkpoints of its own")
+      ->capture_default_str();
+  command
+      .add_option("--drafts", options.budget.drafts,
+                  "For a sequence in a step; each takes a slot of recurrent state")
+      ->capture_default_str();
+  command.add_flag("--draft-layers", options.choice.draft_layers,
+                   "Count the layers that predict drafts");
+  command.add_flag("--state-in-place", options.choice.state_in_place,
+                   "Kernels write recurrent state where they read it");
+  command
+      .add_option("--tensor-parallel", options.choice.tensor_parallel, "GPUs that share the heads")
+      ->capture_default_str();
+  command
+      .add_option("--keep-first", options.choice.keep_first,
+                  "First tokens that are also kept in bf16")
+      ->capture_default_str();
+  command
+      .add_option("--keep-recent", options.choice.keep_recent,
+                  "Latest tokens that are also kept in bf16")
+      ->capture_default_str();
+  command
+      .add_option("--state-dtype", options.state_dtype,
+                  "Of the compressors' inputs, and of recurrent matrices")
+      ->check(CLI::IsMember({"float32", "bfloat16", "float16"}))
+      ->capture_default_str();
+}
+
 CLI::App* DescribePlan(CLI::App& app, PlanOptions& options) {
   CLI::App* plan =
       app.add_subcommand("plan", "Show how many tokens of a model fit, in each format");
-  plan->add_option("MODEL", options.model,
-                   "A config.json or its folder, or llama-3-8b, deepseek-v3.2, deepseek-v4-flash, "
-                   "deepseek-v4-pro or deepseek-v4.1-flash")
-      ->required();
+  plan->add_option("MODEL", options.model, kModels)->required();
   plan->add_option("--memory", options.memory, "For the pages on one GPU, such as 60GiB")
       ->required();
-  plan->add_option("--sequences", options.budget.sequences,
-                   "Running at once; windows and states take room for each")
-      ->capture_default_str();
-  plan->add_option("--batch-tokens", options.budget.batch_tokens, "New tokens in a step")
-      ->capture_default_str();
-  plan->add_option("--context-tokens", options.budget.context_tokens,
-                   "A typical conversation's length; each needs checkpoints of its own")
-      ->capture_default_str();
-  plan->add_option("--drafts", options.budget.drafts,
-                   "For a sequence in a step; each takes a slot of recurrent state")
-      ->capture_default_str();
-  plan->add_flag("--draft-layers", options.choice.draft_layers,
-                 "Count the layers that predict drafts");
-  plan->add_flag("--state-in-place", options.choice.state_in_place,
-                 "Kernels write recurrent state where they read it");
   plan->add_option("--rows-per-page", options.choice.rows_per_page, "Tokens in a page")
       ->capture_default_str();
-  plan->add_option("--tensor-parallel", options.choice.tensor_parallel, "GPUs that share the heads")
-      ->capture_default_str();
-  plan->add_option("--keep-first", options.choice.keep_first,
-                   "First tokens that are also kept in bf16")
-      ->capture_default_str();
-  plan->add_option("--keep-recent", options.choice.keep_recent,
-                   "Latest tokens that are also kept in bf16")
-      ->capture_default_str();
-  plan->add_option("--state-dtype", options.state_dtype,
-                   "Of the compressors' inputs, and of recurrent matrices")
-      ->check(CLI::IsMember({"float32", "bfloat16", "float16"}))
-      ->capture_default_str();
+  DescribeBudget(*plan, options);
   return plan;
+}
+
+CLI::App* DescribeReplay(CLI::App& app, std::string& path, ReplayOptions& options) {
+  CLI::App* replay =
+      app.add_subcommand("replay", "Run a request trace through a cache, and check every byte");
+  replay
+      ->add_option("TRACE", path,
+                   "JSON Lines with input_length, output_length and hash_ids, or with token_ids")
+      ->required();
+  replay->add_option("--pages", options.pages, "Pages in the cache")->capture_default_str();
+  replay->add_flag("--metadata-only", options.metadata_only,
+                   "Run the allocator alone, on whole pages of prompts");
+  replay->add_option("--eviction,--policy", options.eviction, "adaptive or lru")
+      ->capture_default_str();
+  replay->add_option("--host-pages", options.host_pages, "Pages in the host tier")
+      ->capture_default_str();
+  replay->add_option(
+      "--store", options.store,
+      "Fetch prefixes from, and write them through to, file:///PATH or valkey://HOST");
+  replay->add_option("--plot", options.plot,
+                     "Draw both policies' hit rates at sizes up to --pages, to this SVG");
+  replay->add_option("--block-size", options.tokens_per_hash, "Tokens that a hash id stands for")
+      ->capture_default_str();
+  CLI::Option* model = replay->add_option("--model", options.card.model, kModels)
+                           ->excludes("--pages", "--host-pages", "--store", "--plot");
+  const size_t general = replay->get_options().size();
+  model->needs(replay->add_option("--memory", options.card.memory, "For the pages, such as 60GiB"));
+  replay->add_option("--host-memory", options.card.host_memory, "For the host tier");
+  DescribeBudget(*replay, options.card);
+  const std::vector<CLI::Option*> all = replay->get_options();
+  for (CLI::Option* option : std::span(all).subspan(general)) option->needs(model);
+  return replay;
 }
 
 void Describe(CLI::App& app, Arguments& arguments) {
@@ -118,25 +166,7 @@ void Describe(CLI::App& app, Arguments& arguments) {
       app.add_subcommand("eval", "Show every format's size, error and speed on your data");
   eval->add_option("FILE", arguments.path, "A .npy or .safetensors, whose last axis is a row")
       ->required();
-  CLI::App* replay =
-      app.add_subcommand("replay", "Run a request trace through a cache, and check every byte");
-  replay
-      ->add_option("TRACE", arguments.path,
-                   "JSON Lines with input_length, output_length and hash_ids")
-      ->required();
-  replay->add_option("--pages", arguments.replay.pages, "Pages in the cache")
-      ->capture_default_str();
-  replay->add_flag("--metadata-only", arguments.replay.metadata_only,
-                   "Run the allocator alone, on whole pages of prompts");
-  replay->add_option("--eviction,--policy", arguments.replay.eviction, "adaptive or lru")
-      ->capture_default_str();
-  replay->add_option("--host-pages", arguments.replay.host_pages, "Pages in the host tier")
-      ->capture_default_str();
-  replay->add_option(
-      "--store", arguments.replay.store,
-      "Fetch prefixes from, and write them through to, file:///PATH or valkey://HOST");
-  replay->add_option("--plot", arguments.replay.plot,
-                     "Draw both policies' hit rates at sizes up to --pages, to this SVG");
+  CLI::App* replay = DescribeReplay(app, arguments.path, arguments.replay);
   CLI::App* plan = DescribePlan(app, arguments.plan);
   CLI::App* bench = app.add_subcommand(
       "bench", "Time the allocator, and the kernels beside the GPU's copy bandwidth");
@@ -161,6 +191,7 @@ void Describe(CLI::App& app, Arguments& arguments) {
         ->capture_default_str();
     command->add_option("--head-order", arguments.head_order, "NHD or HND")->capture_default_str();
   }
+  replay->get_option("--model")->excludes("--dim", "--heads", "--head-order");
   for (CLI::App* command : {demo, eval, replay, bench}) {
     command->add_option("--device", arguments.device, "auto, cpu, cuda or cuda:N")
         ->capture_default_str();
@@ -178,7 +209,7 @@ std::vector<std::string> WordsOf(int argc, char** argv) {
   std::vector<std::string> words;
   for (int i = 1; i < argc; ++i) {
     const std::string word = argv[i];
-    const bool unit = i > 2 && std::string_view(argv[i - 2]) == "--memory" &&
+    const bool unit = i > 2 && std::string_view(argv[i - 2]).ends_with("-memory") &&
                       ParseByteSize(words.back() + " " + word).ok();
     if (unit) {
       words.back() += word;
@@ -221,7 +252,7 @@ int Main(std::vector<std::string> words, bool json) {
     std::cerr << app.help();
     return Fail(kBadUsage, "a subcommand is required", json);
   }
-  const absl::StatusOr<Report> report = Run(app.get_subcommands().front()->get_name(), arguments);
+  const absl::StatusOr<Report> report = Run(*app.get_subcommands().front(), arguments);
   if (!report.ok()) return Fail(kFailed, std::string(report.status().message()), json);
   if (json) {
     Print(report->json);

@@ -15,8 +15,16 @@ std::string Write(const std::vector<tools::Request>& requests) {
   std::string text;
   for (const tools::Request& request : requests) {
     absl::StrAppend(&text, R"({"input_length": )", request.input_length, R"(, "output_length": )",
-                    request.output_length, R"(, "hash_ids": [)",
-                    absl::StrJoin(request.hash_ids, ", "), "]}\n");
+                    request.output_length);
+    const auto add = [&](const char* name, const auto& ids) {
+      absl::StrAppend(&text, R"(, ")", name, R"(": [)", absl::StrJoin(ids, ", "), "]");
+    };
+    const std::span ids(request.token_ids);
+    ids.empty() ? add("hash_ids", request.hash_ids)
+                : add("token_ids", ids.first(request.input_length));
+    if (std::ssize(ids) > request.input_length)
+      add("output_token_ids", ids.subspan(request.input_length));
+    text += "}\n";
   }
   return text;
 }
@@ -28,10 +36,11 @@ void Fuzz(const std::string& bytes) {
   if (!Accepted(requests)) return;
   int64_t line = 0;
   for (const tools::Request& request : *requests) {
-    // Replay looks up a hash id for every prompt token.
+    // Replay looks up a hash id or a token id for every prompt token.
     Require(request.line > line && request.input_length >= 0 && request.output_length >= 0 &&
             request.tokens() <= 2 * tools::kMaxRequestTokens &&
-            std::ssize(request.hash_ids) * tools::kTokensPerHash >= request.input_length);
+            std::ssize(request.hash_ids) * tools::kTokensPerHash + std::ssize(request.token_ids) >=
+                request.input_length);
     line = request.line;
   }
   const auto again = Read(Write(*requests));

@@ -18,23 +18,35 @@ struct Window {
   int64_t place;
 };
 
-std::vector<Window> WindowsOf(const Request& request) {
+// A run of token ids is at most a page, and never spans two, since hits end between pages.
+std::vector<Window> WindowsOf(const Request& request, int64_t rows_per_page) {
+  const bool has_tokens = !request.token_ids.empty();
+  const int64_t known = has_tokens ? std::ssize(request.token_ids) : request.input_length;
   std::vector<Window> windows;
   for (int64_t start = 0; start < request.tokens(); start += windows.back().count) {
-    const bool prompt = start < request.input_length;
-    const int64_t end = prompt ? request.input_length : request.tokens();
-    const uint64_t id =
-        prompt ? request.hash_ids[start / kTokensPerHash] : request.line * 7919 + start;
-    const auto place = static_cast<int64_t>(((id * 0x9E3779B97F4A7C15) >> 32) % kPlaces);
-    windows.push_back({start, std::min(kTokensPerHash, end - start), place});
+    int64_t count = std::min(kTokensPerHash, request.tokens() - start);
+    uint64_t id = request.line * 7919 + start;
+    if (start < known && has_tokens) {
+      count = std::min({kTokensPerHash, rows_per_page - start % rows_per_page, known - start});
+      id = 0;
+      for (const Token token : std::span(request.token_ids).subspan(start, count))
+        id = id * 1000003 + static_cast<uint32_t>(token);
+    } else if (start < known) {
+      count = std::min(request.tokens_per_hash, known - start);
+      id = request.hash_ids[start / request.tokens_per_hash];
+    }
+    windows.push_back(
+        {start, count, static_cast<int64_t>(((id * 0x9E3779B97F4A7C15) >> 32) % kPlaces)});
   }
   return windows;
 }
 
 }  // namespace
 
-absl::StatusOr<Contents> Contents::Create(const LayoutSpec& spec, int64_t longest, Device device) {
-  std::vector<int64_t> shape{kPlaces + kTokensPerHash, spec.heads, spec.dim};
+absl::StatusOr<Contents> Contents::Create(const LayoutSpec& spec, int64_t longest,
+                                          int64_t tokens_per_hash, Device device) {
+  std::vector<int64_t> shape{kPlaces + std::max(kTokensPerHash, tokens_per_hash), spec.heads,
+                             spec.dim};
   KVCACHE_ASSIGN_OR_RETURN(const Tensor table, Tensor::Empty(DType::kBf16, shape));
   std::mt19937 random(1);
   std::normal_distribution<float> normal;
@@ -42,6 +54,7 @@ absl::StatusOr<Contents> Contents::Create(const LayoutSpec& spec, int64_t longes
                   [&] { return codec::ToBf16(normal(random)); });
 
   Contents contents;
+  contents.rows_per_page_ = spec.rows_per_page;
   contents.scale_ = ScaleFor(spec.format, table);
   KVCACHE_ASSIGN_OR_RETURN(contents.table_, Tensor::CopyOf(table, device));
   KVCACHE_ASSIGN_OR_RETURN(contents.expected_, QuantizedTensor::Empty({spec.format}, shape));
@@ -62,7 +75,7 @@ absl::StatusOr<Contents> Contents::Create(const LayoutSpec& spec, int64_t longes
 absl::Status Contents::Store(const Cache& cache, const Request& request,
                              const TensorView& slots) const {
   const int64_t cached = request.tokens() - slots.shape[0];
-  for (const auto& [start, count, place] : WindowsOf(request)) {
+  for (const auto& [start, count, place] : WindowsOf(request, rows_per_page_)) {
     const int64_t skipped = std::max<int64_t>(cached - start, 0);
     if (skipped >= count) continue;
     KVCACHE_RETURN_IF_ERROR(
@@ -93,7 +106,7 @@ absl::StatusOr<int64_t> Contents::Check(const Cache& cache, const Request& reque
     const TensorView& on_host = on_host_.items[i].view();
     KVCACHE_RETURN_IF_ERROR(Copy(on_host.Slice(0, 0, tokens), *plane));
     KVCACHE_RETURN_IF_ERROR(Synchronize(cache.device()));
-    for (const Window& window : WindowsOf(request)) {
+    for (const Window& window : WindowsOf(request, rows_per_page_)) {
       const TensorView got = on_host.Slice(0, window.start, window.count);
       if (std::memcmp(got.data, expected->Slice(0, window.place, window.count).data,
                       BytesOf(got)) != 0) {

@@ -77,30 +77,54 @@ std::string Describe(const Model& model, const Capacity* capacity, Json& json) {
   return Table(table);
 }
 
+// What the options say, once read and parsed.
+struct Question {
+  std::string name;
+  std::optional<std::string> config;
+  ModelOptions choice;
+  Budget budget;
+
+  absl::StatusOr<Model> MakeModel() const {
+    absl::StatusOr<Model> model =
+        config.has_value() ? Model::FromConfig(*config, choice) : Model::Preset(name, choice);
+    if (model.ok()) return model;
+    return absl::InvalidArgumentError(absl::StrCat(name, ": ", model.status().message()));
+  }
+};
+
+absl::StatusOr<Question> QuestionOf(const PlanOptions& options) {
+  Question question{options.model, {}, options.choice, options.budget};
+  KVCACHE_ASSIGN_OR_RETURN(question.budget.memory, ParseByteSize(options.memory, "--memory"));
+  if (!options.host_memory.empty()) {
+    KVCACHE_ASSIGN_OR_RETURN(question.budget.host_memory,
+                             ParseByteSize(options.host_memory, "--host-memory"));
+  }
+  KVCACHE_ASSIGN_OR_RETURN(question.config, ConfigOf(options.model));
+  KVCACHE_ASSIGN_OR_RETURN(question.choice.state_dtype, ParseDType(options.state_dtype));
+  return question;
+}
+
 }  // namespace
 
+absl::StatusOr<Capacity> CapacityOf(const PlanOptions& options) {
+  KVCACHE_ASSIGN_OR_RETURN(const Question question, QuestionOf(options));
+  KVCACHE_ASSIGN_OR_RETURN(const Model model, question.MakeModel());
+  return model.Fit(question.budget);
+}
+
 absl::StatusOr<Report> Plan(const PlanOptions& options) {
-  Budget budget = options.budget;
-  KVCACHE_ASSIGN_OR_RETURN(budget.memory, ParseByteSize(options.memory, "--memory"));
-  KVCACHE_ASSIGN_OR_RETURN(const std::optional<std::string> config, ConfigOf(options.model));
-  ModelOptions choice = options.choice;
-  KVCACHE_ASSIGN_OR_RETURN(choice.state_dtype, ParseDType(options.state_dtype));
-  const auto make = [&] {
-    return config.has_value() ? Model::FromConfig(*config, choice)
-                              : Model::Preset(options.model, choice);
-  };
-  const absl::StatusOr<Model> usual = make();
-  if (!usual.ok())
-    return absl::InvalidArgumentError(absl::StrCat(options.model, ": ", usual.status().message()));
-  const absl::StatusOr<Capacity> usual_capacity = usual->Fit(budget);
+  KVCACHE_ASSIGN_OR_RETURN(Question question, QuestionOf(options));
+  const Budget& budget = question.budget;
+  KVCACHE_ASSIGN_OR_RETURN(const Model usual, question.MakeModel());
+  const absl::StatusOr<Capacity> usual_capacity = usual.Fit(budget);
 
   std::vector<std::vector<std::string>> table{{"format", "live bytes a token",
                                                "checkpoints a conversation", "running sequences",
                                                "tokens", "conversations"}};
   Json formats = Json::array();
   for (const FormatInfo& info : kFormats) {
-    choice.format = info.format;
-    const absl::StatusOr<Model> model = make();
+    question.choice.format = info.format;
+    const absl::StatusOr<Model> model = question.MakeModel();
     if (!model.ok()) continue;  // The format does not take this width.
     const absl::StatusOr<Capacity> capacity = model->Fit(budget);
     if (!capacity.ok()) {
@@ -122,17 +146,17 @@ absl::StatusOr<Report> Plan(const PlanOptions& options) {
   if (formats.empty()) return usual_capacity.status();
   Json groups = Json::array();
   const std::string described =
-      Describe(*usual, usual_capacity.ok() ? &*usual_capacity : nullptr, groups);
+      Describe(usual, usual_capacity.ok() ? &*usual_capacity : nullptr, groups);
   return Report{
       absl::StrFormat(
           "%s in %s, for %d sequences, %d new tokens a step and conversations of %d.\n\n"
           "%sBy default:\n%s\nWith another format for all but indexers and states:\n%s",
           Escaped(options.model), ByteSize(budget.memory), budget.sequences, budget.batch_tokens,
-          budget.context_tokens, ListAssumptions(*usual), described, Table(table)),
+          budget.context_tokens, ListAssumptions(usual), described, Table(table)),
       {{"model", options.model},
        {"memory", budget.memory},
        {"context_tokens", budget.context_tokens},
-       {"assumptions", usual->assumptions()},
+       {"assumptions", usual.assumptions()},
        {"groups", groups},
        {"formats", formats}}};
 }

@@ -12,7 +12,9 @@ class StoredCache {
   static absl::StatusOr<StoredCache> Create(Cache& cache, std::shared_ptr<RecordStore> store);
 
   absl::StatusOr<SequenceId> AddSequence(const Prompt& prompt);
-  absl::Status Commit(StepId step) { return cache_->Commit(step); }
+  absl::Status AppendTokens(SequenceId sequence, int64_t position, std::span<const Token> tokens) {
+    return cache_->AppendTokens(sequence, position, tokens);
+  }
   absl::Status Release(SequenceId sequence);
 
   // Each token of a hit is owed to one tier: the first that had it and all before it.
