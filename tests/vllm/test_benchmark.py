@@ -34,3 +34,13 @@ def test_accuracy_compares_each_dtype_with_the_first(smollm):
     assert (first["Change, %"], first["Top-1, %"]) == ("+0.00", "100.0")
     assert 1 < float(first["Perplexity"]) < 100
     assert 0 < float(second["Mean log-probability error"]) < 0.15
+
+
+def test_the_scheduler_benchmark_runs_ours_and_vllm_s():
+    command = [sys.executable, ROOT / "tools/bench_scheduler.py", "--sequences=3", "--context=100"]
+    rows = subprocess.check_output(command, text=True).splitlines()[-3:]
+    assert [row.split("`")[1] for row in rows] == [
+        "append_batch",
+        "append_tokens",
+        "KVCacheManager",
+    ]
