@@ -13,14 +13,13 @@ int64_t CountPins(const internal::AllocatorState& state) {
 
 absl::StatusOr<std::vector<SequenceInfo>> PageAllocator::Sequences() const try {
   std::vector<SequenceInfo> live;
-  for (uint64_t index = 0; index < state_->sequences.size(); ++index) {
+  for (uint32_t index = 0; index < state_->sequences.size(); ++index) {
     const internal::Sequence& sequence = state_->sequences[index];
     if (!sequence.IsLive()) continue;
     int64_t pages = 0;
     for (const internal::Table& table : sequence.tables)
       pages += std::ssize(table.pages) - std::ranges::count(table.pages, -1);
-    live.push_back({SequenceId{uint64_t{sequence.generation} << 32 | index}, sequence.committed,
-                    sequence.reserved, pages,
+    live.push_back({state_->IdAt(index), sequence.committed, sequence.reserved, pages,
                     static_cast<double>(state_->cache.now - sequence.arrival_time) / 1000,
                     sequence.kind == internal::Sequence::Kind::kPinned, sequence.suspended});
   }

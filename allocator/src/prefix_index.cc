@@ -80,8 +80,8 @@ void PrefixIndex::Prepare(const Terms& terms) {
 }
 
 void PrefixIndex::PrepareLike(const PrefixIndex& other) {
-  Prepare({{.salt = other.owners_.empty() ? 0U : 1U},
-           {.priority = other.priorities_.has_value() ? 1 : 0}});
+  if (!other.owners_.empty()) owners_.resize(capacity());
+  if (other.priorities_.has_value() && !priorities_.has_value()) priorities_.emplace(capacity());
 }
 
 void PrefixIndex::Claim(int32_t entry, const Terms& terms) {

@@ -50,12 +50,12 @@ void AllocatorState::PrepareToAdopt() {
 SequenceId AllocatorState::Adopt(Sequence&& sequence) {
   const uint32_t index = unused.back();
   unused.pop_back();
-  const uint32_t generation = sequence.generation = sequences[index].generation + 1;
+  sequence.generation = sequences[index].generation + 1;
   sequence.arrival = ++arrivals;
   sequence.arrival_time = cache.now;
   sequences[index] = std::move(sequence);
   ++live_sequences;
-  return SequenceId{(uint64_t{generation} << 32) | index};
+  return IdAt(index);
 }
 
 void AllocatorState::Shorten(Sequence& sequence, int64_t length) {

@@ -108,6 +108,9 @@ struct AllocatorState {
 
   // An id is the sequence's generation above its index.
   static uint32_t IndexOf(SequenceId id) { return static_cast<uint32_t>(id); }
+  SequenceId IdAt(uint32_t index) const {
+    return SequenceId{(uint64_t{sequences[index].generation} << 32) | index};
+  }
   bool IsValid(SequenceId id) const {
     const auto generation = static_cast<uint32_t>(static_cast<uint64_t>(id) >> 32);
     return IndexOf(id) < sequences.size() && generation % 2 == 1 &&

@@ -80,8 +80,7 @@ std::vector<Media> MediaOf(nb::handle pairs) {
 }
 
 PromptOf::PromptOf(nb::handle fields) : media_(MediaOf(FieldOf(fields, "media"))) {
-  const std::string_view tokens = BytesIn(fields, "tokens");
-  prompt_ = {{reinterpret_cast<const Token*>(tokens.data()), tokens.size() / sizeof(Token)},
+  prompt_ = {ItemsOf<Token>(TokensArg{FieldOf(fields, "tokens")}),
              BytesIn(fields, "model"),
              BytesIn(fields, "adapter"),
              BytesIn(fields, "salt"),

@@ -8,6 +8,7 @@ namespace kvcache::python {
 
 using SequenceArg = Arg<uint64_t, "sequence">;
 using StepArg = Arg<uint64_t, "step">;
+using TokensArg = Arg<nb::bytes, "tokens">;
 using ParentsArg = Arg<nb::bytes, "parents">;  // Or None.
 using NodesArg = Arg<nb::bytes, "nodes">;
 using GroupArg = Arg<int, "group">;

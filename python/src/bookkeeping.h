@@ -35,7 +35,6 @@ template <class Self>
 void BindChanges(nb::class_<Self>& type) {
   using Id = SequenceId;
   using PromptArg = Object<"prompt">;
-  using TokensArg = Arg<nb::bytes, "tokens">;
   Define(
       type, "add_sequence", +[](Self& self, PromptArg prompt) {
         return Number(Changer(self).AddSequence(PromptOf(*prompt)));

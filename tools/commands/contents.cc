@@ -99,6 +99,7 @@ absl::StatusOr<int64_t> Contents::Check(const Cache& cache, const Request& reque
   KVCACHE_RETURN_IF_ERROR(
       cache.Gather({}, PaddedSequences{batch.page_table(), batch.lengths, tokens}, as_batch));
 
+  const std::vector<Window> windows = WindowsOf(request, rows_per_page_);
   for (int i = 0; i < kPlaneKinds; ++i) {
     const auto& plane = gathered.items[i];
     const auto& expected = expected_.planes().items[i];
@@ -106,7 +107,7 @@ absl::StatusOr<int64_t> Contents::Check(const Cache& cache, const Request& reque
     const TensorView& on_host = on_host_.items[i].view();
     KVCACHE_RETURN_IF_ERROR(Copy(on_host.Slice(0, 0, tokens), *plane));
     KVCACHE_RETURN_IF_ERROR(Synchronize(cache.device()));
-    for (const Window& window : WindowsOf(request, rows_per_page_)) {
+    for (const Window& window : windows) {
       const TensorView got = on_host.Slice(0, window.start, window.count);
       if (std::memcmp(got.data, expected->Slice(0, window.place, window.count).data,
                       BytesOf(got)) != 0) {

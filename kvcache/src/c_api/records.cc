@@ -7,8 +7,7 @@ static_assert(KVCACHE_RECORD_HEADER_BYTES == kRecordHeaderBytes);
 
 RecordOrigin c_api::From(const kvcache_record_origin* origin) {
   const kvcache_record_origin given = Read("origin", origin);
-  return {given.model != nullptr ? given.model : "", given.rank,
-          given.ranks != 0 ? given.ranks : 1};
+  return {TextOrEmpty(given.model), given.rank, given.ranks != 0 ? given.ranks : 1};
 }
 
 kvcache_status kvcache_parse_record(const void* bytes, size_t length,

@@ -32,7 +32,7 @@ int64_t ColumnsOf(const CacheGroup& group, int64_t max_length) {
 }
 
 // They keep what follows them aligned.
-int64_t MaskWordsOf(const StepPlan& plan) { return 4 * CeilDiv(std::ssize(plan.tree_mask), 2); }
+int64_t MaskWordsOf(const StepPlan& plan) { return RoundUp(2 * std::ssize(plan.tree_mask), 4); }
 
 // A read refuses a total past this, so such offsets are never used.
 int32_t AsOffset(int64_t rows) { return static_cast<int32_t>(std::min<int64_t>(rows, INT32_MAX)); }

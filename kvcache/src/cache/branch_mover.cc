@@ -64,7 +64,7 @@ int64_t BranchMover::WordsFor(const StepPlan& plan) {
   int64_t moves = 0;
   for (const StepPlan::Sequence& sequence : plan.sequences)
     moves += std::min(sequence.unsettled, kMaxBranchMoves);
-  return 4 * CeilDiv(2 * moves * std::ssize(plan.groups) + std::ssize(plan.sequences) + 1, 4);
+  return RoundUp(2 * moves * std::ssize(plan.groups) + std::ssize(plan.sequences) + 1, 4);
 }
 
 absl::Status BranchMover::Run(const RowMoves& moves, int32_t* staging, Stream stream) const {

@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "absl/functional/function_ref.h"
 #include "cache/batch_tensors.h"
 #include "cache/branch_mover.h"
 #include "cache/codings.h"
@@ -106,9 +107,10 @@ struct Cache::State {
                                   const Plan& make_plan);
   absl::Status Enqueue(const StepPlan& plan, int32_t* staging, int64_t move_words, Stream stream,
                        Loads loads);
-  // `call` is the allocator's, and gives a status or the rows to move.
+  // `call` is the allocator's. If it succeeds, `last_work` is enqueued before the step's end.
+  using LastWork = std::optional<absl::FunctionRef<absl::Status(const OpenStep&)>>;
   template <class Call>
-  absl::Status EndStep(const char* name, StepId id, const Call& call);
+  absl::Status EndStep(const char* name, StepId id, const Call& call, LastWork last_work = {});
 
   template <class Call>
   absl::Status MovePayloads(const char* name, std::span<const Entry> entries,

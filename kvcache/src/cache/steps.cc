@@ -54,28 +54,19 @@ absl::StatusOr<Batch> Cache::State::BeginStep(std::span<const Growth> growths, S
 }
 
 template <class Call>
-absl::Status Cache::State::EndStep(const char* name, StepId id, const Call& call) {
+absl::Status Cache::State::EndStep(const char* name, StepId id, const Call& call,
+                                   LastWork last_work) {
   const internal::TraceRange range(name);
   KVCACHE_RETURN_IF_ERROR(broken);
-  const RowMoves* moves = nullptr;
-  const auto end_in_allocator = [&]() -> absl::Status {
-    if constexpr (std::is_same_v<decltype(call()), absl::Status>) {
-      return call();
-    } else {
-      KVCACHE_ASSIGN_OR_RETURN(moves, call());
-      return absl::OkStatus();
-    }
-  };
   const auto place = std::ranges::find(open, id, &OpenStep::id);
-  if (place == open.end()) return end_in_allocator();  // Which refuses a step that is not open.
+  if (place == open.end()) return call();  // The allocator refuses a step that is not open.
   const OpenStep step = *place;
   KVCACHE_RETURN_IF_ERROR(internal::RefuseCapture(device, step.stream, name));
-  KVCACHE_RETURN_IF_ERROR(end_in_allocator());
+  KVCACHE_RETURN_IF_ERROR(call());
   open.erase(place);
   return CarryOut([&] {
     KVCACHE_RETURN_IF_ERROR(mover->MakeWait(step.by_layer, step.stream));
-    if (moves != nullptr)
-      KVCACHE_RETURN_IF_ERROR(branches.Run(*moves, step.move_staging, step.stream));
+    if (last_work.has_value()) KVCACHE_RETURN_IF_ERROR((*last_work)(step));
     if (ended_on != step.stream) KVCACHE_RETURN_IF_ERROR(ended->MakeWait(step.stream));
     ended_on = step.stream;
     ended = step.end;
@@ -111,8 +102,15 @@ absl::Status Cache::AwaitLayer(Site site, Stream stream) const {
 }
 
 absl::Status Cache::CommitNodes(StepId step, std::span<const int32_t> nodes, int64_t width) {
-  return state_->EndStep("CommitNodes", step,
-                         [&] { return state_->allocator.CommitNodes(step, nodes, width); });
+  const RowMoves* moves = nullptr;
+  const auto commit = [&]() -> absl::Status {
+    KVCACHE_ASSIGN_OR_RETURN(moves, state_->allocator.CommitNodes(step, nodes, width));
+    return absl::OkStatus();
+  };
+  const auto move_rows = [&](const State::OpenStep& open) {
+    return state_->branches.Run(*moves, open.move_staging, open.stream);
+  };
+  return state_->EndStep("CommitNodes", step, commit, move_rows);
 }
 
 absl::Status Cache::Commit(StepId step, std::span<const int64_t> accepted) {
