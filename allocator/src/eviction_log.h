@@ -1,10 +1,10 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 #include <optional>
 #include <vector>
 
+#include "key_words.h"
 #include "kvcache/allocator/page_allocator.h"
 
 namespace kvcache::internal {
@@ -28,14 +28,13 @@ class EvictionLog {
  private:
   static constexpr uint32_t kGroupMask = PageAllocator::kMaxGroups - 1;
 
-  static uint32_t WordAt(const PrefixKey& key, size_t offset) {
-    uint32_t word = 0;
-    std::memcpy(&word, &key.bytes[offset], sizeof word);
-    return word;
+  size_t PlaceOf(const PrefixKey& key) const {
+    return (WordAt<uint32_t>(key, 16) * places_.size()) >> 32;
   }
-  size_t PlaceOf(const PrefixKey& key) const { return (WordAt(key, 16) * places_.size()) >> 32; }
   // Never that of an empty place.
-  static uint32_t TagOf(const PrefixKey& key) { return (WordAt(key, 20) | 1U << 31) & ~kGroupMask; }
+  static uint32_t TagOf(const PrefixKey& key) {
+    return (WordAt<uint32_t>(key, 20) | 1U << 31) & ~kGroupMask;
+  }
 
   std::vector<uint32_t> places_;
 };

@@ -1,17 +1,8 @@
 #include "prefix_index.h"
 
-#include <cstring>
+#include "key_words.h"
 
 namespace kvcache::internal {
-namespace {
-
-uint64_t WordOf(const PrefixKey& key, int index) {
-  uint64_t word = 0;
-  std::memcpy(&word, &key.bytes[8 * index], sizeof(word));
-  return word;
-}
-
-}  // namespace
 
 PrefixIndex::PrefixIndex(std::span<Group> groups, EntryKind kind, Tier tier,
                          const EvictionFactory& eviction)
@@ -43,7 +34,7 @@ void PrefixIndex::LinkUnused() {
 }
 
 size_t PrefixIndex::HomeOf(const PrefixKey& key) const {
-  return ((WordOf(key, 0) & UINT32_MAX) * buckets_.size()) >> 32;
+  return (WordAt<uint32_t>(key, 0) * buckets_.size()) >> 32;
 }
 
 int32_t PrefixIndex::Find(const PrefixKey& key) const {
@@ -71,7 +62,7 @@ void PrefixIndex::Link(int32_t entry, const PrefixKey& key, int32_t parent) {
   states_[entry].exists = 1;
   ++size_;
   if (priorities_.has_value()) priorities_->KeepingOf(entry) = {};
-  policy_->Add(entry, WordOf(key, 1), parent);
+  policy_->Add(entry, WordAt<uint64_t>(key, 8), parent);
 }
 
 void PrefixIndex::Prepare(const Terms& terms) {

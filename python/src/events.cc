@@ -7,16 +7,23 @@ namespace {
 
 using Publisher = Threaded<EventPublisher>;
 
+Tier TierNamed(std::string_view name) {
+  for (const Tier tier : {Tier::kDevice, Tier::kHost}) {
+    if (name == NameOf(tier)) return tier;
+  }
+  throw nb::value_error(
+      ("tier: got \"" + std::string(name) + R"(", needs "device" or "host")").c_str());
+}
+
 // Of a kvcache.PrefixEvent.
 PrefixEvent EventOf(nb::handle event) {
-  PrefixEvent result{
-      .number = Field<uint64_t>(event, "number"),
-      .stored = Field<bool>(event, "stored"),
-      .tier = Field<std::string_view>(event, "tier") == "host" ? Tier::kHost : Tier::kDevice,
-      .entry = EntriesOf(nb::make_tuple(FieldOf(event, "entry")), "entry")[0],
-      .cleared = Field<bool>(event, "cleared"),
-      .tokens = Field<std::vector<Token>>(event, "tokens"),
-      .adapter = std::string(BytesIn(event, "adapter"))};
+  PrefixEvent result{.number = Field<uint64_t>(event, "number"),
+                     .stored = Field<bool>(event, "stored"),
+                     .tier = TierNamed(Field<std::string_view>(event, "tier")),
+                     .entry = EntriesOf(nb::make_tuple(FieldOf(event, "entry")), "entry")[0],
+                     .cleared = Field<bool>(event, "cleared"),
+                     .tokens = Field<std::vector<Token>>(event, "tokens"),
+                     .adapter = std::string(BytesIn(event, "adapter"))};
   if (const nb::object parent = FieldOf(event, "parent"); !parent.is_none())
     result.parent = EntriesOf(nb::make_tuple(nb::make_tuple("block", parent)), "parent")[0].key;
   return result;

@@ -1,5 +1,6 @@
 """What a scheduler calls beside a plain step, on a cache and on an allocator."""
 
+import dataclasses
 import pickle
 import random
 import subprocess
@@ -191,3 +192,14 @@ publisher.close()
 """
     output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
     assert "a forked child needs one of its own" in output
+
+
+def test_an_event_of_an_unknown_tier_is_refused():
+    allocator = kvcache.PageAllocator([kvcache.PoolSpec(1)], max_events=1, detailed_events=True)
+    allocator.invalidate()
+    event = dataclasses.replace(allocator.take_events()[0], tier="disk")
+    with (
+        kvcache.EventPublisher("tcp://127.0.0.1:*") as publisher,
+        pytest.raises(ValueError, match='tier: got "disk", needs "device" or "host"'),
+    ):
+        publisher.publish([event])
