@@ -224,6 +224,7 @@ class OnCache {
     }
     Expect("page_table", own.page_table, dense, -1, stream);
     Expect("write_slots", own.write_slots, first_written, 0, stream);
+    Expect("row_offsets", own.row_offsets, {}, 0, stream);
     const int64_t used = std::ssize(growths);
     Expect("read_slots", own.read_slots.Slice(0, used, kMostSequences - used), {}, 0, stream);
   }
@@ -335,8 +336,9 @@ BACKEND_TEST("Nothing changes the bytes that a cache's sequences read", "[cache]
 }
 
 // Short enough for compute-sanitizer.
-TEST_CASE("A short program on a V4-shaped cache, and on a hybrid's", "[cache][gpu]") {
-  RunProgram(Gpu(), GENERATE("v4", "hybrid"), 600);
+BACKEND_TEST("A short program on a V4-shaped cache, and on a hybrid's", "[cache]") {
+  RunProgram(device, "v4", 900);
+  RunProgram(device, "hybrid", 600);
 }
 
 }  // namespace
