@@ -36,10 +36,12 @@ class KeyChain {
   [[gnu::flatten]] bool TryAppend(Token token) {
     if (!HasPlainRoom()) return false;
     tokens_.push_back(token);
+    // The next step's place. Stores retire in order, so one that misses holds up the whole batch.
+    __builtin_prefetch(std::to_address(tokens_.end()), 1);
     return true;
   }
   bool HasPlainRoom() const {
-    return length() < plain_until_ && tokens_.size() < tokens_.capacity();
+    return length() < plain_until_ && tokens_.size() != tokens_.capacity();
   }
   void Truncate(int64_t length);
   // The ids from position `to` on become those at `from`, which rise and are past `to`, as far as

@@ -1,5 +1,8 @@
 // Reserve, commit and abort. The pages of recurrent groups are left to snapshots.cc, and drafts
 // that branch to trees.cc.
+//
+// Loops over a batch keep spans and sums in locals. The compiler must assume that a store to a
+// sequence changes any field of the state, and would load those again for each member.
 
 #include "snapshots.h"
 #include "trees.h"
@@ -77,22 +80,22 @@ absl::Status ListMembers(AllocatorState& state, std::span<const Growth> batch, i
   }
   OpenStep& step = state.StepAt(state.next_step);
   most = std::clamp<int64_t>(most, 0, PageAllocator::kMaxLength);
-  ++state.batches;
+  const uint64_t this_batch = ++state.batches;
   step.members.resize(batch.size());
+  Member* next = step.members.data();
   const int64_t most_drafts = state.has_state ? PageAllocator::kMaxStateDrafts : INT64_MAX;
-  for (size_t i = 0; i < batch.size(); ++i) {
-    const Growth& growth = batch[i];
+  for (const Growth& growth : batch) {
     if (!state.IsValid(growth.sequence)) return Explain(state, growth, most);
     Sequence& sequence = state[growth.sequence];
-    if (sequence.suspended || sequence.open_drafts || sequence.last_batch == state.batches ||
+    if (sequence.suspended || sequence.open_drafts || sequence.last_batch == this_batch ||
         growth.drafts < 0 || growth.drafts > std::min(growth.tokens, most_drafts) ||
         growth.tokens > most - sequence.reserved) {
       return Explain(state, growth, most);
     }
-    sequence.last_batch = state.batches;
+    sequence.last_batch = this_batch;
     const auto end = static_cast<int32_t>(sequence.reserved + growth.tokens);
     const auto sure = static_cast<int32_t>(end - growth.drafts);
-    step.members[i] = {state.IndexOf(growth.sequence), sequence.reserved, end, sure, sure};
+    *next++ = {state.IndexOf(growth.sequence), sequence.reserved, end, sure, sure};
   }
   return absl::OkStatus();
 }
@@ -153,8 +156,10 @@ absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
   return absl::OkStatus();
 }
 
-// Gives the written entries pages that no one else has.
-void TakePages(AllocatorState& state, OpenStep& step, const Member& member, int index) {
+// Gives the written entries pages that no one else has. This and Grow are out of line, so that
+// the loop in Grow has the registers to itself.
+[[gnu::noinline]] void TakePages(AllocatorState& state, OpenStep& step, const Member& member,
+                                 int index) {
   Group& group = state.cache.groups[index];
   StepPlan::Group& planned = state.plan.groups[index];
   Table& table = state.sequences[member.sequence].tables[index];
@@ -186,7 +191,7 @@ void TakePages(AllocatorState& state, OpenStep& step, const Member& member, int 
   }
 }
 
-void Grow(AllocatorState& state, OpenStep& step, int index) {
+[[gnu::noinline]] void Grow(AllocatorState& state, OpenStep& step, int index) {
   const Group& group = state.cache.groups[index];
   StepPlan::Group& planned = state.plan.groups[index];
   planned.tables.resize(step.members.size());
@@ -194,18 +199,43 @@ void Grow(AllocatorState& state, OpenStep& step, int index) {
   planned.copy_from.clear();
   planned.copy_to.clear();
   StepPlan::Table* next = planned.tables.data();
+  const std::span<Sequence> sequences = state.sequences;
+  const Divisor ratio = group.ratio;
   for (const Member& member : step.members) {
-    Table& table = state.sequences[member.sequence].tables[index];
+    Table& table = sequences[member.sequence].tables[index];
     if (member.end > table.own_until) TakePages(state, step, member, index);
     const auto end = static_cast<int32_t>(table.pages.size());
     *next++ = {table.pages.data(),
                table.first,
                end,
                std::max(table.first, std::exchange(table.changed, end)),
-               static_cast<int32_t>(group.ratio.Floor(member.end)),
+               static_cast<int32_t>(ratio.Floor(member.end)),
                static_cast<int32_t>(FirstWritten(member, group))};
   }
   state.cache.counters.copied_pages += std::ssize(planned.copy_to);
+}
+
+// Marks the members as in an open step, and lists them in its plan.
+void Join(AllocatorState& state, const OpenStep& step, std::span<const Growth> batch) {
+  state.plan.sequences.resize(batch.size());
+  const std::span<Sequence> sequences = state.sequences;
+  const std::span<const Member> members = step.members;
+  const std::span<StepPlan::Sequence> planned = state.plan.sequences;
+  int64_t tokens = 0;
+  Ticket loads = 0;
+  for (size_t i = 0; i < batch.size(); ++i) {
+    const Member& member = members[i];
+    Sequence& sequence = sequences[member.sequence];
+    sequence.reserved = member.end;
+    ++sequence.open_steps;
+    sequence.open_drafts = member.sure < member.end;
+    planned[i] = {batch[i].sequence, static_cast<int32_t>(member.sequence), member.start,
+                  member.end, member.end - member.settled};
+    tokens += batch[i].tokens;
+    loads = std::max(loads, sequence.loads);
+  }
+  state.plan.tokens = tokens;
+  state.plan.loads = loads;
 }
 
 absl::Status CheckAccepted(const OpenStep& step, std::span<const int64_t> accepted) {
@@ -248,8 +278,7 @@ void Slide(AllocatorState& state, Sequence& sequence, int64_t length) {
   }
 }
 
-void Leave(AllocatorState& state, const Member& member) {
-  Sequence& sequence = state.sequences[member.sequence];
+void Leave(AllocatorState& state, Sequence& sequence, const Member& member) {
   if (member.sure < member.end) sequence.open_drafts = false;
   if (--sequence.open_steps == 0 && !sequence.IsLive()) state.Destroy(member.sequence);
 }
@@ -279,7 +308,7 @@ absl::Status Undo(AllocatorState& state, StepId id, bool may_have_run) {
       if (may_have_run) sequence.ids.Truncate(sequence.committed);
     }
     state.Shorten(sequence, member.start);
-    Leave(state, member);
+    Leave(state, sequence, member);
   }
   ++state.cache.counters.aborted_steps;
   return absl::OkStatus();
@@ -307,20 +336,7 @@ absl::StatusOr<const StepPlan*> Open(AllocatorState& state, std::span<const Grow
   step.replaced.clear();
   for (const int group : state.row_groups) Grow(state, step, group);
   if (state.has_state) TakeSnapshots(state, step);
-  plan.sequences.resize(batch.size());
-  plan.tokens = 0;
-  plan.loads = 0;
-  for (size_t i = 0; i < batch.size(); ++i) {
-    const OpenStep::Member& member = step.members[i];
-    Sequence& sequence = state.sequences[member.sequence];
-    sequence.reserved = member.end;
-    ++sequence.open_steps;
-    sequence.open_drafts = member.sure < member.end;
-    plan.sequences[i] = {batch[i].sequence, static_cast<int32_t>(member.sequence), member.start,
-                         member.end, member.end - member.settled};
-    plan.tokens += batch[i].tokens;
-    plan.loads = std::max(plan.loads, sequence.loads);
-  }
+  Join(state, step, batch);
   return &plan;
 }
 
@@ -344,14 +360,16 @@ void AllocatorState::Finish(std::span<const int64_t> accepted) {
   for (const OpenStep::Replaced& old : step.replaced)
     cache.groups[old.group].device.Unuse(old.page);
   const bool forgets = !std::ranges::all_of(cache.groups, &Group::keeps_all);
-  for (size_t i = 0; i < step.members.size(); ++i) {
-    const OpenStep::Member& member = step.members[i];
+  auto count = accepted.begin();
+  for (const OpenStep::Member& member : step.members) {
     Sequence& sequence = sequences[member.sequence];
-    sequence.committed =
-        accepted.empty() ? member.end : static_cast<int32_t>(member.start + accepted[i]);
-    if (sequence.committed < member.end) {
-      Shorten(sequence, sequence.committed);
-      sequence.ids.Truncate(sequence.committed);
+    sequence.committed = member.end;
+    if (count != accepted.end()) {
+      sequence.committed = static_cast<int32_t>(member.start + *count++);
+      if (sequence.committed < member.end) {
+        Shorten(sequence, sequence.committed);
+        sequence.ids.Truncate(sequence.committed);
+      }
     }
     // Checkpoints take their pages before the windows let go of them. Windows still cover the
     // drafts, for a caller that commits first and truncates later.
@@ -365,7 +383,7 @@ void AllocatorState::Finish(std::span<const int64_t> accepted) {
       Slide(*this, sequence, member.sure);
       DropSnapshotsBefore(*this, sequence, member.sure);
     }
-    Leave(*this, member);
+    Leave(*this, sequence, member);
   }
   ++oldest_step;
   ++cache.counters.committed_steps;

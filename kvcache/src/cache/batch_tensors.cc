@@ -152,22 +152,30 @@ absl::StatusOr<int64_t> BatchTensors::CountTokens(std::span<const Growth> batch)
 void BatchTensors::AssignRows(const StepPlan& plan) {
   seats_.resize(plan.sequences.size());
   bool any_new = false;
-  for (size_t i = 0; i < seats_.size(); ++i) {
-    const StepPlan::Sequence& sequence = plan.sequences[i];
-    if (sequence.index >= std::ssize(row_of_)) row_of_.resize(2 * (sequence.index + size_t{1}));
-    const int32_t row = row_of_[sequence.index];
-    const bool is_new = rows_[row].owner != sequence.id;
-    if (!is_new) rows_[row].turn = turn_;
-    seats_[i] = {row, is_new};
-    any_new = any_new || is_new;
+  // In locals, or each store to a seat would make the compiler load them again.
+  const std::span<const int32_t> row_of = row_of_;
+  const std::span<Row> rows = rows_;
+  const uint64_t turn = turn_;
+  Seat* seat = seats_.data();
+  for (const StepPlan::Sequence& sequence : plan.sequences) {
+    const int32_t row = sequence.index < std::ssize(row_of) ? row_of[sequence.index] : -1;
+    if (row >= 0 && rows[row].owner == sequence.id) {
+      rows[row].turn = turn;
+      *seat++ = {row, false};
+    } else {
+      *seat++ = {row, true};
+      any_new = true;
+    }
   }
   for (size_t i = 0; any_new && i < seats_.size(); ++i) {
     if (!seats_[i].is_new) continue;
+    const size_t index = plan.sequences[i].index;
+    if (index >= row_of_.size()) row_of_.resize(2 * (index + 1));
     do {
       next_row_ = (next_row_ + 1) % rows_.size();
     } while (rows_[next_row_].turn == turn_);
     rows_[next_row_] = {plan.sequences[i].id, turn_};
-    seats_[i].row = row_of_[plan.sequences[i].index] = static_cast<int32_t>(next_row_);
+    seats_[i].row = row_of_[index] = static_cast<int32_t>(next_row_);
   }
 }
 
@@ -230,23 +238,26 @@ int32_t* BatchTensors::StageTables(const StepPlan& plan, int32_t* words) {
     const BatchGroupJob& own = groups_[index];
     const bool recurrent = own.read_slots != nullptr;
     int32_t pages = 0;
+    const bool has_extras = recurrent || own.first_pages > 0;
     int64_t rows = 0;
-    for (int32_t i = 0; i < count; ++i) {
-      const StepPlan::Table& table = group.tables[i];
-      const int32_t changed = seats_[i].is_new ? table.first : table.changed;
-      *tables++ = {
-          table.first, table.end,          changed,       static_cast<int32_t>(next - words),
-          pages,       table.written_from, seats_[i].row, AsOffset(rows)};
-      if (changed < table.end)
-        next = std::copy(table.pages + changed, table.pages + table.end, next);
-      if (own.first_pages > 0)
-        next = std::copy_n(table.pages, own.PagesBehindWindow(table.first), next);
-      if (recurrent) {
-        *next++ = std::max(group.reads[i], 0);
-      } else {
-        rows += table.rows;
-      }
+    auto at = static_cast<int32_t>(next - words);
+    const Seat* seat = seats_.data();
+    for (const StepPlan::Table& table : group.tables) {
+      const int32_t changed = seat->is_new ? table.first : table.changed;
+      *tables++ = {table.first, table.end,          changed,   at,
+                   pages,       table.written_from, seat->row, AsOffset(rows)};
+      rows += table.rows;
       pages += table.end - table.first;
+      if (changed < table.end || has_extras) {
+        next = std::copy(table.pages + changed, table.pages + table.end, next);
+        next = std::copy_n(table.pages, own.PagesBehindWindow(table.first), next);
+        if (recurrent) {
+          *next++ = std::max(group.reads[seat - seats_.data()], 0);
+          rows = 0;  // Snapshots are not rows.
+        }
+        at = static_cast<int32_t>(next - words);
+      }
+      ++seat;
     }
     job_.csr_totals[index] = pages;
     job_.row_totals[index] = AsOffset(total_rows_[index] = rows);
