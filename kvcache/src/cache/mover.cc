@@ -43,9 +43,7 @@ absl::StatusOr<std::unique_ptr<Mover>> Mover::Create(const CacheConfig& config,
     KVCACHE_ASSIGN_OR_RETURN(const int64_t pages, allocator.PagesInEntry(index));
     int64_t& bytes = mover->payload_bytes_[static_cast<size_t>(kind)];
     mover->groups_.push_back({kind, pages, bytes});
-    for (const Region& region : map.groups[index]) {
-      bytes += pages * region.pages.shape[0] * region.layout.page_bytes();
-    }
+    bytes += pages * map.PageBytes(index);
   }
   if (mover->host_.bytes > 0) {
     KVCACHE_ASSIGN_OR_RETURN(mover->host_memory_,
