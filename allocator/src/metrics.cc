@@ -20,7 +20,7 @@ absl::StatusOr<std::vector<SequenceInfo>> PageAllocator::Sequences() const try {
     for (const internal::Table& table : sequence.tables)
       pages += std::ssize(table.pages) - std::ranges::count(table.pages, -1);
     live.push_back({state_->IdAt(index), sequence.committed, sequence.reserved, pages,
-                    static_cast<double>(state_->cache.now - sequence.arrival_time) / 1000,
+                    static_cast<double>(state_->cache.now() - sequence.arrival_time) / 1000,
                     sequence.kind == internal::Sequence::Kind::kPinned, sequence.suspended});
   }
   std::ranges::sort(live, {},

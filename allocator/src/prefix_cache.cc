@@ -173,7 +173,6 @@ void PrefixCache::Claim(EntryKind kind, int32_t entry, const EntryUser& user) {
 }
 
 void PrefixCache::SetTime(int64_t time) {
-  now = time;
   for (PrefixIndex& entries : indices_) {
     entries.SetTime(time);
     for (int32_t entry = entries.NextExpired(); entry >= 0; entry = entries.NextExpired()) {
@@ -225,7 +224,6 @@ void PrefixCache::TakeOver(PrefixCache& other) {
   for (size_t index = 0; index < indices_.size(); ++index) {
     indices_[index].TakeOver(other.indices_[index]);
   }
-  now = other.now;
   eviction_age = other.eviction_age;
   counters = other.counters;
   counters.dropped_events += events.TakeOver(other.events);

@@ -71,6 +71,7 @@ class PrefixCache {
   void Claim(EntryKind kind, int32_t entry, const EntryUser& user);
   // In milliseconds. It erases the entries whose lifetime is over.
   void SetTime(int64_t time);
+  int64_t now() const { return indices_[0].now(); }
 
   // Erases an entry if it is there and idle.
   void Forget(const Entry& entry, Tier tier);
@@ -92,7 +93,6 @@ class PrefixCache {
   Transfers transfers;
   Counters counters;
   EventLog events;
-  int64_t now = 0;
   std::array<int64_t, 2> eviction_age{};  // By tier: how long the latest victim had been idle.
 
  private:

@@ -63,6 +63,7 @@ class PrefixIndex {
 
   // Times are in milliseconds.
   void SetTime(int64_t now) { now_ = now; }
+  int64_t now() const { return now_; }
   // It wraps after 49 days, which is longer than any deadline.
   int64_t IdleTimeOf(int32_t entry) const {
     return static_cast<uint32_t>(now_) - states_[entry].idle_since;

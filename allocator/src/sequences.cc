@@ -52,7 +52,7 @@ SequenceId AllocatorState::Adopt(Sequence&& sequence) {
   unused.pop_back();
   sequence.generation = sequences[index].generation + 1;
   sequence.arrival = ++arrivals;
-  sequence.arrival_time = cache.now;
+  sequence.arrival_time = cache.now();
   sequences[index] = std::move(sequence);
   ++live_sequences;
   return IdAt(index);
