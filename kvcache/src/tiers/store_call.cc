@@ -46,6 +46,8 @@ std::span<const StoreItem> StoreCall::Results() {
     for (StoreItem& item : unanswered_) {
       if (state == State::kTimedOut) {
         Fail(item, KeyStatus::kTimedOut, "no answer within the time-out");
+      } else if (!IsAtHome()) {
+        Fail(item, KeyStatus::kFailed, kNotAtHome);
       } else {
         Fail(item, KeyStatus::kFull, "the queue is full or closed");
       }

@@ -1,13 +1,23 @@
 #include "tiers/work_queue.h"
 
+#include <algorithm>
 #include <csignal>
 #include <list>
+#include <tuple>
 
 #include "errors.h"
 
 namespace kvcache::internal {
 
+constexpr std::chrono::hours kLongestTimeout(24);
+
+Task::~Task() {
+  // Destroying a condition variable waits for its waiters, which a forked child does not have.
+  if (!IsAtHome()) std::construct_at(&settled_);
+}
+
 Task::State Task::Settle(State state) {
+  if (!IsAtHome()) return state_ == State::kPending ? State::kDropped : state_;
   const std::scoped_lock lock(mutex_);
   if (state_ == State::kPending) {
     state_ = Clock::now() < deadline_ ? state : State::kTimedOut;
@@ -18,9 +28,19 @@ Task::State Task::Settle(State state) {
 
 Task::State Task::Poll() { return Settle(State::kPending); }
 
-Task::State Task::Wait() {
+Task::State Task::Wait() { return WaitUntil(Clock::time_point::max()); }
+
+Task::State Task::WaitFor(std::chrono::milliseconds patience) {
+  // No time-out is longer, and the clock would overflow.
+  return WaitUntil(Clock::now() +
+                   std::clamp<std::chrono::milliseconds>(patience, {}, kLongestTimeout));
+}
+
+Task::State Task::WaitUntil(Clock::time_point limit) {
+  if (!IsAtHome()) return Poll();
   std::unique_lock lock(mutex_);
-  if (!settled_.wait_until(lock, deadline_, [&] { return state_ != State::kPending; })) {
+  const auto is_settled = [&] { return state_ != State::kPending; };
+  if (!settled_.wait_until(lock, std::min(limit, deadline_), is_settled) && deadline_ <= limit) {
     state_ = State::kTimedOut;
   }
   return state_;
@@ -36,8 +56,13 @@ struct WorkQueue::Shared {
   bool closed = false;
 };
 
+struct WorkQueue::Crew {
+  std::shared_ptr<Shared> shared = std::make_shared<Shared>();
+  std::vector<std::thread> threads;
+};
+
 WorkQueue::WorkQueue(const QueueOptions& options)
-    : options_(options), shared_(std::make_shared<Shared>()) {}
+    : options_(options), crew_(std::make_unique<Crew>()) {}
 
 absl::StatusOr<std::shared_ptr<WorkQueue>> WorkQueue::Create(const QueueOptions& options) {
   constexpr int kMaxThreads = 64;
@@ -47,12 +72,13 @@ absl::StatusOr<std::shared_ptr<WorkQueue>> WorkQueue::Create(const QueueOptions&
   if (options.max_waiting < 1) {
     return Invalid("max_waiting: got ", options.max_waiting, ", needs 1 or more");
   }
-  if (options.timeout.count() < 1 || options.timeout > std::chrono::hours(24)) {
+  if (options.timeout.count() < 1 || options.timeout > kLongestTimeout) {
     return Invalid("timeout: got ", options.timeout.count(), " ms, needs 1 ms to a day");
   }
 
   std::shared_ptr<WorkQueue> queue(new WorkQueue(options));
-  queue->threads_.reserve(options.threads);
+  Crew& crew = *queue->crew_;
+  crew.threads.reserve(options.threads);
   sigset_t blocked;
   sigset_t before;
   sigfillset(&blocked);
@@ -61,8 +87,8 @@ absl::StatusOr<std::shared_ptr<WorkQueue>> WorkQueue::Create(const QueueOptions&
   pthread_sigmask(SIG_BLOCK, &blocked, &before);
   absl::Status status;
   try {
-    while (std::ssize(queue->threads_) < options.threads) {
-      queue->threads_.emplace_back(Serve, queue->shared_);
+    while (std::ssize(crew.threads) < options.threads) {
+      crew.threads.emplace_back(Serve, crew.shared);
     }
   } catch (const std::exception& error) {
     status = Error(absl::StatusCode::kUnavailable, "threads: could not start one: ", error.what());
@@ -73,15 +99,20 @@ absl::StatusOr<std::shared_ptr<WorkQueue>> WorkQueue::Create(const QueueOptions&
 }
 
 WorkQueue::~WorkQueue() {
+  if (!home_.IsHere()) {
+    std::ignore = crew_.release();
+    return;
+  }
+  Shared& shared = *crew_->shared;
   TaskList unstarted;
   {
-    const std::scoped_lock lock(shared_->mutex);
-    shared_->closed = true;
-    unstarted.swap(shared_->waiting);
+    const std::scoped_lock lock(shared.mutex);
+    shared.closed = true;
+    unstarted.swap(shared.waiting);
   }
-  shared_->changed.notify_all();
+  shared.changed.notify_all();
   for (const std::shared_ptr<Task>& task : unstarted) task->Drop();
-  for (std::thread& thread : threads_) {
+  for (std::thread& thread : crew_->threads) {
     // A store in a garbage-collected language can end up destroying its own queue.
     if (thread.get_id() == std::this_thread::get_id()) {
       thread.detach();
@@ -91,17 +122,25 @@ WorkQueue::~WorkQueue() {
   }
 }
 
+absl::Status WorkQueue::CheckProcess() const {
+  return home_.IsHere() ? absl::OkStatus()
+                        : Error(absl::StatusCode::kFailedPrecondition, kNotAtHome);
+}
+
 void WorkQueue::Submit(const std::shared_ptr<Task>& task) {
+  task->home_ = home_;
+  if (!home_.IsHere()) return;  // The task now counts as dropped.
+  Shared& shared = *crew_->shared;
   task->deadline_ = Clock::now() + options_.timeout;
   TaskList settled;  // Destroyed outside the lock.
-  const std::scoped_lock lock(shared_->mutex);
-  TaskList& waiting = shared_->waiting;
+  const std::scoped_lock lock(shared.mutex);
+  TaskList& waiting = shared.waiting;
   while (!waiting.empty() && waiting.front()->Poll() != Task::State::kPending) {
     settled.splice(settled.end(), waiting, waiting.begin());
   }
   if (std::ssize(waiting) >= options_.max_waiting) return task->Drop();
   waiting.push_back(task);
-  shared_->changed.notify_one();
+  shared.changed.notify_one();
 }
 
 void WorkQueue::Serve(const std::shared_ptr<Shared>& shared) {
