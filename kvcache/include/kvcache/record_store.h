@@ -75,6 +75,8 @@ class KVCACHE_API StoreRequest {
   // Blocks until Done. If time ran out first, every item is kTimedOut and has no bytes, although a
   // put may still take effect. The items live as long as the request.
   std::span<const StoreItem> Wait() const;
+  // Blocks until Done, or for `patience`. Returns Done.
+  bool WaitFor(std::chrono::milliseconds patience) const;
 
  private:
   friend class StoreQueue;

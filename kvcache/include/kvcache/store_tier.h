@@ -40,6 +40,8 @@ class KVCACHE_API StoreFetch {
   Progress progress() const;
   // Blocks until done.
   Progress Wait() const;
+  // Blocks until done, or for `patience`. Returns whether it is done.
+  bool WaitFor(std::chrono::milliseconds patience) const;
   // Gives up its staging, and what has arrived.
   void Cancel() const;
 

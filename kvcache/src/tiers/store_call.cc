@@ -109,6 +109,10 @@ std::span<const StoreItem> StoreRequest::Wait() const {
   return call_ != nullptr ? call_->Results() : refused_;
 }
 
+bool StoreRequest::WaitFor(std::chrono::milliseconds patience) const {
+  return call_ == nullptr || call_->WaitFor(patience) != internal::Task::State::kPending;
+}
+
 absl::StatusOr<StoreQueue> StoreQueue::Create(std::shared_ptr<RecordStore> store,
                                               const QueueOptions& options) try {
   if (store == nullptr) return internal::Invalid("store: got a null pointer");

@@ -62,6 +62,10 @@ StoreFetch::Progress StoreFetch::Wait() const {
   return progress();
 }
 
+bool StoreFetch::WaitFor(std::chrono::milliseconds patience) const {
+  return task_ == nullptr || task_->WaitFor(patience) != Task::State::kPending;
+}
+
 struct StoreTier::State {
   ~State() {
     for (const std::shared_ptr<FetchTask>& fetch : fetches) fetch->Drop();
