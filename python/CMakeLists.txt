@@ -20,6 +20,7 @@ nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB
   src/call.cc
   src/events.cc
   src/fault_record.cc
+  src/gil.cc
   src/indexer.cc
   src/layout.cc
   src/model.cc
@@ -28,7 +29,8 @@ nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB
   src/page_allocator.cc
   src/records.cc
   src/store_tier.cc
-  src/stores.cc)
+  src/stores.cc
+  src/threaded.cc)
 kvcache_configure(_core)
 target_link_libraries(_core PRIVATE kvcache::kvcache kvcache_dlpack)
 

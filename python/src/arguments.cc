@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include "gil.h"
+
 namespace kvcache::python {
 
 void WrongType(std::string_view name, nb::handle got, const char* needed) {
@@ -29,7 +31,13 @@ void WrongText(std::string_view name, nb::handle got) {
 std::string Quoted(std::string_view text) { return nb::repr(nb::cast(text)).c_str(); }
 
 nb::object FieldOf(nb::handle fields, const char* name) {
-  if (!nb::isinstance<nb::dict>(fields)) return nb::getattr(fields, name, nb::none());
+  if (!nb::isinstance<nb::dict>(fields)) {
+    PyObject* attribute = nullptr;  // It may be a property.
+    RunOrSleepAtExit([&] { attribute = PyObject_GetAttrString(fields.ptr(), name); });
+    if (attribute != nullptr) return nb::steal(attribute);
+    PyErr_Clear();
+    return nb::none();
+  }
   PyObject* item = PyDict_GetItemString(fields.ptr(), name);
   return item != nullptr ? nb::borrow(item) : nb::none();
 }

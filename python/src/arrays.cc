@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "gil.h"
+
 namespace kvcache::python {
 namespace {
 
@@ -93,7 +95,7 @@ TensorView Arrays::View(std::string_view name, nb::handle array, bool writes) {
 
 // The capsule is never consumed: it keeps the memory alive, and frees its own tensor.
 TensorView Arrays::ViewThroughCapsule(std::string_view name, nb::handle array, bool writes) {
-  const nb::object exported = Helper("export")(name, array);
+  const nb::object exported = CallPython(Helper("export"), name, array);
   const nb::object capsule = capsules_.emplace_back(exported[0]);
   const DLTensor* tensor = nullptr;
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0) {
@@ -121,7 +123,7 @@ TensorView Arrays::ViewThroughCapsule(std::string_view name, nb::handle array, b
 
 Stream Arrays::CurrentStream() const {
   if (!leader_.is_valid()) return nullptr;
-  if (leader_table_ == nullptr) return StreamOf({Helper("stream_of")(leader_)});
+  if (leader_table_ == nullptr) return StreamOf({CallPython(Helper("stream_of"), leader_)});
   void* stream = nullptr;
   if (leader_table_->current_work_stream(kDLCUDA, leader_device_, &stream) != 0) {
     throw nb::python_error();

@@ -180,10 +180,14 @@ std::optional<Format> FormatOf(nb::handle fields, const char* name) {
   return *parsed;
 }
 
-void LogToPython(LogLevel level, std::string_view message) {
+void LogToPython(LogLevel level, std::string_view message) try {
+  const nb::object logger =
+      CallPython(nb::module_::import_("logging").attr("getLogger"), "kvcache");
   // Python's levels are 10, 20, 30 and 40.
-  nb::module_::import_("logging").attr("getLogger")("kvcache").attr("log")(
-      10 * (static_cast<int>(level) + 1), "%s", message);
+  CallPython(logger.attr("log"), 10 * (static_cast<int>(level) + 1), "%s", message);
+} catch (const nb::python_error& error) {
+  // No exception leaves a log callback, so Ctrl-C is raised again after the call.
+  if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
 }
 
 void BindCache(nb::module_& module) {

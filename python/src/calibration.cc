@@ -19,7 +19,7 @@ Calibration LoadCalibration(Arg<nb::bytes, "path"> path) {
   const nb::bytes bytes = *path;
   const std::string name(bytes.c_str(), bytes.size());
   return Check([&] {
-    const nb::gil_scoped_release released;
+    const ReleasedGil released;
     return Calibration::Load(name);
   }());
 }

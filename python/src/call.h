@@ -1,6 +1,7 @@
 #pragma once
 
 #include "arrays.h"
+#include "gil.h"
 #include "kvcache/kvcache.h"
 
 namespace kvcache::python {
@@ -31,7 +32,7 @@ class Call : public Arrays {
     if (on_gpu()) return Check(operation(launch_));
     absl::Status status;
     {
-      const nb::gil_scoped_release released;
+      const ReleasedGil released;
       status = operation(launch_);
     }
     Check(status);

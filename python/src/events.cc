@@ -1,6 +1,6 @@
 #include "allocator_arguments.h"
 #include "bindings.h"
-#include "stores.h"
+#include "threaded.h"
 
 namespace kvcache::python {
 namespace {
@@ -32,7 +32,7 @@ PrefixEvent EventOf(nb::handle event) {
 }  // namespace
 
 void BindEvents(nb::module_& module) {
-  nb::class_<Publisher> type(module, "Publisher");
+  nb::class_<Publisher> type = ThreadedClass<EventPublisher>(module, "Publisher");
   Define(
       type, "__init__", +[](Publisher* self, Object<"options"> given) {
         new (self) Publisher(Check(EventPublisher::Create(
@@ -45,10 +45,9 @@ void BindEvents(nb::module_& module) {
       type, "publish", +[](Publisher& self, Object<"events"> given) {
         std::vector<PrefixEvent> events;
         for (const nb::handle event : *given) events.push_back(EventOf(event));
-        Check(self.Open().Publish(events));
+        Check(self.Open()->Publish(events));
       });
-  type.def("endpoint", [](Publisher& self) { return self.Open().endpoint(); });
-  type.def("close", [](Publisher& self) { self.Close(); });
+  type.def("endpoint", [](Publisher& self) { return self.Open()->endpoint(); });
 }
 
 }  // namespace kvcache::python

@@ -8,6 +8,7 @@ NB_MODULE(_core, module) {  // NOLINT
   using namespace kvcache::python;
   // PyTorch keeps registered operations, and so layouts, until after this module is gone.
   nb::set_leak_warnings(false);
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(Lifetime::CloseAll));
   const auto publish = [](nb::handle exception, const char* doc) {
     exception.attr("__doc__") = doc;
     exception.attr("__module__") = "kvcache";  // For tracebacks and pickles.

@@ -22,7 +22,7 @@ nb::bytes EmptyBytes(size_t size) {
 // Records are large, and the scheduler's thread needs the GIL.
 using Copies = std::vector<std::pair<std::span<const uint8_t>, std::span<uint8_t>>>;
 void CopyWithoutGil(const Copies& copies) {
-  const nb::gil_scoped_release released;
+  const ReleasedGil released;
   for (const auto& [from, to] : copies) {
     std::copy_n(from.begin(), std::min(from.size(), to.size()), to.begin());
   }
@@ -31,12 +31,12 @@ void CopyWithoutGil(const Copies& copies) {
 class PythonStore final : public RecordStore {
  public:
   // serve(op, keys, values, max_bytes) gives an answer for each key, and does not raise.
-  PythonStore(std::string name, nb::object serve)
-      : name_(std::move(name)), serve_(serve.release()) {}
+  PythonStore(std::string name, nb::handle serve)
+      : name_(std::move(name)), weak_serve_(nb::weakref(serve).release()) {}
   ~PythonStore() override {
-    if (!nb::is_alive()) return;
-    const nb::gil_scoped_acquire acquired;
-    serve_.dec_ref();
+    if (IsFinalizing()) return;
+    const HeldGil held;
+    weak_serve_.dec_ref();
   }
 
   void Put(std::span<StoreItem> items) override { Call(StoreOp::kPut, items); }
@@ -46,7 +46,12 @@ class PythonStore final : public RecordStore {
 
  private:
   void Call(StoreOp op, std::span<StoreItem> items) const {
-    const nb::gil_scoped_acquire acquired;
+    // An item that gets no answer has failed.
+    if (IsFinalizing()) return;
+    const HeldGil held;
+    const nb::object serve = weak_serve_();
+    if (serve.is_none()) return;
+    const Lifetime::InCallback inside(serve);
     nb::list keys;
     std::vector<nb::bytes> values;
     size_t max_bytes = 0;
@@ -59,8 +64,8 @@ class PythonStore final : public RecordStore {
     }
     CopyWithoutGil(std::exchange(copies, {}));
 
-    const auto answers =
-        nb::cast<std::vector<nb::object>>(serve_(static_cast<int>(op), keys, values, max_bytes));
+    const auto answers = nb::cast<std::vector<nb::object>>(
+        CallPython(serve, static_cast<int>(op), keys, values, max_bytes));
     for (size_t i = 0; i < items.size(); ++i) {
       items[i].status = static_cast<KeyStatus>(Field<int>(answers.at(i), "status"));
       items[i].error = Field<std::string>(answers[i], "error");
@@ -73,7 +78,7 @@ class PythonStore final : public RecordStore {
   }
 
   std::string name_;
-  nb::handle serve_;
+  nb::handle weak_serve_;
 };
 
 // Items whose bytes need no GIL to free.
@@ -113,7 +118,21 @@ std::vector<FieldDict> AnswersOf(std::span<const StoreItem> items) {
   return answers;
 }
 
+StoreHandle OpenBuiltIn(std::string url) {
+  std::shared_ptr<RecordStore> store = Check([&] {
+    const ReleasedGil released;
+    return OpenStore(url);
+  }());
+  return {.store = std::move(store), .url = std::move(url)};
+}
+
 }  // namespace
+
+const StoreHandle& StoreOf(nb::handle store) {
+  auto& handle = nb::cast<StoreHandle&>(store);
+  if (!handle.url.empty() && handle.process != getpid()) handle = OpenBuiltIn(handle.url);
+  return handle;
+}
 
 QueueOptions QueueOptionsOf(nb::handle options) {
   const auto seconds = Field<double>(options, "timeout");
@@ -130,54 +149,46 @@ void BindStores(nb::module_& module) {
 
   module.def("has_valkey", HasValkey, "Whether this build can open valkey:// URLs.");
   nb::class_<StoreHandle> store(module, "Store");
-  Define(
-      module, "open_store", +[](Text<"url"> given) {
-        const std::string_view url = *given;
-        const nb::gil_scoped_release released;
-        absl::StatusOr<std::shared_ptr<RecordStore>> opened = OpenStore(url);
-        const nb::gil_scoped_acquire acquired;
-        return StoreHandle{Check(std::move(opened))};
-      });
+  Define(module, "open_store", +[](Text<"url"> url) { return OpenBuiltIn(std::string(*url)); });
   Define(
       store, "__init__",
       +[](StoreHandle* self, Arg<std::string, "name"> name, Object<"serve"> serve) {
-        new (self) StoreHandle{std::make_shared<PythonStore>(*name, nb::borrow(*serve))};
+        new (self) StoreHandle{std::make_shared<PythonStore>(*name, *serve), nb::borrow(*serve)};
       });
   store.def("name", [](const StoreHandle& self) { return self.store->Name(); });
   Define(
       store, "call", +[](const StoreHandle& self, Op given, Keys keys, Values values, Room room) {
         const StoreOp op{*given};
+        const std::shared_ptr<RecordStore> opened = StoreOf(nb::find(self)).store;
         OwnedItems owned(op, *keys, *values, *room);
         {
-          const nb::gil_scoped_release released;
-          CallStore(*self.store, op, owned.items);
+          const ReleasedGil released;
+          CallStore(*opened, op, owned.items);
         }
         return AnswersOf(owned.items);
       });
 
-  nb::class_<StoreRequest>(module, "Request")
-      .def("done", &StoreRequest::Done)
-      .def("wait", [](const StoreRequest& self) {
-        std::span<const StoreItem> items;
-        {
-          const nb::gil_scoped_release released;
-          items = self.Wait();
-        }
-        return AnswersOf(items);
+  using Request = ProcessBound<StoreRequest>;
+  nb::class_<Request>(module, "Request")
+      .def("done", [](const Request& self) { return self.Get().Done(); })
+      .def("wait", [](const Request& self) {
+        const StoreRequest& request = self.Get();
+        WaitInterruptibly([&](std::chrono::milliseconds slice) { return request.WaitFor(slice); });
+        return AnswersOf(request.Wait());
       });
 
   using Queue = Threaded<StoreQueue>;
-  nb::class_<Queue> queue(module, "Queue");
-  queue.def("close", &Queue::Close);
+  nb::class_<Queue> queue = ThreadedClass<StoreQueue>(module, "Queue");
   Define(
       queue, "__init__", +[](Queue* self, Object<"store"> handle, Object<"options"> options) {
-        new (self) Queue(Check(
-            StoreQueue::Create(nb::cast<StoreHandle&>(*handle).store, QueueOptionsOf(*options))));
+        const StoreHandle& opened = StoreOf(*handle);
+        new (self) Queue(Check(StoreQueue::Create(opened.store, QueueOptionsOf(*options))),
+                         {opened.serve});
       });
   Define(
       queue, "submit", +[](Queue& self, Op op, Keys keys, Values values, Room room) {
         OwnedItems owned(StoreOp{*op}, *keys, *values, *room);
-        return self.Open().Submit(StoreOp{*op}, std::move(owned.items), owned.memory);
+        return Request(self.Open()->Submit(StoreOp{*op}, std::move(owned.items), owned.memory));
       });
 }
 

@@ -1,41 +1,26 @@
 #pragma once
 
-#include <optional>
+#include <unistd.h>
 
 #include "arguments.h"
 #include "kvcache/record.h"
 #include "kvcache/record_store.h"
+#include "process_bound.h"
+#include "threaded.h"
 
 namespace kvcache::python {
 
 struct StoreHandle {
   std::shared_ptr<RecordStore> store;
+  // A Python store's callback, or None. `store` refers to it weakly, so a Threaded must keep it.
+  nb::object serve = nb::none();
+  std::string url{};  // Of a built-in store.
+  pid_t process = getpid();
 };
 
-// Owns an object with threads. It ends them without the GIL, which a Python store needs to return.
-template <class T>
-class Threaded {
- public:
-  explicit Threaded(T object) : object_(std::move(object)) {}
-  Threaded(const Threaded&) = delete;
-  Threaded& operator=(const Threaded&) = delete;
-  ~Threaded() { Close(); }
-
-  T& Open() {
-    if (!object_.has_value()) throw nb::value_error("it is closed");
-    return *object_;
-  }
-
-  void Close() {
-    std::optional<T> closing = std::exchange(object_, std::nullopt);
-    if (!closing.has_value()) return;
-    const nb::gil_scoped_release released;
-    closing.reset();
-  }
-
- private:
-  std::optional<T> object_;
-};
+// Of a _core.Store. A forked child opens a built-in store again, or it would share its parent's
+// connections and locks.
+const StoreHandle& StoreOf(nb::handle store);
 
 // Its `timeout` is in seconds.
 QueueOptions QueueOptionsOf(nb::handle options);

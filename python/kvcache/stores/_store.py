@@ -4,7 +4,6 @@ import abc
 import enum
 import functools
 import traceback
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -120,8 +119,6 @@ class StoreQueue:
     ) -> None:
         options = {"threads": threads, "max_waiting": max_waiting, "timeout": timeout}
         self._native = _core.Queue(native_store(store), options)
-        # Also at exit, while a Python store's calls can still end.
-        weakref.finalize(self, self._native.close)
 
     def put(self, keys: Sequence[str], values: Sequence[bytes]) -> StoreRequest:
         return StoreRequest(self._native.submit(*_checked(_PUT, keys, values)))
@@ -133,7 +130,10 @@ class StoreQueue:
         return StoreRequest(self._native.submit(*_checked(_EXISTS, keys)))
 
     def close(self) -> None:
-        """Fails the requests that have not started, and waits for the others."""
+        """Fails the requests that have not started, and waits for the others.
+
+        After Ctrl-C, or from inside the store's own call, the closing ends in the background.
+        """
         self._native.close()
 
     def __enter__(self) -> StoreQueue:

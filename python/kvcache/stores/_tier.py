@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import time
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -78,8 +77,6 @@ class StoreTier:
         self.cache = cache
         self._name = opened.name()
         self._native = _core.Tier(cache, opened, origin, options)
-        # Also at exit, while a Python store's calls can still end.
-        weakref.finalize(self, self._native.close)
 
     def save(self, sequence: int) -> None:
         """Starts saving what the store lacks of a sequence's published blocks and checkpoints.
@@ -117,7 +114,10 @@ class StoreTier:
         return self._native.prometheus(_checks.labels_of(labels))
 
     def close(self) -> None:
-        """Abandons unfinished saves, but waits for the store's calls in progress."""
+        """Abandons unfinished saves, but waits for the store's calls in progress.
+
+        After Ctrl-C, or during a call of the tier or its store, the closing ends in the background.
+        """
         self._native.close()
 
     def __enter__(self) -> StoreTier:
