@@ -54,7 +54,8 @@ add_library(tier_cases OBJECT
   tiers/record_store_test.cc
   tiers/record_test.cc
   tiers/store_faults_test.cc
-  tiers/store_tier_test.cc)
+  tiers/store_tier_test.cc
+  tiers/work_queue_test.cc)
 kvcache_configure_test(tier_cases)
 target_link_libraries(tier_cases PUBLIC test_support)
 
