@@ -13,6 +13,7 @@ kvcache_add_module(kvcache_paged
     src/cache/staging.cc
     src/cache/state_page.cc
     src/cache/steps.cc
+    src/cache/tier_access.cc
     src/capacity.cc
     src/compress/compress.cc
     src/compress/cpu.cc

@@ -249,9 +249,9 @@ void PrefixCache::BeginTransfers() {
 }
 
 void PrefixCache::AddMove(std::vector<Transfers::Move> Transfers::Group::* list, int group,
-                          Transfers::Move move) {
+                          Transfers::Move move, Tier tier) {
   if (transfers.ticket == 0) transfers.ticket = ++last_ticket_;
-  groups[group].device.Stamp(move.device, transfers.ticket);
+  if (tier == Tier::kDevice) groups[group].device.Stamp(move.device, transfers.ticket);
   (transfers.groups[group].*list).push_back(move);
 }
 

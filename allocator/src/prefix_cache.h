@@ -85,9 +85,9 @@ class PrefixCache {
   void BeginTransfers();
   void Offload(int group, PageId device, PageId host);
   void Onload(int group, PageId device, PageId host);
-  // Stamps the page with the call's ticket.
+  // Stamps a device page with the call's ticket. Only transfers use host pages, and in order.
   void AddMove(std::vector<Transfers::Move> Transfers::Group::* list, int group,
-               Transfers::Move move);
+               Transfers::Move move, Tier tier = Tier::kDevice);
 
   std::vector<Group> groups;
   Transfers transfers;

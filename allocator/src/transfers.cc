@@ -52,9 +52,10 @@ absl::Status PrepareMoves(PrefixCache& cache, std::span<const Entry> entries, Mo
 }
 
 void AddMove(PrefixCache& cache, MoveList list, size_t entry, const PrefixIndex::Slot& slot,
-             PageId page) {
+             PageId page, Tier tier = Tier::kDevice) {
   const int64_t pages = cache.groups[slot.group].entry_pages;
-  cache.AddMove(list, slot.group, {page, static_cast<int32_t>(entry * pages + pages - slot.back)});
+  cache.AddMove(list, slot.group, {page, static_cast<int32_t>(entry * pages + pages - slot.back)},
+                tier);
 }
 
 }  // namespace
@@ -144,24 +145,29 @@ absl::Status PageAllocator::Resume(SequenceId id) {
 }
 
 absl::Status PageAllocator::Export(std::span<const Entry> entries) {
+  return internal::ExportFrom(*this, Tier::kDevice, entries);
+}
+
+absl::Status internal::ExportFrom(PageAllocator& allocator, Tier tier,
+                                  std::span<const Entry> entries) {
   return CatchNoMemory([&]() -> absl::Status {
-    PrefixCache& cache = state_->cache;
+    PrefixCache& cache = allocator.state_->cache;
     KVCACHE_RETURN_IF_ERROR(PrepareMoves(cache, entries, &Transfers::Group::exports));
     for (size_t i = 0; i < entries.size(); ++i) {
-      if (cache.Find(entries[i]) == Tier::kDevice) continue;
+      if (cache.Find(entries[i]) == tier) continue;
       return internal::Error(absl::StatusCode::kNotFound, "entries: got one at index ", i,
-                             " that is not on the device");
+                             " that is not on the ", tier == Tier::kHost ? "host" : "device");
     }
     cache.BeginTransfers();
     for (size_t i = 0; i < entries.size(); ++i) {
-      const PrefixIndex& index = cache.index(entries[i].kind);
+      const PrefixIndex& index = cache.index(entries[i].kind, tier);
       const std::span<const PageId> pages = index.PagesOf(index.Find(entries[i].key));
       for (size_t place = 0; place < pages.size(); ++place) {
         // A short prefix lacks some of a window's pages. What stands there is never read, but it
         // must not be whatever the buffer last held.
         size_t present = place;
         while (pages[present] < 0) ++present;
-        AddMove(cache, &Transfers::Group::exports, i, index.slots()[place], pages[present]);
+        AddMove(cache, &Transfers::Group::exports, i, index.slots()[place], pages[present], tier);
       }
     }
     return absl::OkStatus();

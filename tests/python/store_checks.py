@@ -33,6 +33,34 @@ class DictStore(RecordStore):
         self.running.wait()
 
 
+class LruStore(DictStore):
+    """It keeps the `capacity` values that were used last, and counts the keys it is asked about."""
+
+    def __init__(self, capacity):
+        super().__init__()
+        self.capacity, self.asked, self._lock = capacity, 0, threading.Lock()
+
+    def put(self, keys, values):
+        return self._use(super().put, keys, values)
+
+    def get(self, keys, max_bytes):
+        return self._use(super().get, keys, max_bytes)
+
+    def exists(self, keys):
+        return self._use(super().exists, keys)
+
+    def _use(self, call, keys, *arguments):
+        with self._lock:
+            self.asked += len(keys)
+            answers = call(keys, *arguments)
+            for key in keys:
+                if key in self.values:
+                    self.values[key] = self.values.pop(key)
+            while len(self.values) > self.capacity:
+                del self.values[next(iter(self.values))]
+            return answers
+
+
 def statuses(answers):
     return [answer.status for answer in answers]
 

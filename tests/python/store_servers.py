@@ -4,11 +4,14 @@ import contextlib
 import fcntl
 import importlib.util
 import os
+import select
 import shutil
 import socket
+import socketserver
 import struct
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -106,6 +109,30 @@ def valkey_cluster(folder, **options):
         nodes[0].ask("--cluster", "create", *(node.address for node in nodes), "--cluster-yes")
         until(lambda: all("cluster_state:ok" in node.ask("cluster", "info") for node in nodes))
         yield nodes
+
+
+class MovingAddress(socketserver.ThreadingTCPServer):
+    """Passes each new connection on to `server`, which may change. Older ones stay put."""
+
+    daemon_threads = True
+
+    def __init__(self, server):
+        super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
+        self.server, self.address = server, f"127.0.0.1:{self.server_address[1]}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def finish_request(self, request, client_address):
+        target = ("127.0.0.1", self.server.port)
+        with contextlib.suppress(ConnectionError), socket.create_connection(target) as onward:
+            while True:
+                source = select.select([request, onward], [], [])[0][0]
+                if not (data := source.recv(1 << 16)):
+                    return
+                (onward if source is request else request).sendall(data)
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
 
 
 def make_certificates(folder):

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from store_checks import DictStore
+from store_checks import DictStore, LruStore
 from store_servers import ROOT, MooncakeMaster, Valkey, isolated, valkey_cluster, with_mooncake
 
 import kvcache
@@ -155,14 +155,83 @@ def save_to_a_full_disk(folder):
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256k", "small", folder], check=True)
     prompt = kvcache.Prompt(np.arange(1025))
     metrics = save(folder.as_uri(), prompt)
-    assert (metrics["store_saved_records_total"], metrics["store_full_total"]) == (12, 4)
+    assert metrics["store_failed_total"] == 0
     tier = stores.StoreTier(new_cache(), folder.as_uri(), ORIGIN)
-    assert load(tier, prompt) == 640
-    check_hit(tier.cache, 640, prompt)
+    assert load(tier, prompt) == 768
+    check_hit(tier.cache, 768, prompt)
 
 
 def test_a_full_disk_shortens_the_hit(tmp_path):
     isolated("--mount", save_to_a_full_disk, tmp_path)
+
+
+def llama_cache(blocks):
+    """With Llama-3-8B's blocks, of 4 MiB."""
+    layout = kvcache.PageLayout("fp8", dim=128, heads=8)
+    return kvcache.Cache(layout, values=layout, layers=32, num_pages=blocks + 1)
+
+
+def prompt_of(blocks, seed=0):
+    return np.arange(blocks * 64 + 1) + seed * 100_000
+
+
+def save_unwritten(tier, prompt):
+    cache = tier.cache
+    sequence = cache.add_sequence(prompt)
+    cache.commit(cache.reserve({sequence: len(prompt) - cache.length(sequence)}))
+    tier.save(sequence)
+    tier.flush()
+    cache.release(sequence)
+    cache.drop_cached()
+
+
+@pytest.fixture(params=["directory", "own"])
+def tier_of_20_blocks(request, tmp_path):
+    cache = llama_cache(40)
+    url = f"{tmp_path.as_uri()}?capacity={20 * (cache.payload_bytes() + 4096)}"
+    with stores.StoreTier(cache, LruStore(20) if request.param == "own" else url, ORIGIN) as tier:
+        yield tier
+
+
+@pytest.mark.parametrize("last_use", ["save", "longer save", "fetch"])
+def test_a_full_store_loses_the_end_of_a_prefix(tier_of_20_blocks, last_use):
+    tier, prompt = tier_of_20_blocks, prompt_of(16)
+    if last_use == "longer save":
+        save_unwritten(tier, prompt_of(6))
+    save_unwritten(tier, prompt)
+    if last_use == "fetch":
+        assert load(tier, prompt) == 16 * 64
+        tier.cache.drop_cached()
+    save_unwritten(tier, prompt_of(9, seed=1))
+    assert load(tier, prompt) == 11 * 64
+
+
+def test_a_store_keeps_the_start_of_a_prefix_that_it_cannot_hold(tier_of_20_blocks):
+    for _ in range(2):
+        save_unwritten(tier_of_20_blocks, prompt_of(40))
+        assert load(tier_of_20_blocks, prompt_of(40)) >= 10 * 64
+
+
+def test_the_touches_of_a_save_grow_only_as_its_length_does():
+    cache = kvcache.Cache(kvcache.PageLayout("fp8", dim=16), num_pages=501)
+    store, one_record = LruStore(500), stores.RECORD_HEADER_BYTES + cache.payload_bytes()
+    with stores.StoreTier(cache, store, ORIGIN, save_bytes=one_record) as tier:
+        save_unwritten(tier, prompt_of(500))
+    assert len(store.values) == 500
+    assert store.asked <= (1 + 1 + 8 + 1) * 500
+
+
+def test_a_fetch_longer_than_the_staging_is_whole_and_so_is_one_beside_it(tmp_path):
+    with stores.StoreTier(llama_cache(80), tmp_path.as_uri(), ORIGIN, timeout=120) as tier:
+        prompts = prompt_of(70), prompt_of(8, seed=1)
+        for prompt in prompts:
+            save_unwritten(tier, prompt)
+        fetches = []
+        for prompt in prompts:
+            fetches.append(tier.fetch(prompt))
+            assert fetches[-1].wait() == stores.FetchProgress(True, len(prompt) - 1, False)
+        assert [tier.import_fetched(fetch) for fetch in fetches] == [70 * 64, 8 * 64]
+        assert tier.metrics()["store_overflow_bytes"] == 0
 
 
 def test_lifetimes():

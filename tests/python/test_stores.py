@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -178,12 +179,79 @@ def test_a_directory_evicts_what_was_used_least_recently(tmp_path):
     store.exists(["9"])
     store.get(["8"], 4096)
     assert statuses(store.put(["new", "huge"], [bytes(8192), bytes(40961)])) == [OK, FULL]
-    # Of one batch, which is one prefix, the end goes first.
-    assert statuses(store.exists(keys)) == [OK] * 6 + [MISSING] * 2 + [OK] * 2
+    # Within a call, later keys count as more recent.
+    assert statuses(store.exists(keys)) == [MISSING] * 2 + [OK] * 8
 
     open_store(f"file://{tmp_path}?capacity=16KiB")
     assert 0 < stored_bytes(tmp_path) <= 16384
     assert (tmp_path / "notes.txt").exists()
+
+
+def put_each(store, keys):
+    assert statuses(store.put(keys, [b"1"] * len(keys))) == [OK] * len(keys)
+
+
+def keys_in(folder):
+    return {path.stem for path in folder.glob("*.kvr")}
+
+
+def test_a_put_at_capacity_looks_at_few_files_and_removes_only_what_it_must(tmp_path):
+    store = open_store(f"file://{tmp_path}?capacity={4000 * 4096}")
+    put_each(store, [str(i) for i in range(4000)])
+    # An abandoned draft is removed when it is looked at, so these count the looks.
+    for i in range(4000):
+        (tmp_path / f"{i}.kvr-draft").touch()
+    put_each(store, ["new"])
+    assert len(list(tmp_path.glob("*.kvr-draft"))) > 3900
+    assert len(keys_in(tmp_path)) >= 4000
+
+
+def test_stores_that_share_a_large_directory_share_its_bound_and_its_order(tmp_path):
+    stores = [open_store(f"file://{tmp_path}?capacity={3000 * 4096}") for _ in range(3)]
+    keys = [str(i) for i in range(7500)]
+    for i, key in enumerate(keys):
+        put_each(stores[i % 3], [key])
+        if i % 1000 == 0:
+            stores[0].exists(["0"])
+    assert keys_in(tmp_path) == {"0", *keys[-2999:]}
+
+
+def test_a_directory_evicts_although_every_record_has_just_been_used(tmp_path):
+    store = open_store(f"file://{tmp_path}?capacity={4000 * 4096}")
+    keys = [str(i) for i in range(4000)]
+    put_each(store, keys)
+    store.exists(keys[::-1])
+    put_each(store, ["new"])
+    (evicted,) = set(keys) - keys_in(tmp_path)
+    assert int(evicted) > 3600
+
+
+@pytest.mark.parametrize("count", [10, 2000])
+@pytest.mark.parametrize("lost", ["the directory", "*.kvr", "kvcache.usage"])
+def test_a_directory_counts_anew_after_a_deletion(tmp_path, lost, count):
+    folder = tmp_path / "a/b"
+    store = open_store(f"file://{folder}?capacity={count * 4096}")
+    put_each(store, [f"old-{i}" for i in range(count)])
+    if lost == "the directory":
+        shutil.rmtree(tmp_path / "a")
+    for path in folder.glob(lost):
+        path.unlink()
+    keys = [f"new-{i}" for i in range(count)]
+    put_each(store, keys)
+    assert keys_in(folder) <= set(keys)
+    assert len(keys_in(folder)) >= (count if lost == "the directory" else 0.85 * count)
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_directory_of_the_first_release_keeps_its_records_and_its_bound(tmp_path):
+    for i in range(4):
+        (tmp_path / f"{i}.kvr").write_bytes(b"old")
+        os.utime(tmp_path / f"{i}.kvr", (i, i))
+    (tmp_path / "kvcache.usage").write_bytes((4 * 4096).to_bytes(8, "little"))
+    store = open_store(f"file://{tmp_path}?capacity=16KiB")
+    assert store.get(["0"], 3) == [Answer(OK, b"old")]
+    put_each(store, ["new"])
+    assert keys_in(tmp_path) == {"0", "2", "3", "new"}
 
 
 WRITER = """if True:
@@ -228,19 +296,18 @@ def fill_the_disk(folder):
     store = open_store(f"file://{folder}")
     keys = [str(i) for i in range(12)]
     values = [bytes([i]) * 100_000 for i in range(12)]
-    answers = store.put(keys, values)
-    assert statuses(answers) == [OK] * 10 + [FULL] * 2
-    assert answers[-1].error == "No space left on device"
-    assert list(folder.glob("*.kvr-draft")) == []
-    # It gave up its oldest record, so that new ones still get in.
-    assert store.get(keys, 100_000) == [Answer(OK, v) for v in values[:9]] + [Answer(MISSING)] * 3
-    assert store.put(["new"], [values[0]]) == [Answer(OK)]
+    assert statuses(store.put(keys, values)) == [OK] * 12
+    # It gave up its oldest records, so that new ones still get in.
+    assert store.get(keys, 100_000) == [Answer(MISSING)] * 2 + [Answer(OK, v) for v in values[2:]]
 
     # A restart on a disk with no byte free still reads.
     (folder / "kvcache.usage").unlink()
     with (folder / "other").open("wb", buffering=0) as other:
         assert other.write(bytes(1 << 20)) < 1 << 20
-    assert open_store(f"file://{folder}").get(["0"], 100_000) == [Answer(OK, values[0])]
+    assert open_store(f"file://{folder}").get(["2"], 100_000) == [Answer(OK, values[2])]
+
+    assert store.put(["huge"], [bytes(2 << 20)]) == [Answer(FULL, error="No space left on device")]
+    assert list(folder.glob("*.kvr-draft")) == []
 
 
 def test_a_full_disk(tmp_path):

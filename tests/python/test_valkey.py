@@ -12,7 +12,7 @@ from store_checks import (
     check_kill_in_mid_transfer,
     statuses,
 )
-from store_servers import Valkey, make_certificates, until, valkey_cluster
+from store_servers import MovingAddress, Valkey, make_certificates, until, valkey_cluster
 
 from kvcache.stores import Answer, open_store
 
@@ -26,6 +26,10 @@ def error_of(url):
     assert answer.status == FAILED
     assert "s3cret" not in answer.error + repr(store) + store.name
     return answer.error
+
+
+def connections_of(server):
+    return int(server.ask("info", "stats").split("total_connections_received:")[1].split()[0])
 
 
 def test_a_server_acts_as_a_dict(tmp_path):
@@ -83,6 +87,43 @@ def test_a_server_that_dies_and_comes_back(tmp_path):
             server.start()
             assert statuses(store.exists(["a"]) + store.put(["a"], [b"1"])) == [MISSING, OK]
             server.kill()
+
+
+@pytest.mark.parametrize("address_moves_late", [False, True])
+def test_a_failover_behind_one_address(tmp_path, address_moves_late):
+    with Valkey(tmp_path) as old, Valkey(tmp_path) as new, MovingAddress(old) as front:
+        store = open_store(f"valkey://{front.address}")
+        assert store.put(["a"], [b"1"]) == [Answer(OK)]
+        old.ask("replicaof", "127.0.0.1", new.port)
+        if address_moves_late:
+            assert store.put(["b"], [b"2"])[0].error.startswith("READONLY")
+        front.server = new
+        assert store.put(["b", "c"], [b"2", b"3"]) == [Answer(OK)] * 2
+        assert new.ask("get", "kvcache:c") == "3"
+
+
+@pytest.mark.parametrize("max_bytes", [3, 4 << 20])  # One pipeline, or one for each key.
+def test_only_a_silent_nodes_own_keys_time_out(tmp_path, max_bytes):
+    with valkey_cluster(tmp_path) as nodes:
+        # The only node that the URL names is the one to fall silent.
+        store = open_store(f"valkey://{nodes[0].address}?cluster=true&timeout_ms=500")
+        keys = [str(i) for i in range(300 if max_bytes == 3 else 30)]
+        until(lambda: statuses(store.put(keys, [key.encode() for key in keys])) == [OK] * len(keys))
+        own = nodes[0].ask("keys", "*").split()
+        expected = [TIMED_OUT if f"kvcache:{key}" in own else OK for key in keys]
+        connections = connections_of(nodes[0])
+
+        nodes[0].process.send_signal(signal.SIGSTOP)
+        for _ in range(2):
+            answers = store.get(keys, max_bytes)
+            assert statuses(answers) == expected
+            assert all(
+                a.value == k.encode() for k, a in zip(keys, answers, strict=True) if not a.error
+            )
+        nodes[0].process.send_signal(signal.SIGCONT)
+        # A time-out costs a connection. The second call may spend one on the map, and one is ours.
+        assert connections_of(nodes[0]) <= connections + 3
+        until(lambda: statuses(store.exists(keys)) == [OK] * len(keys))
 
 
 def test_a_late_reply_is_not_taken_for_the_next_one(tmp_path):

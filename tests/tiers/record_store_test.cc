@@ -106,9 +106,9 @@ TEST_CASE("Threads share a directory that keeps evicting", "[stores]") {
   CheckUnderThreads(Must(OpenStore(folder.url() + "?capacity=160KiB")));
   uintmax_t bytes = 0;
   for (const auto& file : std::filesystem::directory_iterator(folder.path())) {
-    bytes += file.file_size();
+    if (file.path().extension() != ".usage") bytes += file.file_size();
   }
-  CHECK(bytes <= (160 << 10) + sizeof(int64_t));
+  CHECK(bytes <= 160 << 10);
 }
 
 TEST_CASE("Threads share a Valkey server", "[stores]") {

@@ -140,7 +140,9 @@ TEST_CASE("Staging that a late call still uses is not lent again", "[stores]") {
     StoreFetch late = Must(node.tier.Fetch({tokens}));
     Until([&] { return store->stalled() == 1; });
     CHECK(Must(node.tier.Import(late)) == 0);
-    CHECK(Must(node.tier.Fetch({tokens})).Wait().more);
+    const StoreFetch next = Must(node.tier.Fetch({tokens}));
+    Until([&] { return store->stalled() == 2; });
+    CHECK(node["overflow_bytes"] == node["staging_bytes"]);
   }
   node.ExpectNoLeak();
   CHECK(node.Load({tokens}) == 256);

@@ -96,21 +96,122 @@ TEST_CASE("Ranks agree on the shortest hit", "[stores]") {
   rank1.Expect(prompt, 512);
 }
 
-BACKEND_TEST("A prefix larger than the staging arrives in several fetches", "[stores]") {
+BACKEND_TEST("One fetch brings in a prefix that is larger than the staging", "[stores]") {
   const Kind kind = GENERATE(Kind::kPlain, Kind::kV4);
   const auto store = std::make_shared<MemoryStore>();
   const Tokens tokens = TokensOf(1030);
   Node(store, {.kind = kind, .device = device}).Save({tokens});
   Node node(store, {.kind = kind, .device = device, .staged_blocks = kind == Kind::kV4 ? 1 : 4});
-  int fetches = 0;
-  for (bool more = true; more && fetches < 10; ++fetches) {
+  StoreFetch fetch = Must(node.tier.Fetch({tokens}));
+  CHECK_FALSE(fetch.Wait().more);
+  CHECK(node["overflow_bytes"] > 0);
+  CHECK(Must(node.tier.Import(fetch)) == 1024);
+  node.Expect({tokens}, 1024);
+  node.ExpectNoLeak();
+}
+
+TEST_CASE("Fetches share a bounded overflow, and leave the staging to short ones", "[stores]") {
+  const auto store = std::make_shared<MemoryStore>();
+  const Tokens tokens = TokensOf(1025);
+  Node(store, {}).Save({tokens});
+  Node node(store, {.tokens = 1024, .staged_blocks = 2});
+  std::vector<StoreFetch> fetches;
+  std::vector<int64_t> blocks;
+  const auto fetch = [&](int64_t most_blocks) {
+    fetches.push_back(Must(node.tier.Fetch({.tokens = tokens, .max_hit = most_blocks * 64})));
+    blocks.push_back(fetches.back().Wait().tokens / 64);
+  };
+  for (const int64_t asked : {16, 16, 16, 2, 16, 16, 16}) fetch(asked);
+  CHECK(blocks == std::vector<int64_t>{16, 8, 4, 2, 2, 1, 0});
+  CHECK(node["overflow_bytes"] == 31 * (kRecordHeaderBytes + node.cache.PayloadBytes(kBlock)));
+  CHECK(fetches[1].progress().more);
+  CHECK_FALSE(fetches.back().progress().more);
+  fetches.clear();
+  node.ExpectNoLeak();
+}
+
+TEST_CASE("A loop on more ends, with all that it can import", "[stores]") {
+  // The tokens of a running sequence, the limit of each import, and the hit.
+  const auto [running, limit, expected] =
+      GENERATE(std::tuple(0, 1024, 1024), std::tuple(768, 1024, 256), std::tuple(0, 128, 128),
+               std::tuple(1024, 1024, 0));
+  const auto store = std::make_shared<MemoryStore>();
+  const Tokens tokens = TokensOf(1025);
+  Node(store, {}).Save({tokens});
+  Node node(store, {.tokens = 1024, .staged_blocks = 1});
+  if (running > 0) Prefill(node.cache, {TokensOf(running, 1)});
+  // These leave memory for four blocks at a time.
+  std::vector<StoreFetch> others;
+  for (int i = 0; i < 2; ++i) others.emplace_back(Must(node.tier.Fetch({tokens}))).Wait();
+
+  int rounds = 0;
+  int64_t hit = 0;
+  for (bool more = true; more; ++rounds) {
+    REQUIRE(rounds < 5);
     StoreFetch fetch = Must(node.tier.Fetch({tokens}));
     more = fetch.Wait().more;
-    Must(node.tier.Import(fetch));
-    Must(Synchronize(device));
+    hit = Must(node.tier.Import(fetch, limit));
   }
-  CHECK(fetches == 4);
-  node.Expect({tokens}, 1024);
+  CHECK(rounds > 1);
+  CHECK(hit == expected);
+}
+
+BACKEND_TEST("What has moved to the host tier is saved from there", "[stores][host]") {
+  const Kind kind = GENERATE(Kind::kPlain, Kind::kV4, Kind::kWindowOnly);
+  const auto store = std::make_shared<MemoryStore>();
+  const Tokens tokens = TokensOf(1030);
+  Node first(store, {.kind = kind, .device = device, .tokens = 2048, .host_pages = 512});
+  first.StartSave({tokens});
+  const int end = 1024 / first.cache.allocator().block_tokens() - 1;
+  const auto is_on_device = [&](EntryKind of) {
+    return first.cache.allocator().Find(first.EntryAt({tokens}, end, of)) == Tier::kDevice;
+  };
+  for (int seed = 1; is_on_device(kBlock) || is_on_device(kCheckpoint); ++seed) {
+    REQUIRE(seed < 20);
+    Must(first.cache.Release(Prefill(first.cache, {TokensOf(600, seed)})));
+  }
+  Must(first.tier.Flush());
+  CHECK(first["dropped_total"] == 0);
+  first.ExpectNoLeak();
+
+  Node second(store, {.kind = kind, .device = device});
+  CHECK(second.Load({tokens}) == 1024);
+  second.Expect({tokens}, 1024);
+}
+
+TEST_CASE("Saves and fetches leave a prefix's start its most recently used record", "[stores]") {
+  const Kind kind = GENERATE(Kind::kPlain, Kind::kV4);
+  const auto store = std::make_shared<MemoryStore>();
+  std::map<std::string, int> used_at;
+  store->before_item = [&, now = 0](StoreOp, StoreItem& item) mutable {
+    used_at[item.key] = ++now;
+    return false;
+  };
+  const Tokens tokens = TokensOf(1537);
+  Node node(store, {.kind = kind, .staged_blocks = 2});
+  const auto expect_order = [&] {
+    std::vector<int> times;
+    const int64_t block_tokens = node.cache.allocator().block_tokens();
+    for (int block = 0; block < 1536 / block_tokens; ++block) {
+      times.push_back(used_at[store->KeyOf(node.EntryAt({tokens}, block))]);
+      if (kind == Kind::kV4 && block % 2 == 1) {
+        times.push_back(used_at[store->KeyOf(node.EntryAt({tokens}, block, kCheckpoint))]);
+      }
+    }
+    CHECK(std::ranges::is_sorted(times, std::greater()));
+  };
+  const Prompt start{std::span(tokens).first(513)};
+  node.Save(start);
+  // The first of these adds to what the store has, and the second finds it all there.
+  for (int saves = 0; saves < 2; ++saves) {
+    node.Save({tokens});
+    expect_order();
+  }
+  node.cache.DropCached();
+  // The second fetch gets only the end.
+  CHECK(node.Load(start) == 512);
+  CHECK(node.Load({tokens}) == 1536);
+  expect_order();
 }
 
 TEST_CASE("An import does not evict the start of its own prefix", "[stores]") {
@@ -129,11 +230,14 @@ TEST_CASE("A cache that is short of pages imports what fits", "[stores]") {
   const auto store = std::make_shared<MemoryStore>();
   const Tokens tokens = TokensOf(1030);
   Node(store, {}).Save({tokens});
-  Node node(store, {.tokens = 640});
+  // With less staging, the import has several parts, and none may push out an earlier one.
+  Node node(store, {.tokens = 768, .staged_blocks = GENERATE(2, 64)});
+  const SequenceId running = Prefill(node.cache, {TokensOf(128, 1)});
   const int64_t hit = node.Load({tokens});
   CHECK(hit >= 640 * 3 / 4);
   CHECK(node["dropped_total"] == 16 - hit / 64);
   node.Expect({tokens}, hit);
+  Must(node.cache.Release(running));
   node.ExpectNoLeak();
 }
 

@@ -84,7 +84,7 @@ void MemoryStore::Call(StoreOp op, std::span<StoreItem> items) {
   }
 }
 
-Cache CacheOf(Kind kind, Device device, int64_t tokens) {
+Cache CacheOf(Kind kind, Device device, int64_t tokens, int64_t host_pages) {
   const LayoutSpec fp8{Format::kFp8, 128};
   const LayoutSpec v4{Format::kDsv4Fp8, 512};
   const auto with_rows = [](LayoutSpec spec, int64_t rows) {
@@ -108,6 +108,7 @@ Cache CacheOf(Kind kind, Device device, int64_t tokens) {
                      {with_rows(v4, 2), {}, 1, tokens / 256, 128},
                      {state, {}, 1, 64, 1, Window{4, 4, true}}};
   }
+  for (CacheGroup& group : config.groups) group.host_pages = host_pages;
   return Must(Cache::Create(config));
 }
 

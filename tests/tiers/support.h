@@ -74,7 +74,7 @@ enum class Kind : uint8_t { kPlain, kV4, kWindowOnly };
 
 // Room for about `tokens`. Blocks are of 64 tokens, or 256 in the V4-shaped one, which leaves a
 // checkpoint every 512.
-Cache CacheOf(Kind kind, Device device = {}, int64_t tokens = 4096);
+Cache CacheOf(Kind kind, Device device = {}, int64_t tokens = 4096, int64_t host_pages = 0);
 Tokens TokensOf(int64_t count, int seed = 0);
 
 // Adds a sequence, and writes its rows past the hit a block at a time. They depend on every token

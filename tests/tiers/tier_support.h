@@ -10,6 +10,7 @@ struct Node {
     Kind kind = Kind::kPlain;
     Device device{};
     int64_t tokens = 4096;
+    int64_t host_pages = 0;
     RecordOrigin origin{"model"};
     int64_t staged_blocks = 64;  // Each pool has room for these, and for a checkpoint.
     QueueOptions queue{.timeout = std::chrono::minutes(5)};
@@ -17,7 +18,7 @@ struct Node {
 
   Node(const std::shared_ptr<RecordStore>& store, const Options& options)
       : kind(options.kind),
-        cache(CacheOf(kind, options.device, options.tokens)),
+        cache(CacheOf(kind, options.device, options.tokens, options.host_pages)),
         tier(Must(StoreTier::Create(
             cache, store, options.origin,
             {StagingFor(options), StagingFor(options), options.queue,
@@ -53,9 +54,12 @@ struct Node {
   void Expect(const Prompt& prompt, int64_t tokens) { CheckHit(cache, kind, prompt, tokens); }
   int64_t operator[](const std::string& metric) const { return MetricOf(tier, metric); }
 
-  // No staging and no page is still held.
+  // No memory and no page is still held.
   void ExpectNoLeak() {
-    Until([&] { return Must(tier.Poll()) == 0 && (*this)["staging_bytes"] == 0; });
+    Until([&] {
+      return Must(tier.Poll()) == 0 && (*this)["staging_bytes"] == 0 &&
+             (*this)["overflow_bytes"] == 0;
+    });
     Must(cache.allocator().Audit());
     for (int group = 0; cache.LayerAt({.group = group}).ok(); ++group) {
       CHECK(Must(cache.allocator().FreePages(group)) ==

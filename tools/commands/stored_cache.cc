@@ -18,14 +18,9 @@ absl::StatusOr<StoredCache> StoredCache::Create(Cache& cache, std::shared_ptr<Re
 
 absl::StatusOr<SequenceId> StoredCache::AddSequence(const Prompt& prompt) {
   KVCACHE_ASSIGN_OR_RETURN(const Match before, cache_->allocator().Lookup(prompt));
-  for (int64_t hit = before.tokens;;) {
-    KVCACHE_ASSIGN_OR_RETURN(StoreFetch fetch, tier_.Fetch(prompt));
-    const bool more = fetch.Wait().more;
-    KVCACHE_ASSIGN_OR_RETURN(const int64_t reached, tier_.Import(fetch));
-    if (!more || reached <= hit) break;
-    hit = reached;
-    KVCACHE_RETURN_IF_ERROR(Synchronize(cache_->device()));  // It frees the staging.
-  }
+  KVCACHE_ASSIGN_OR_RETURN(StoreFetch fetch, tier_.Fetch(prompt));
+  fetch.Wait();
+  KVCACHE_RETURN_IF_ERROR(tier_.Import(fetch).status());
   KVCACHE_ASSIGN_OR_RETURN(const SequenceId sequence, cache_->AddSequence(prompt));
   KVCACHE_ASSIGN_OR_RETURN(const int64_t hit, cache_->allocator().Length(sequence));
   const int64_t cached = std::min(hit, before.tokens);

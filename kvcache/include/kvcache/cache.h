@@ -156,8 +156,9 @@ enum class Loads : uint8_t {
 };
 
 namespace internal {
+class TierAccess;
 class WeightsVersion;
-}
+}  // namespace internal
 
 // Joins a PageAllocator to many layers of pages, and carries out its plans. Methods with no comment
 // do what the allocator's do.
@@ -309,6 +310,7 @@ class KVCACHE_API Cache {
   Device device() const;
 
  private:
+  friend class internal::TierAccess;
   friend class internal::WeightsVersion;
   struct State;
   explicit Cache(std::unique_ptr<State> state);

@@ -32,13 +32,17 @@ struct StoreItem {
 
 // A back end. Its calls block, come from several threads at once, and must return in the end. It
 // may forget any key at any time. A put replaces the value, and a reader sees all of one or none.
+//
+// A store that evicts should lose what was used least recently. Every call is a use of its keys,
+// and within a call later keys count as more recent. A tier relies on that to lose a prefix's end
+// before its start.
 class KVCACHE_API RecordStore {
  public:
   virtual ~RecordStore() = default;
 
   virtual void Put(std::span<StoreItem> items) = 0;
   virtual void Get(std::span<StoreItem> items) = 0;
-  // It should count as a use of the key: a tier does not put again what exists.
+  // A tier does not put again what exists, and renews keys with this. It must see finished puts.
   virtual void Exists(std::span<StoreItem> items) = 0;
 
   // For logs, and so with no credential.

@@ -12,7 +12,9 @@ namespace kvcache {
 
 struct StoreTierOptions {
   // Pinned staging. With 0 it is 256 MiB for fetches and 64 MiB for saves, or more if a block and a
-  // checkpoint need it.
+  // checkpoint need it. A fetch that does not fit in what is free overflows to pageable memory:
+  // for all fetches together, at most twice the records of the longest hit that the cache can hold.
+  // Those pass through up to 32 MiB more of pinned memory, or two records if that is more.
   int64_t fetch_bytes = 0;
   int64_t save_bytes = 0;
   QueueOptions queue{};  // Fetches have one such queue, and saves another.
@@ -23,14 +25,16 @@ namespace internal {
 class FetchTask;
 }
 
-// A prompt's records on their way from the store. It holds staging until it is imported,
+// A prompt's records on their way from the store. It holds memory until it is imported,
 // cancelled or destroyed. Any thread may ask it.
 class KVCACHE_API StoreFetch {
  public:
   struct Progress {
     bool done = false;   // It has ended, or its time is up.
     int64_t tokens = 0;  // The hit that importing now would give, unless the cache has evicted.
-    bool more = false;   // Staging ran out. After Import, another Fetch goes on from there.
+    // Other fetches held so much memory that it got only a part. After Import, another Fetch goes
+    // on from there. A loop on this ends once imports get no further.
+    bool more = false;
   };
 
   StoreFetch(StoreFetch&&) noexcept = default;
@@ -42,7 +46,7 @@ class KVCACHE_API StoreFetch {
   Progress Wait() const;
   // Blocks until done, or for `patience`. Returns whether it is done.
   bool WaitFor(std::chrono::milliseconds patience) const;
-  // Gives up its staging, and what has arrived.
+  // Gives up its memory, and what has arrived.
   void Cancel() const;
 
  private:
@@ -53,8 +57,9 @@ class KVCACHE_API StoreFetch {
 };
 
 // Joins a cache to a store. It is used by the thread that changes the cache, outside graph capture,
-// and only Flush and the destructor wait for the store or the device. A store that is slow, dead,
-// full or corrupt makes no call fail: it shortens hits, and is counted in Metrics.
+// and only Flush and the destructor wait for the store or the device, or an Import that overflowed
+// for the device. A store that is slow, dead, full or corrupt makes no call fail: it shortens hits,
+// and is counted in Metrics.
 //
 // After Cache::Invalidate it drops its saves and fetches, and never again reads or writes its
 // origin's records. It goes on under a random name, which nothing else shares, and logs that. To
@@ -72,7 +77,8 @@ class KVCACHE_API StoreTier {
   ~StoreTier();
 
   // Starts saving those of a sequence's published blocks and checkpoints that the store lacks. The
-  // sequence may be released at once; what is evicted before Poll gets to it is not saved.
+  // sequence may be released at once; what has left both the device and the host tier before Poll
+  // gets to it is not saved.
   absl::Status Save(SequenceId sequence);
 
   // Call it once a step. It enqueues exports on a stream that comes after the committed steps,

@@ -112,7 +112,7 @@ absl::Status Mover::MakeRoomFor(std::span<const Entry> entries) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<TensorView> Mover::Upload(const Transfers& transfers) {
+absl::StatusOr<TensorView> Mover::Upload(const Transfers& transfers, int64_t first_entry) {
   int64_t count = 0;
   for (const Transfers::Group& group : transfers.groups) {
     for (const Moves* list : ListsOf(group)) count += std::ssize(*list);
@@ -129,7 +129,9 @@ absl::StatusOr<TensorView> Mover::Upload(const Transfers& transfers) {
       const bool payload = list == &group.exports || list == &group.imports;
       for (const Transfers::Move& move : *list) {
         *next++ = move.device;
-        *next++ = payload ? static_cast<int32_t>(move.far / groups_[index].entry_pages) : move.far;
+        *next++ = payload
+                      ? static_cast<int32_t>(move.far / groups_[index].entry_pages - first_entry)
+                      : move.far;
       }
     }
   }
@@ -156,11 +158,15 @@ absl::Status Mover::CopyHostPages(size_t group, const TensorView& moves, bool in
 
 // Each entry has its pages in a row of `moves`, so every k-th move goes to the same part of a row.
 absl::Status Mover::CopyPayloads(size_t group, const TensorView& moves, bool inward,
-                                 const TensorView& rows) {
+                                 const Payloads& payloads) {
   if (moves.shape[0] == 0) return absl::OkStatus();
+  const TensorView& rows = payloads.rows;
   const int64_t pages = groups_[group].entry_pages;
   char* place = static_cast<char*>(rows.data) + groups_[group].payload_offset;
-  for (const Region& region : map_.groups[group]) {
+  for (const Region& region : (payloads.source == Tier::kHost ? host_ : map_).groups[group]) {
+    // The device reaches host pages too. A copy by the host would have to wait for their offload.
+    TensorView near = region.pages;
+    near.device = device_;
     const int64_t layers = region.pages.shape[0];
     const int64_t page_bytes = region.layout.page_bytes();
     for (int64_t k = 0; k < pages; ++k, place += layers * page_bytes) {
@@ -168,7 +174,7 @@ absl::Status Mover::CopyPayloads(size_t group, const TensorView& moves, bool inw
       far.strides = {page_bytes, rows.strides[0], 1};
       TensorView every_kth = moves.Slice(0, k, moves.shape[0] / pages);
       every_kth.strides[0] *= pages;
-      KVCACHE_RETURN_IF_ERROR(CopyEitherWay(region, region.pages, far, every_kth, inward, stream_));
+      KVCACHE_RETURN_IF_ERROR(CopyEitherWay(region, near, far, every_kth, inward, stream_));
     }
   }
   return absl::OkStatus();
@@ -177,7 +183,8 @@ absl::Status Mover::CopyPayloads(size_t group, const TensorView& moves, bool inw
 absl::Status Mover::Run(const Transfers& transfers, const Event& after, const Payloads* payloads) {
   if (transfers.ticket == 0) return absl::OkStatus();
   KVCACHE_RETURN_IF_ERROR(after.MakeWait(stream_));
-  KVCACHE_ASSIGN_OR_RETURN(const TensorView ids, Upload(transfers));
+  KVCACHE_ASSIGN_OR_RETURN(const TensorView ids,
+                           Upload(transfers, payloads != nullptr ? payloads->first_entry : 0));
   enum : uint8_t { kOffloads, kExports, kOnloads, kImports };
   int64_t used = 0;
   bool loads = false;
@@ -203,10 +210,8 @@ absl::Status Mover::Run(const Transfers& transfers, const Event& after, const Pa
   KVCACHE_RETURN_IF_ERROR(caller_.Record(payloads->stream));
   KVCACHE_RETURN_IF_ERROR(caller_.MakeWait(stream_));
   for (size_t group = 0; group < groups_.size(); ++group) {
-    KVCACHE_RETURN_IF_ERROR(
-        CopyPayloads(group, groups_[group].moves[kExports], false, payloads->rows));
-    KVCACHE_RETURN_IF_ERROR(
-        CopyPayloads(group, groups_[group].moves[kImports], true, payloads->rows));
+    KVCACHE_RETURN_IF_ERROR(CopyPayloads(group, groups_[group].moves[kExports], false, *payloads));
+    KVCACHE_RETURN_IF_ERROR(CopyPayloads(group, groups_[group].moves[kImports], true, *payloads));
   }
   KVCACHE_RETURN_IF_ERROR(end.Record(stream_));
   return end.MakeWait(payloads->stream);

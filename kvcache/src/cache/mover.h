@@ -20,6 +20,8 @@ class Mover {
   struct Payloads {
     TensorView rows;
     Stream stream;
+    Tier source = Tier::kDevice;  // Of an export.
+    int64_t first_entry = 0;      // Which of the allocator's entries has the first row.
   };
   absl::Status CheckPayloads(std::span<const Entry> entries, const TensorView& rows) const;
   int64_t PayloadBytes(EntryKind kind) const { return payload_bytes_[static_cast<size_t>(kind)]; }
@@ -54,11 +56,11 @@ class Mover {
 
   absl::Status Start();
   // Of int32 [moves, 2]: the device's page and the far one.
-  absl::StatusOr<TensorView> Upload(const Transfers& transfers);
+  absl::StatusOr<TensorView> Upload(const Transfers& transfers, int64_t first_entry);
   absl::Status CopyHostPages(size_t group, const TensorView& moves, bool inward, int64_t stage,
                              int64_t stages);
   absl::Status CopyPayloads(size_t group, const TensorView& moves, bool inward,
-                            const TensorView& rows);
+                            const Payloads& payloads);
 
   Device device_;
   const MemoryMap& map_;

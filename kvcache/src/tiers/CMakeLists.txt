@@ -2,9 +2,13 @@
 
 add_library(kvcache_tiers OBJECT
   directory.cc
-  directory_budget.cc
+  directory_ledger.cc
+  directory_survey.cc
+  fetch_memory.cc
   fetch_task.cc
+  importer.cc
   open.cc
+  prefix_use.cc
   record_format.cc
   record_pool.cc
   records.cc

@@ -4,17 +4,24 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
-#include <filesystem>
+#include <mutex>
 #include <random>
 
 #include "errors.h"
 #include "kvcache/byte_size.h"
 #include "tiers/back_ends.h"
-#include "tiers/directory_budget.h"
+#include "tiers/directory_survey.h"
 #include "tiers/store_call.h"
 
 namespace kvcache::internal {
 namespace {
+
+// How far each put takes the survey. A round then ends long before the last one's records run out.
+constexpr int64_t kNamesInPut = 32;
+// Opening surveys it all, but lets other processes write after each so many.
+constexpr int64_t kNamesInTurn = 256;
+// A put may find the disk full, or the directory deleted under it.
+constexpr int kTriesInPut = 3;
 
 bool IsDiskFull(int error) { return error == ENOSPC || error == EDQUOT; }
 
@@ -25,45 +32,53 @@ void FailWith(StoreItem& item, int error) {
   Fail(item, status, std::generic_category().message(error));
 }
 
-// The time of last use is kept as the time of modification. Within a batch it falls by a
-// nanosecond a key, so that the end of a prefix is evicted before its start.
+// The time of last use is kept as the time of modification. The kernel's own is too coarse to tell
+// the keys of one call apart.
 class UseClock {
  public:
-  UseClock() { clock_gettime(CLOCK_REALTIME, &now_); }
-
   void Touch(const File& file) {
-    if (now_.tv_nsec > 0) --now_.tv_nsec;
-    const timespec times[2] = {{.tv_nsec = UTIME_OMIT}, now_};
+    using namespace std::chrono;
+    last_ = std::max<nanoseconds>(system_clock::now().time_since_epoch(), last_ + 1ns);
+    const timespec times[2] = {{.tv_nsec = UTIME_OMIT}, {last_ / 1s, (last_ % 1s).count()}};
     // Only a file's owner may choose the time.
     if (futimens(file.descriptor(), times) != 0) futimens(file.descriptor(), nullptr);
   }
 
  private:
-  timespec now_{};
+  std::chrono::nanoseconds last_{};
 };
 
 class Directory final : public RecordStore {
  public:
   Directory(std::string path, int64_t capacity) : path_(std::move(path)), capacity_(capacity) {}
 
-  // Returns 0 or an errno.
+  // Counts the records, and evicts those past the capacity. Returns 0 or an errno.
   int Prepare() {
-    DirectoryBudget budget = Budget();
-    budget.Recount();
-    // A full disk still serves what it has.
-    return IsDiskFull(budget.error()) ? 0 : budget.error();
+    for (bool counted = false;;) {
+      DirectoryLedger ledger(path_);
+      // A full disk still serves what it has.
+      if (ledger.error() != 0) return IsDiskFull(ledger.error()) ? 0 : ledger.error();
+      if (!counted) {
+        // With no room for the ledger, each turn would start a new round.
+        counted = survey_.Advance(ledger, kNamesInTurn) || !ledger.is_saved();
+        continue;
+      }
+      const int64_t excess =
+          std::min(ledger.totals().used - capacity_, kNamesInTurn * ChargeFor(1));
+      if (excess <= 0 || survey_.Evict(ledger, excess) == 0) return 0;
+    }
   }
 
   void Put(std::span<StoreItem> items) override {
     UseClock clock;
-    bool disk_is_full = false;
     for (StoreItem& item : items) {
-      const int error = Write(item, clock);
+      int error = Write(item, clock);
+      for (int tries = 1; tries < kTriesInPut && MayRetry(item, error); ++tries) {
+        error = Write(item, clock);
+      }
       item.status = KeyStatus::kOk;
       if (error != 0) FailWith(item, error);
-      disk_is_full |= IsDiskFull(error);
     }
-    if (disk_is_full) Budget().Shrink();
   }
 
   void Get(std::span<StoreItem> items) override { Read(items, true); }
@@ -71,11 +86,27 @@ class Directory final : public RecordStore {
   std::string Name() const override { return "file://" + path_; }
 
  private:
-  DirectoryBudget Budget() { return {path_, capacity_, threads_}; }
-
   // Returns "" for a key that could name a file elsewhere.
   std::string PathOf(const StoreItem& item) const {
     return IsStoreKey(item.key) ? absl::StrCat(path_, "/", item.key, Text(kRecordSuffix)) : "";
+  }
+
+  // A disk that fills before the directory does makes it evict as if it were full itself.
+  bool MayRetry(const StoreItem& item, int error) {
+    if (!IsDiskFull(error)) return error == ENOENT;
+    const std::scoped_lock lock(threads_);
+    DirectoryLedger ledger(path_);
+    return ledger.error() == 0 && survey_.Evict(ledger, ChargeFor(std::ssize(item.bytes))) > 0;
+  }
+
+  // Evicts if it must. Returns 0 or an errno.
+  int Charge(DirectoryLedger& ledger, int64_t charge) {
+    if (ledger.error() != 0) return ledger.error();
+    survey_.Advance(ledger, kNamesInPut);
+    // One that is far past its capacity shrinks with each put, so that none pays for it all.
+    const int64_t lacking = std::min(ledger.totals().used + charge - capacity_, 2 * charge);
+    if (lacking > 0 && survey_.Evict(ledger, lacking) < lacking) return EFBIG;
+    return ledger.Charge(charge);
   }
 
   int Write(const StoreItem& item, UseClock& clock) {
@@ -88,8 +119,9 @@ class Directory final : public RecordStore {
     File draft;
     int error = 0;
     {
-      DirectoryBudget budget = Budget();
-      if (const int refused = budget.Charge(charge); refused != 0) return refused;
+      const std::scoped_lock lock(threads_);
+      DirectoryLedger ledger(path_);
+      if (const int refused = Charge(ledger, charge); refused != 0) return refused;
       draft_path = absl::StrCat(path_, "/", getpid(), "-", names_(), Text(kDraftSuffix));
       draft = File(draft_path, O_WRONLY | O_CREAT | O_EXCL);
       // It has its lock and its size before another process can count it.
@@ -97,24 +129,27 @@ class Directory final : public RecordStore {
           ftruncate(draft.descriptor(), std::ssize(item.bytes)) != 0) {
         error = errno;
         if (draft.is_open()) unlink(draft_path.c_str());
-        budget.Refund(charge);
+        ledger.Refund(charge);
         return error;
       }
     }
     if (!draft.Write(item.bytes)) error = errno;
     clock.Touch(draft);
 
-    DirectoryBudget budget = Budget();
-    if (error == 0) error = budget.error();
+    const std::scoped_lock lock(threads_);
+    DirectoryLedger ledger(path_);
+    // The survey removes the draft, once it is closed.
+    if (ledger.error() != 0) return ledger.error();
     struct stat replaced{};
     const bool replaces = lstat(path.c_str(), &replaced) == 0 && S_ISREG(replaced.st_mode);
     if (error == 0 && rename(draft_path.c_str(), path.c_str()) != 0) error = errno;
     if (error != 0) {
-      if (unlink(draft_path.c_str()) == 0) budget.Refund(charge);
-    } else if (replaces) {
-      budget.Refund(ChargeFor(replaced.st_size));
+      if (unlink(draft_path.c_str()) == 0) ledger.Refund(charge);
+      return error;
     }
-    return error;
+    ledger.NoteRename(charge);
+    if (replaces) ledger.Refund(ChargeFor(replaced.st_size));
+    return 0;
   }
 
   void Read(std::span<StoreItem> items, bool wants_bytes) const {
@@ -138,14 +173,15 @@ class Directory final : public RecordStore {
 
   std::string path_;
   int64_t capacity_;
+  // It guards the rest, and spares the threads of one process from polling the ledger's lock.
   std::mutex threads_;
-  std::mt19937_64 names_{std::random_device()()};  // Used only while a budget is held.
+  DirectorySurvey survey_{path_};
+  std::mt19937_64 names_{std::random_device()()};
 };
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<RecordStore>> OpenDirectory(const Url& url) {
-  namespace fs = std::filesystem;
   const bool local =
       url.addresses.empty() || (url.addresses.size() == 1 && url.addresses[0].host == "localhost");
   if (!local || url.path.empty() || !url.user.empty() || !url.password.empty()) {
@@ -158,14 +194,13 @@ absl::StatusOr<std::shared_ptr<RecordStore>> OpenDirectory(const Url& url) {
     return Invalid("capacity: needs a size of 4KiB to 1PiB, such as 500MB or 64GiB");
   }
 
-  // Records reveal prompts, so a new directory is its owner's alone.
-  std::error_code error;
-  if (fs::create_directories(url.path, error)) {
-    fs::permissions(url.path, fs::perms::owner_all, error);
-  }
   auto directory = std::make_shared<Directory>(url.path, *capacity);
-  if (!error) error.assign(directory->Prepare(), std::generic_category());
-  if (error) return Invalid("url: cannot keep records in ", url.path, ": ", error.message());
+  int error = MakeDirectory(url.path);
+  if (error == 0) error = directory->Prepare();
+  if (error != 0) {
+    return Invalid("url: cannot keep records in ", url.path, ": ",
+                   std::generic_category().message(error));
+  }
   return directory;
 }
 

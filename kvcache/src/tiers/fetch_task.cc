@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "errors.h"
+#include "tiers/prefix_use.h"
 
 namespace kvcache::internal {
 namespace {
@@ -38,9 +39,10 @@ Reach Holdings::reach() const {
   });
 }
 
-FetchTask::FetchTask(std::shared_ptr<StoreLink> link, std::shared_ptr<RecordPool> pool, Plan plan)
+FetchTask::FetchTask(std::shared_ptr<StoreLink> link, std::shared_ptr<FetchMemory> memory,
+                     Plan plan)
     : link_(std::move(link)),
-      pool_(std::move(pool)),
+      memory_(std::move(memory)),
       plan_(std::move(plan)),
       at_hand_(plan_.cached),
       awaited_(plan_.cached.count - plan_.cached.reach().hit) {}
@@ -66,21 +68,38 @@ std::optional<Arrivals> FetchTask::End() {
 void FetchTask::Run() {
   const int64_t hit = plan_.cached.reach().hit;
   Holdings offered = plan_.cached;
-  for (const int64_t i : Stored(kBlock, Lacking(offered.blocks, hit, offered.count))) {
-    offered.blocks[i] = true;
-  }
-  const std::vector<int64_t> checkpoints =
+  const std::vector<int64_t> blocks = Stored(kBlock, Lacking(offered.blocks, hit, offered.count));
+  for (const int64_t i : blocks) offered.blocks[i] = true;
+  std::vector<int64_t> checkpoints =
       Stored(kCheckpoint, Lacking(offered.checkpoints, hit, offered.reach().unbroken));
   for (const int64_t i : checkpoints) offered.checkpoints[i] = true;
+  if (blocks.empty() && checkpoints.empty()) return;
+  const int64_t end = 1 + std::max(blocks.empty() ? 0 : blocks.back(),
+                                   checkpoints.empty() ? 0 : checkpoints.back());
+  GetRecords(std::move(offered), std::move(checkpoints));
 
-  // Blocks are of no use without a checkpoint, so its staging is taken first.
+  // Those calls were uses, from first to last. This undoes that, even if the fetch was given up.
+  {
+    const std::scoped_lock lock(mutex_);
+    if (Poll() == State::kPending) awaited_ = 0;
+  }
+  if (IsCurrent()) TouchPrefix(*link_->store(), plan_.space->format, keys().first(end));
+}
+
+void FetchTask::GetRecords(Holdings offered, std::vector<int64_t> checkpoints) {
+  const int64_t hit = plan_.cached.reach().hit;
+  const int64_t whole = offered.reach().hit;
+  offered.count = std::min(offered.count, std::max(hit, plan_.longest_hit));
+  link_->Note(Trouble::kDropped, whole - offered.reach().hit,
+              "the cache cannot hold so long a hit");
+  std::erase_if(checkpoints, [&](int64_t i) { return i >= offered.count; });
+
+  // Blocks are of no use without a checkpoint, so its memory is taken first.
   std::shared_ptr<RecordRows> checkpoint_rows;
   if (!checkpoints.empty()) {
-    const int64_t bytes = plan_.space->format.RecordBytes(kCheckpoint);
-    const int64_t affordable = std::max<int64_t>(1, pool_->bytes() / 4 / bytes);
-    checkpoint_rows =
-        pool_->Take(bytes, std::min({plan_.checkpoints, std::ssize(checkpoints), affordable}));
-    if (checkpoint_rows == nullptr) return RanOutOfStaging(offered.reach().hit - hit);
+    checkpoint_rows = memory_->Take(plan_.space->format.RecordBytes(kCheckpoint),
+                                    std::min(plan_.checkpoints, std::ssize(checkpoints)));
+    if (checkpoint_rows == nullptr) return RanOutOfMemory(offered.reach().hit - hit);
   }
   GetBlocks(Lacking(plan_.cached.blocks, hit, offered.reach().hit));
   if (checkpoint_rows != nullptr) GetCheckpoints(checkpoints, checkpoint_rows);
@@ -89,13 +108,17 @@ void FetchTask::Run() {
 void FetchTask::GetBlocks(std::span<const int64_t> indices) {
   if (indices.empty()) return;
   const int64_t bytes = plan_.space->format.RecordBytes(kBlock);
-  const std::shared_ptr<RecordRows> rows = pool_->Take(bytes, std::ssize(indices));
+  const std::shared_ptr<RecordRows> rows = memory_->Take(bytes, std::ssize(indices));
   const int64_t count = rows != nullptr ? rows->count() : 0;
   for (int64_t row = 0; row < count; row += RecordsInCall(bytes)) {
     const int64_t asked = std::min(RecordsInCall(bytes), count - row);
     if (Get(kBlock, indices.subspan(row, asked), rows, row) < asked) return;
   }
-  if (count < std::ssize(indices)) RanOutOfStaging(std::ssize(indices) - count);
+  if (count == std::ssize(indices)) return;
+  RanOutOfMemory(std::ssize(indices) - count);
+  // After one that got nothing, the next would fare no better.
+  const std::scoped_lock lock(mutex_);
+  more_ = count > 0 && plan_.may_ask_for_more;
 }
 
 void FetchTask::GetCheckpoints(std::span<const int64_t> indices,
@@ -108,10 +131,8 @@ void FetchTask::GetCheckpoints(std::span<const int64_t> indices,
   }
 }
 
-void FetchTask::RanOutOfStaging(int64_t records) {
-  link_->Note(Trouble::kDropped, records, "a fetch ran out of fetch_bytes");
-  const std::scoped_lock lock(mutex_);
-  more_ = true;
+void FetchTask::RanOutOfMemory(int64_t records) {
+  link_->Note(Trouble::kDropped, records, "fetches that wait to be imported hold too much memory");
 }
 
 std::vector<StoreItem> FetchTask::Call(StoreOp op, EntryKind kind, std::span<const int64_t> indices,

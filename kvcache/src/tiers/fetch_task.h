@@ -2,7 +2,7 @@
 
 #include "kvcache/allocator/hit_rule.h"
 #include "kvcache/store_tier.h"
-#include "tiers/record_pool.h"
+#include "tiers/fetch_memory.h"
 #include "tiers/store_link.h"
 #include "tiers/work_queue.h"
 
@@ -21,7 +21,7 @@ struct Holdings {
   std::vector<bool> checkpoints;
 };
 
-// Good records of one kind, in staging: row i is that of block indices[i].
+// Good records of one kind: row i is that of block indices[i].
 struct Arrived {
   std::shared_ptr<RecordRows> rows;
   std::vector<int64_t> indices;
@@ -41,12 +41,16 @@ class FetchTask final : public Task {
     Holdings cached;
     int64_t block_tokens = 0;
     int64_t checkpoints = 1;  // How many to get, from the last.
+    int64_t longest_hit = 0;  // In blocks. The cache has no room for those past it.
+    bool may_ask_for_more = true;
   };
 
-  FetchTask(std::shared_ptr<StoreLink> link, std::shared_ptr<RecordPool> pool, Plan plan);
+  FetchTask(std::shared_ptr<StoreLink> link, std::shared_ptr<FetchMemory> memory, Plan plan);
 
   const StoreLink* link() const { return link_.get(); }
   std::span<const PrefixKey> keys() const { return plan_.keys; }
+  // How far the cache had every block when the fetch began.
+  int64_t unbroken_before() const { return plan_.cached.reach().unbroken; }
   // False once the cache has been invalidated. Its records must then not be imported.
   bool IsCurrent() const { return plan_.space->weights.IsCurrent(); }
 
@@ -55,7 +59,7 @@ class FetchTask final : public Task {
   int64_t Awaited();
 
   // Cancels the rest, and hands over what has arrived; nothing the second time. The worker may
-  // still be writing rows past those, so it too holds the staging until it returns.
+  // still be writing rows past those, so it too holds the memory until it returns.
   std::optional<Arrivals> End();
 
  private:
@@ -68,12 +72,13 @@ class FetchTask final : public Task {
   int64_t Get(EntryKind kind, std::span<const int64_t> indices,
               const std::shared_ptr<RecordRows>& rows, int64_t first_row);
   bool Accept(const Entry& entry, const StoreItem& item);
+  void GetRecords(Holdings offered, std::vector<int64_t> checkpoints);
   void GetBlocks(std::span<const int64_t> indices);
   void GetCheckpoints(std::span<const int64_t> indices, const std::shared_ptr<RecordRows>& rows);
-  void RanOutOfStaging(int64_t records);
+  void RanOutOfMemory(int64_t records);
 
   const std::shared_ptr<StoreLink> link_;
-  const std::shared_ptr<RecordPool> pool_;
+  const std::shared_ptr<FetchMemory> memory_;
   const Plan plan_;
 
   std::mutex mutex_;

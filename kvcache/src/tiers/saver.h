@@ -4,8 +4,8 @@
 
 #include "kvcache/cache.h"
 #include "tiers/in_flight.h"
+#include "tiers/prefix_use.h"
 #include "tiers/store_call.h"
-#include "tiers/store_link.h"
 
 namespace kvcache::internal {
 
@@ -33,22 +33,32 @@ class Saver {
   const RecordPool& pool() const { return *pool_; }
 
  private:
+  using Record = GrowingPrefix::Record;
   struct Lookup {
-    std::vector<Entry> entries;
+    std::vector<PrefixKey> keys;
+    std::vector<Record> records;  // Of the call's items.
     std::shared_ptr<StoreCall> call;
   };
+  struct Missing {
+    std::shared_ptr<GrowingPrefix> prefix;
+    std::deque<Record> records;
+  };
   struct Export {
-    std::vector<Entry> entries;  // None once abandoned.
+    std::shared_ptr<GrowingPrefix> prefix;
+    std::vector<Record> records;  // None once abandoned.
     InFlight copy;
   };
 
   // Counts all unsaved records as dropped. It allocates nothing, and does not wait.
   void Abandon(std::string_view why);
   void EndLookups();
+  void QueueMissing(Lookup& lookup);
   void EndPuts();
   absl::Status StartExports(Stream stream);
-  absl::Status StartExport(std::deque<Entry>& queue, std::shared_ptr<RecordRows> rows,
+  // Exports as many of the first records as there are rows. They are all in `tier`.
+  absl::Status StartExport(Missing& missing, Tier tier, std::shared_ptr<RecordRows> rows,
                            Stream stream);
+  void DropFirst(Missing& missing, std::string_view why);
   absl::Status StartPuts();
   void Forget(const Entry& entry) { unsaved_.erase(space_->format.KeyOf(entry)); }
 
@@ -61,7 +71,7 @@ class Saver {
 
   std::unordered_set<std::string> unsaved_;  // The keys in every stage.
   std::deque<Lookup> lookups_;
-  std::deque<std::deque<Entry>> missing_;  // By save.
+  std::deque<Missing> missing_;  // By save.
   std::deque<Export> exports_;
   std::deque<std::shared_ptr<StoreCall>> puts_;
 };

@@ -2,20 +2,22 @@
 
 #include <algorithm>
 #include <random>
+#include <set>
 
+#include "cache/tier_access.h"
 #include "errors.h"
 #include "logger.h"
-#include "tiers/fetch_task.h"
+#include "tiers/importer.h"
 #include "tiers/saver.h"
 
 namespace kvcache {
 namespace {
 
 using enum EntryKind;
-using internal::Arrived;
+using internal::FetchMemory;
 using internal::FetchTask;
 using internal::Holdings;
-using internal::InFlight;
+using internal::Importer;
 using internal::Invalid;
 using internal::RecordPool;
 using internal::RecordSpace;
@@ -98,47 +100,15 @@ struct StoreTier::State {
       return state != Task::State::kPending;
     });
     for (const std::string& message : link->TakeMessages()) logger.Log(LogLevel::kWarning, message);
-    for (; !imports.empty(); imports.pop_front()) {
-      KVCACHE_ASSIGN_OR_RETURN(const bool done, imports.front().IsDone());
-      if (!done) break;
-    }
-    return absl::OkStatus();
+    return importer.Tidy();
   }
 
-  // Makes the cached blocks of a prefix the last to be evicted, or its fetched end would push out
-  // its start. Importing an entry that is there does that, and reads no row.
-  absl::Status Refresh(std::span<const PrefixKey> keys, const internal::RecordRows& any,
-                       Stream stream) {
-    std::vector<Entry> cached;
-    for (const PrefixKey& key : keys) {
-      if (cache.allocator().Find({kBlock, key}) == Tier::kDevice) cached.push_back({kBlock, key});
-    }
-    for (std::span<const Entry> rest = cached; !rest.empty();) {
-      const int64_t count = std::min(std::ssize(rest), any.count());
-      KVCACHE_RETURN_IF_ERROR(cache.Import(rest.last(count), any.Payloads(0, count), stream));
-      rest = rest.first(rest.size() - count);
-    }
-    return absl::OkStatus();
-  }
-
-  // Imports `count` rows from `first`, or as many of them as there are pages for.
-  absl::Status ImportRows(EntryKind kind, std::span<const PrefixKey> keys, const Arrived& arrived,
-                          int64_t first, int64_t count, Stream stream) {
-    std::vector<Entry> entries;
-    for (const int64_t index : std::span(arrived.indices).subspan(first, count)) {
-      entries.push_back({kind, keys[index]});
-    }
-    absl::Status status;
-    for (; !entries.empty(); entries.resize(entries.size() * 3 / 4)) {
-      status = cache.Import(entries, arrived.rows->Payloads(first, std::ssize(entries)), stream);
-      if (!absl::IsResourceExhausted(status)) break;
-    }
-    link->Note(Trouble::kDropped, count - std::ssize(entries), "the cache is out of pages");
-    if (entries.empty()) return absl::OkStatus();
-    KVCACHE_RETURN_IF_ERROR(status);
-    KVCACHE_ASSIGN_OR_RETURN(InFlight copy, InFlight::After(cache.device(), stream, arrived.rows));
-    imports.push_back(std::move(copy));
-    return absl::OkStatus();
+  // A caller fetches again while there is `more`. If an import got no further, for want of pages or
+  // by its max_tokens, the prompt's next fetch must end that.
+  void NoteStuck(const PrefixKey& last) {
+    constexpr size_t kMostPrompts = 4096;
+    if (stuck.size() >= kMostPrompts) stuck.clear();
+    stuck.insert(last.bytes);
   }
 
   Holdings Cached(std::span<const PrefixKey> keys) const {
@@ -151,12 +121,14 @@ struct StoreTier::State {
   std::shared_ptr<internal::StoreLink> link;
   internal::Logger logger;
   int64_t checkpoints_in_fetch;
-  std::shared_ptr<RecordPool> fetch_pool;
+  int64_t longest_hit;
+  std::shared_ptr<FetchMemory> fetch_memory;
   // The threads end before the pools that they use, so pinned memory is freed by the caller's.
   std::shared_ptr<WorkQueue> fetch_work;
   internal::Saver saver;
+  Importer importer;
   std::vector<std::shared_ptr<FetchTask>> fetches{};
-  std::deque<InFlight> imports{};
+  std::set<decltype(PrefixKey::bytes)> stuck{};
 };
 
 StoreTier::StoreTier(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -180,15 +152,23 @@ absl::StatusOr<StoreTier> StoreTier::Create(Cache& cache, std::shared_ptr<Record
       auto save_work, WorkQueue::Create({options.queue.threads, INT32_MAX, options.queue.timeout}));
   KVCACHE_ASSIGN_OR_RETURN(auto fetch_pool, RecordPool::Create(fetch_bytes, cache.device()));
   KVCACHE_ASSIGN_OR_RETURN(auto save_pool, RecordPool::Create(save_bytes, cache.device()));
+  KVCACHE_ASSIGN_OR_RETURN(
+      auto relay,
+      RecordPool::Create(Importer::RelayBytes(space->format, fetch_bytes), cache.device()));
 
   const auto link = std::make_shared<internal::StoreLink>(std::move(store));
   // A rank may have to stop at an earlier checkpoint, where another rank's hit ends.
   const int64_t checkpoints = origin.ranks > 1 ? 4 : 1;
+  const int64_t longest_hit = internal::TierAccess::LongestHit(cache);
+  auto fetch_memory = std::make_shared<FetchMemory>(
+      std::move(fetch_pool), longest_hit * space->format.RecordBytes(kBlock) +
+                                 checkpoints * space->format.RecordBytes(kCheckpoint));
   return StoreTier(std::unique_ptr<State>(
-      new State{cache, origin, space, link, internal::Logger(options.log), checkpoints,
-                std::move(fetch_pool), std::move(fetch_work),
+      new State{cache, origin, space, link, internal::Logger(options.log), checkpoints, longest_hit,
+                std::move(fetch_memory), std::move(fetch_work),
                 internal::Saver(cache, link, space, std::move(save_pool), std::move(save_work),
-                                options.queue.max_waiting)}));
+                                options.queue.max_waiting),
+                Importer(cache, link, std::move(relay))}));
 } catch (const std::bad_alloc&) {
   return internal::NoHostMemory();
 }
@@ -227,10 +207,11 @@ absl::StatusOr<StoreFetch> StoreTier::Fetch(const Prompt& prompt) try {
 
   Holdings cached = state.Cached(keys);
   const bool complete = cached.reach().hit == cached.count;
-  const auto task =
-      std::make_shared<FetchTask>(state.link, state.fetch_pool,
-                                  FetchTask::Plan{state.space, std::move(keys), std::move(cached),
-                                                  block_tokens, state.checkpoints_in_fetch});
+  const bool was_stuck = !keys.empty() && state.stuck.erase(keys.back().bytes) != 0;
+  const auto task = std::make_shared<FetchTask>(
+      state.link, state.fetch_memory,
+      FetchTask::Plan{state.space, std::move(keys), std::move(cached), block_tokens,
+                      state.checkpoints_in_fetch, state.longest_hit, !was_stuck});
   if (complete) {
     task->Drop();
     return StoreFetch(task);
@@ -265,30 +246,13 @@ absl::StatusOr<int64_t> StoreTier::Import(StoreFetch& fetch, std::optional<int64
   std::span<const PrefixKey> keys = fetch.task_->keys();
   keys = keys.first(std::min(std::ssize(keys), max_tokens.value_or(INT64_MAX) / block_tokens));
 
-  // The cache may have changed since the fetch began, and blocks past a gap are of no use.
-  Holdings held = state.Cached(keys);
-  const int64_t before = held.reach().hit;
-  const Arrived& blocks = arrivals->blocks;
-  for (const int64_t index : blocks.indices) {
-    if (index < held.count) held.blocks[index] = true;
-  }
-  const int64_t unbroken = held.reach().unbroken;
-  if (const int64_t count =
-          std::ranges::lower_bound(blocks.indices, unbroken) - blocks.indices.begin()) {
-    KVCACHE_RETURN_IF_ERROR(state.Refresh(keys.first(unbroken), *blocks.rows, stream));
-    KVCACHE_RETURN_IF_ERROR(state.ImportRows(kBlock, keys, blocks, 0, count, stream));
-  }
-
-  const Arrived& checkpoints = arrivals->checkpoints;
-  const int64_t reach = state.Cached(keys).reach().unbroken;
-  const auto last = std::ranges::find_if(checkpoints.indices, [&](int64_t i) { return i < reach; });
-  if (last != checkpoints.indices.end()) {
-    KVCACHE_RETURN_IF_ERROR(state.ImportRows(kCheckpoint, keys, checkpoints,
-                                             last - checkpoints.indices.begin(), 1, stream));
-  }
-
-  const int64_t after = state.Cached(keys).reach().hit;
+  const int64_t before = state.Cached(keys).reach().hit;
+  KVCACHE_RETURN_IF_ERROR(state.importer.Import(state.space->format, keys, *arrivals, stream));
+  const auto [unbroken, after] = state.Cached(keys).reach();
   state.link->NoteHit(std::max<int64_t>(after - before, 0) * block_tokens);
+  if (fetch.task_->Progress().more && unbroken <= fetch.task_->unbroken_before()) {
+    state.NoteStuck(fetch.task_->keys().back());
+  }
   KVCACHE_RETURN_IF_ERROR(state.Tidy());
   return after * block_tokens;
 } catch (const std::bad_alloc&) {
@@ -299,8 +263,12 @@ std::vector<Metric> StoreTier::Metrics() const {
   std::vector<Metric> metrics = state_->link->Metrics();
   metrics.push_back(
       {"store_unsaved_records", "Records on their way to the store.", state_->saver.unsaved()});
-  metrics.push_back({"store_staging_bytes", "Pinned staging in use.",
-                     state_->fetch_pool->lent_bytes() + state_->saver.pool().lent_bytes()});
+  metrics.push_back(
+      {"store_staging_bytes", "Pinned staging in use.",
+       state_->fetch_memory->staging().lent_bytes() + state_->saver.pool().lent_bytes()});
+  metrics.push_back({"store_overflow_bytes",
+                     "Pageable memory of fetches that did not fit in staging.",
+                     state_->fetch_memory->overflow_bytes()});
   return metrics;
 }
 

@@ -69,7 +69,7 @@ class Valkey final : public RecordStore {
   void Call(std::string_view verb, StoreOp op, std::span<StoreItem> items) {
     const NoSigpipe no_sigpipe;
     std::unique_ptr<ValkeyClient> client = TakeClient();
-    absl::Status status;
+    client->BeginCall();
     while (!items.empty()) {
       const size_t first_bytes = op == StoreOp::kPut ? items[0].bytes.size() : 0;
       if (first_bytes > kMaxValueBytes) {
@@ -88,10 +88,8 @@ class Valkey final : public RecordStore {
         commands[i].emplace_back(reinterpret_cast<const char*>(items[i].bytes.data()),
                                  items[i].bytes.size());
       }
-      std::vector<ValkeyReply> replies(count);
-      // One time-out is enough for a call.
-      if (!absl::IsDeadlineExceeded(status)) status = client->Run(commands, replies);
-      for (size_t i = 0; i < count; ++i) Answer(op, replies[i].get(), status, items[i]);
+      const std::vector<ValkeyOutcome> outcomes = client->Run(commands);
+      for (size_t i = 0; i < count; ++i) Answer(op, outcomes[i], items[i]);
       if (first_bytes > kUsualValueBytes && items[0].status == KeyStatus::kFailed) {
         absl::StrAppend(&items[0].error, "; a value of ", first_bytes,
                         " bytes needs the server's proto-max-bulk-len and "
@@ -111,8 +109,9 @@ class Valkey final : public RecordStore {
     return client;
   }
 
-  void Answer(StoreOp op, const valkeyReply* reply, const absl::Status& status,
-              StoreItem& item) const {
+  void Answer(StoreOp op, const ValkeyOutcome& outcome, StoreItem& item) const {
+    const absl::Status& status = outcome.status();
+    const valkeyReply* reply = outcome.ok() ? outcome->get() : nullptr;
     if (reply == nullptr) {
       Fail(item, absl::IsDeadlineExceeded(status) ? KeyStatus::kTimedOut : KeyStatus::kFailed,
            Censored(std::string(status.message())));

@@ -3,6 +3,10 @@
 #include <fcntl.h>
 #include <valkey/cluster.h>
 
+#include <algorithm>
+#include <map>
+#include <set>
+
 #include "absl/strings/str_join.h"
 #include "errors.h"
 
@@ -34,6 +38,8 @@ void CloseOnExec(const valkeyContext* connection, int /*status*/ = VALKEY_OK) {
   if (connection->err == 0) fcntl(connection->fd, F_SETFD, FD_CLOEXEC);
 }
 
+absl::Status Silence() { return absl::DeadlineExceededError("no answer within timeout_ms"); }
+
 // libvalkey reports a time-out in several ways, so the clock tells whether a failure was one.
 class Attempt {
  public:
@@ -42,7 +48,7 @@ class Attempt {
 
   absl::Status Failure(const char* reason) const {
     if (std::chrono::steady_clock::now() >= late_) {
-      return absl::DeadlineExceededError("no answer within timeout_ms");
+      return Silence();
     }
     return absl::UnavailableError(reason);
   }
@@ -51,22 +57,75 @@ class Attempt {
   std::chrono::steady_clock::time_point late_;
 };
 
+// Commands after a failure get no reply, and the connection is then of no further use.
+absl::Status Pipeline(const ValkeyConfig& config, valkeyContext& connection,
+                      std::span<const ValkeyCommand> commands, std::span<ValkeyReply> replies) {
+  for (const ValkeyCommand& command : commands) {
+    Arguments arguments(command);
+    if (valkeyAppendCommandArgv(&connection, arguments.count, arguments.words.data(),
+                                arguments.sizes.data()) != VALKEY_OK) {
+      return absl::UnavailableError(connection.errstr);
+    }
+  }
+  for (ValkeyReply& reply : replies) {
+    const Attempt attempt(config);
+    void* received = nullptr;
+    if (valkeyGetReply(&connection, &received) != VALKEY_OK || received == nullptr) {
+      return attempt.Failure(connection.errstr);
+    }
+    reply = Own(received);
+  }
+  return absl::OkStatus();
+}
+
+std::vector<ValkeyOutcome> OutcomesOf(std::vector<ValkeyReply> replies,
+                                      const absl::Status& failure) {
+  std::vector<ValkeyOutcome> outcomes;
+  outcomes.reserve(replies.size());
+  for (ValkeyReply& reply : replies) {
+    outcomes.push_back(reply != nullptr ? ValkeyOutcome(std::move(reply)) : failure);
+  }
+  return outcomes;
+}
+
+// The second is what a replica says, even to reads, if it may not serve stale data.
+bool IsFromReplica(const ValkeyReply& reply) {
+  if (reply == nullptr || reply->type != VALKEY_REPLY_ERROR) return false;
+  const std::string_view error = reply->str;
+  return error.starts_with("READONLY") || error.starts_with("MASTERDOWN");
+}
+
 class ServerClient final : public ValkeyClient {
  public:
   explicit ServerClient(const ValkeyConfig& config) : config_(config) {}
 
-  absl::Status Run(std::span<const ValkeyCommand> commands,
-                   std::span<ValkeyReply> replies) override {
-    if (context_ != nullptr) {
-      // The server may have closed an idle connection, or restarted. Then a new one will do.
-      absl::Status status = Pipeline(commands, replies);
-      if (!absl::IsUnavailable(status)) return status;
-    }
-    KVCACHE_RETURN_IF_ERROR(Connect());
-    return Pipeline(commands, replies);
+  void BeginCall() override { is_silent_ = false; }
+
+  std::vector<ValkeyOutcome> Run(std::span<const ValkeyCommand> commands) override {
+    std::vector<ValkeyReply> replies(commands.size());
+    const absl::Status status = is_silent_ ? Silence() : Exchange(commands, replies);
+    is_silent_ = absl::IsDeadlineExceeded(status);
+    return OutcomesOf(std::move(replies), status);
   }
 
  private:
+  absl::Status Exchange(std::span<const ValkeyCommand> commands, std::span<ValkeyReply> replies) {
+    if (context_ != nullptr) {
+      // The server may have closed an idle connection, or restarted, or a failover may have given
+      // its address to another. Then a new connection will do.
+      absl::Status status = Send(commands, replies);
+      if (context_ != nullptr || absl::IsDeadlineExceeded(status)) return status;
+    }
+    KVCACHE_RETURN_IF_ERROR(Connect());
+    return Send(commands, replies);
+  }
+
+  absl::Status Send(std::span<const ValkeyCommand> commands, std::span<ValkeyReply> replies) {
+    absl::Status status = Pipeline(config_, *context_, commands, replies);
+    if (!status.ok() || std::ranges::any_of(replies, IsFromReplica)) context_.reset();
+    return status;
+  }
+
   absl::Status Disconnect(absl::Status why) {
     context_.reset();
     return why;
@@ -93,63 +152,105 @@ class ServerClient final : public ValkeyClient {
     }
     if (config_.database != 0) greeting.push_back({"SELECT", database});
     std::vector<ValkeyReply> replies(greeting.size());
-    KVCACHE_RETURN_IF_ERROR(Pipeline(greeting, replies));
+    KVCACHE_RETURN_IF_ERROR(Send(greeting, replies));
     for (const ValkeyReply& reply : replies) {
       if (reply->type == VALKEY_REPLY_ERROR) return Disconnect(absl::UnavailableError(reply->str));
     }
     return absl::OkStatus();
   }
 
-  absl::Status Pipeline(std::span<const ValkeyCommand> commands, std::span<ValkeyReply> replies) {
-    for (const ValkeyCommand& command : commands) {
-      Arguments arguments(command);
-      if (valkeyAppendCommandArgv(context_.get(), arguments.count, arguments.words.data(),
-                                  arguments.sizes.data()) != VALKEY_OK) {
-        return Disconnect(absl::UnavailableError(context_->errstr));
-      }
-    }
-    for (ValkeyReply& reply : replies) {
-      const Attempt attempt(config_);
-      void* received = nullptr;
-      if (valkeyGetReply(context_.get(), &received) != VALKEY_OK || received == nullptr) {
-        return Disconnect(attempt.Failure(context_->errstr));
-      }
-      reply = Own(received);
-    }
-    return absl::OkStatus();
-  }
-
   const ValkeyConfig& config_;
   std::unique_ptr<valkeyContext, void (*)(valkeyContext*)> context_{nullptr, valkeyFree};
+  bool is_silent_ = false;
 };
 
+// Each node has a pipeline of its own. libvalkey's for a whole cluster ends at the first failure.
 class ClusterClient final : public ValkeyClient {
  public:
   explicit ClusterClient(const ValkeyConfig& config) : config_(config) {}
 
-  absl::Status Run(std::span<const ValkeyCommand> commands,
-                   std::span<ValkeyReply> replies) override {
-    if (context_ == nullptr) KVCACHE_RETURN_IF_ERROR(Connect());
-    KVCACHE_RETURN_IF_ERROR(Pipeline(commands, replies));
+  void BeginCall() override {
+    // A silent node may have been replaced.
+    if (!silent_nodes_.empty()) ReadMapAgain();
+    silent_nodes_.clear();
+    is_silent_ = false;
+  }
 
-    // libvalkey follows redirections and failovers only for commands that go one at a time.
-    absl::Status status;
-    for (size_t i = 0; i < commands.size() && !absl::IsDeadlineExceeded(status); ++i) {
-      if (replies[i] != nullptr && replies[i]->type != VALKEY_REPLY_ERROR) continue;
-      const Attempt attempt(config_);
-      Arguments arguments(commands[i]);
-      replies[i] = Own(valkeyClusterCommandArgv(context_.get(), arguments.count,
-                                                arguments.words.data(), arguments.sizes.data()));
-      if (replies[i] == nullptr) status = attempt.Failure(context_->errstr);
+  std::vector<ValkeyOutcome> Run(std::span<const ValkeyCommand> commands) override {
+    std::vector<ValkeyReply> replies(commands.size());
+    if (context_ == nullptr) {
+      const absl::Status status = is_silent_ ? Silence() : Connect();
+      is_silent_ = absl::IsDeadlineExceeded(status);
+      if (!status.ok()) return OutcomesOf(std::move(replies), status);
     }
-    // If no node that it knows answers, the next call starts again from the URL's.
-    if (absl::IsUnavailable(status) && valkeyClusterUpdateSlotmap(context_.get()) != VALKEY_OK) {
+    std::map<valkeyClusterNode*, std::vector<size_t>> shares;
+    for (size_t i = 0; i < commands.size(); ++i) shares[NodeOf(commands[i])].push_back(i);
+    for (const auto& [node, share] : shares) {
+      if (node != nullptr && !IsSilent(node)) SendShare(*node, share, commands, replies);
+    }
+
+    std::vector<ValkeyOutcome> outcomes;
+    outcomes.reserve(commands.size());
+    bool failed = false;
+    for (size_t i = 0; i < commands.size(); ++i) {
+      const bool answered = replies[i] != nullptr && replies[i]->type != VALKEY_REPLY_ERROR;
+      outcomes.push_back(answered ? std::move(replies[i]) : SendAlone(commands[i]));
+      failed = failed || absl::IsUnavailable(outcomes.back().status());
+    }
+    if (failed) ReadMapAgain();
+    return outcomes;
+  }
+
+ private:
+  // Null if no node serves its slot. Reading the map replaces every node.
+  valkeyClusterNode* NodeOf(const ValkeyCommand& command) const {
+    // NOLINTNEXTLINE(*-stringview-data-usage)
+    return valkeyClusterGetNodeByKey(context_.get(), const_cast<char*>(command[1].data()));
+  }
+
+  bool IsSilent(const valkeyClusterNode* node) const {
+    return node != nullptr && silent_nodes_.contains(node->addr);
+  }
+
+  // If no node that it knows answers, it starts again from the URL's.
+  void ReadMapAgain() {
+    if (context_ != nullptr && valkeyClusterUpdateSlotmap(context_.get()) != VALKEY_OK)
       context_.reset();
+  }
+
+  void SendShare(valkeyClusterNode& node, std::span<const size_t> share,
+                 std::span<const ValkeyCommand> commands, std::span<ValkeyReply> replies) {
+    std::vector<ValkeyCommand> own;
+    for (const size_t i : share) own.push_back(commands[i]);
+    std::vector<ValkeyReply> received(share.size());
+    const Attempt attempt(config_);
+    valkeyContext* connection = valkeyClusterGetValkeyContext(context_.get(), &node);
+    const absl::Status status = connection != nullptr && connection->err == 0
+                                    ? Pipeline(config_, *connection, own, received)
+                                    : attempt.Failure("");
+    for (size_t i = 0; i < share.size(); ++i) replies[share[i]] = std::move(received[i]);
+    if (!status.ok()) valkeyFree(std::exchange(node.con, nullptr));
+    if (absl::IsDeadlineExceeded(status)) silent_nodes_.insert(node.addr);
+  }
+
+  // libvalkey follows redirections and failovers only for commands that go one at a time.
+  ValkeyOutcome SendAlone(const ValkeyCommand& command) {
+    if (IsSilent(NodeOf(command))) return Silence();
+    const Attempt attempt(config_);
+    Arguments arguments(command);
+    ValkeyReply reply = Own(valkeyClusterCommandArgv(
+        context_.get(), arguments.count, arguments.words.data(), arguments.sizes.data()));
+    if (reply != nullptr) return reply;
+    const absl::Status status = attempt.Failure(context_->errstr);
+    // A node whose connection is sound has only passed the command on.
+    const valkeyClusterNode* node = NodeOf(command);
+    if (absl::IsDeadlineExceeded(status) && node != nullptr &&
+        (node->con == nullptr || node->con->err != 0)) {
+      silent_nodes_.insert(node->addr);
     }
     return status;
   }
 
- private:
   absl::Status Connect() {
     const timeval timeout = TimevalOf(config_.timeout);
     const std::string nodes =
@@ -177,34 +278,11 @@ class ClusterClient final : public ValkeyClient {
     return status;
   }
 
-  // Fails only on a time-out. Any other trouble leaves commands with no reply.
-  absl::Status Pipeline(std::span<const ValkeyCommand> commands, std::span<ValkeyReply> replies) {
-    Attempt attempt(config_);
-    bool going = true;
-    for (size_t i = 0; going && i < commands.size(); ++i) {
-      Arguments arguments(commands[i]);
-      going =
-          valkeyClusterAppendCommandArgv(context_.get(), arguments.count, arguments.words.data(),
-                                         arguments.sizes.data()) == VALKEY_OK;
-    }
-    for (size_t i = 0; going && i < commands.size(); ++i) {
-      attempt = Attempt(config_);
-      void* received = nullptr;
-      going = valkeyClusterGetReply(context_.get(), &received) == VALKEY_OK;
-      replies[i] = Own(received);
-    }
-    absl::Status status = going ? absl::OkStatus() : attempt.Failure("");
-    if (!absl::IsDeadlineExceeded(status)) {
-      valkeyClusterReset(context_.get());
-      return absl::OkStatus();
-    }
-    context_.reset();  // A silent node may have been replaced, so the map is read again.
-    return status;
-  }
-
   const ValkeyConfig& config_;
   std::unique_ptr<valkeyClusterContext, void (*)(valkeyClusterContext*)> context_{
       nullptr, valkeyClusterFree};
+  bool is_silent_ = false;              // None of the URL's nodes answered.
+  std::set<std::string> silent_nodes_;  // By address.
 };
 
 }  // namespace

@@ -28,6 +28,9 @@ struct FreeValkeyReply {
 };
 using ValkeyReply = std::unique_ptr<valkeyReply, FreeValkeyReply>;
 
+// A reply, or else kDeadlineExceeded or kUnavailable, in words that may come from the server.
+using ValkeyOutcome = absl::StatusOr<ValkeyReply>;
+
 // For one thread at a time. It connects when it has to.
 class ValkeyClient {
  public:
@@ -35,10 +38,13 @@ class ValkeyClient {
   static std::unique_ptr<ValkeyClient> Create(const ValkeyConfig& config);
   virtual ~ValkeyClient() = default;
 
-  // Pipelines commands that are safe to repeat, and gives each its reply. If any is left with none,
-  // the result is kDeadlineExceeded or kUnavailable, in words that may come from the server.
-  virtual absl::Status Run(std::span<const ValkeyCommand> commands,
-                           std::span<ValkeyReply> replies) = 0;
+  // A server that has timed out is not asked again until this is called: one time-out is enough
+  // for a call of the store.
+  virtual void BeginCall() = 0;
+
+  // Pipelines commands that are safe to repeat. The second word of each is its key, and ends in a
+  // null.
+  virtual std::vector<ValkeyOutcome> Run(std::span<const ValkeyCommand> commands) = 0;
 };
 
 }  // namespace kvcache::internal

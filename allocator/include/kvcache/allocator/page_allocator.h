@@ -83,6 +83,8 @@ namespace internal {
 struct AllocatorState;
 // For the store tier: see checkpoint_rule.h.
 bool IsSpare(const PageAllocator& allocator, const Entry& entry);
+// PageAllocator::Export from either tier. From the host, each move's `device` is a host page.
+absl::Status ExportFrom(PageAllocator& allocator, Tier tier, std::span<const Entry> entries);
 }  // namespace internal
 
 // Gives each sequence a page table in each group, and shares pages between equal prefixes. It knows
@@ -260,6 +262,8 @@ class KVCACHE_ALLOCATOR_API PageAllocator {
 
  private:
   friend bool internal::IsSpare(const PageAllocator& allocator, const Entry& entry);
+  friend absl::Status internal::ExportFrom(PageAllocator& allocator, Tier tier,
+                                           std::span<const Entry> entries);
   [[gnu::visibility("hidden")]] explicit PageAllocator(
       std::unique_ptr<internal::AllocatorState> state);
 
