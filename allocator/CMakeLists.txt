@@ -11,6 +11,7 @@ kvcache_add_module(kvcache_allocator
     src/hits.cc
     src/keys.cc
     src/metrics.cc
+    src/offload_index.cc
     src/page_allocator.cc
     src/prefix_cache.cc
     src/prefix_index.cc

@@ -71,6 +71,15 @@ kvcache_add_module(kvcache_attention
 kvcache_add_attention_kernels(kvcache_attention)
 target_link_libraries(kvcache_attention PRIVATE kvcache_paged kvcache_rows kvcache_eigen)
 
+kvcache_add_module(kvcache_offload
+  SOURCES
+    src/offload/block_task.cc
+    src/offload/offload_pool.cc
+    src/offload/plan.cc
+    src/offload/transfer_cpu.cc
+  CUDA_SOURCES src/offload/transfer.cu)
+target_link_libraries(kvcache_offload PRIVATE kvcache_paged kvcache_rows)
+
 # What the readers of people's files share. The library and the command each link their own copy.
 kvcache_add_module(kvcache_json SOURCES src/model/file_kind.cc src/model/json.cc)
 target_include_directories(kvcache_json PUBLIC src)
@@ -102,6 +111,7 @@ kvcache_add_module(kvcache_c_api
     src/c_api/library.cc
     src/c_api/metrics.cc
     src/c_api/models.cc
+    src/c_api/offload.cc
     src/c_api/operations.cc
     src/c_api/record_stores.cc
     src/c_api/records.cc
@@ -116,7 +126,8 @@ kvcache_configure(kvcache)
 target_link_libraries(kvcache
   PUBLIC absl::status absl::statusor
   PRIVATE kvcache_errors kvcache_base kvcache_quant kvcache_allocator kvcache_json kvcache_paged
-          kvcache_attention kvcache_arrays kvcache_calibration kvcache_events kvcache_c_api)
+          kvcache_attention kvcache_offload kvcache_arrays kvcache_calibration kvcache_events
+          kvcache_c_api)
 target_compile_features(kvcache INTERFACE cxx_std_20)
 foreach(module base quant allocator kvcache)
   target_include_directories(kvcache INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${module}/include>)

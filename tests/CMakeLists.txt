@@ -24,6 +24,7 @@ kvcache_add_tests(allocator_tests
   allocator/eviction_test.cc
   allocator/invalidate_test.cc
   allocator/lazy_device.cc
+  allocator/offload_index_test.cc
   allocator/page_allocator_test.cc
   allocator/prefix_test.cc
   allocator/program_test.cc
@@ -51,6 +52,7 @@ target_compile_definitions(test_support
 add_library(tier_cases OBJECT
   tiers/c_stores_test.cc
   tiers/invalidate_test.cc
+  tiers/offload_store_test.cc
   tiers/record_store_test.cc
   tiers/record_test.cc
   tiers/store_faults_test.cc
@@ -87,6 +89,7 @@ kvcache_add_tests(kvcache_tests
   kvcache/json_test.cc
   kvcache/layout_test.cc
   kvcache/model_test.cc
+  kvcache/offload_test.cc
   kvcache/overlap_test.cc
   kvcache/selection_test.cc
   kvcache/state_test.cc

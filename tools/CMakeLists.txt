@@ -38,6 +38,7 @@ if(KVCACHE_HAS_CUDA)
     bench/deepseek_cases.cc
     bench/harness.cc
     bench/matmul_cases.cc
+    bench/offload_cases.cc
     bench/row_cases.cc)
   kvcache_add_kernels(kvcache_command bench/normal.cu)
   target_link_libraries(kvcache_command PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -12,6 +12,7 @@
 
 #include "capacity.h"
 #include "errors.h"
+#include "kvcache/allocator/offload_index.h"
 #include "kvcache/allocator/page_allocator.h"
 
 namespace kvcache::internal {
@@ -95,6 +96,12 @@ absl::Status CheckPrompt(const Prompt& prompt) {
     return Invalid("priority: got ", prompt.priority, ", needs 1 or more with priority_seconds");
   }
   return CheckTokens(0, prompt.tokens, prompt.media);
+}
+
+PrefixKey DigestOfBlockKey(std::string_view key) {
+  Hasher hasher('E');
+  hasher.AddCounted(key);
+  return hasher.Finish();
 }
 
 PrefixKey NamespaceKey(const Prompt& prompt) {

@@ -2,6 +2,7 @@
 // early and never waits.
 
 #include <bit>
+#include <numeric>
 
 #include "support/kernels.h"
 #include "support/streams.h"
@@ -199,6 +200,53 @@ TEST_CASE("A reader that never waits sees a step's tensors and its cleared pages
     }
     Must(cache.Commit(step));
     Must(cache.Release(sequence));
+  }
+  CHECK(reader.Stale() == 0);
+}
+
+TEST_CASE("A reader that never waits sees the rows that a tree's commit moved", "[release][gpu]") {
+  constexpr int kTrees = 256;
+  const Device device = Gpu();
+  Cache cache = Must(Cache::Create(
+      {.groups = {{.keys = {Format::kFp32, 128, 1, 2}, .layers = 8, .num_pages = kTrees}},
+       .device = device}));
+  // Each page has two sibling drafts. The second, of zeros, is accepted and replaces the first.
+  Floats drafts(cache.memory().elements() / 4);
+  for (size_t first = 0; first < drafts.size(); first += 256) drafts[first] = 1;
+  const Tensor unmoved = Upload(drafts, DType::kUint8, {cache.memory().elements()}, device);
+  const EarlyReader reader(device);
+  const Stream stream = reader.side.stream;
+  for (int round = 0; round < kRaceRounds / 10; ++round) {
+    std::vector<Growth> growths;
+    for (int tree = 0; tree < kTrees; ++tree) growths.push_back({Must(cache.AddSequence()), 2, 2});
+    const StepId step =
+        Must(cache.ReserveTrees(growths, std::vector<int32_t>(size_t{2} * kTrees, -1), stream))
+            .step;
+    Must(Copy(cache.memory(), unmoved, stream));
+    reader.Race([&] { Must(cache.CommitNodes(step, std::vector<int32_t>(kTrees, 1), 1)); },
+                cache.memory(), 512, 0);
+    for (const Growth& growth : growths) Must(cache.Release(growth.sequence));
+  }
+  CHECK(reader.Stale() == 0);
+}
+
+TEST_CASE("A reader that never waits sees the blocks that came back from the host",
+          "[release][gpu]") {
+  constexpr int32_t kBlocks = 64;
+  const auto compress = GENERATE(std::optional<Format>(), std::optional(Format::kNvfp4));
+  const Device device = Gpu();
+  const Tensor pages = Must(Tensor::Zeros(DType::kUint8, {kBlocks, 64L * 512}, device));
+  const Tensor poison = Poisoned(DType::kUint8, {kBlocks, 64L * 512}, device);
+  const EngineGroup layers{{pages, LayoutSpec{Format::kFp32, 128}}};
+  OffloadPool pool = Must(OffloadPool::Create({&layers, 1}, {2 << 20, compress}));
+  std::vector<int32_t> ids(kBlocks);
+  std::iota(ids.begin(), ids.end(), 0);
+  Must(Synchronize(device));
+  const EarlyReader reader(device);
+  Must(pool.Offload(0, ids, ids, reader.side.stream));
+  for (int round = 0; round < kRaceRounds / 10; ++round) {
+    Must(Copy(pages, poison, reader.side.stream));
+    reader.Race([&] { Must(pool.Onload(0, ids, ids, reader.side.stream)); }, pages, 512, 0);
   }
   CHECK(reader.Stale() == 0);
 }

@@ -374,6 +374,28 @@ TEST_CASE("Records and queues survive any failed allocation", "[memory]") {
   });
 }
 
+TEST_CASE("Offloading survives any failed allocation", "[memory]") {
+  const Tensor pages = Must(Tensor::Zeros(DType::kUint8, {2, 512}));
+  const EngineGroup layers{{pages, LayoutSpec{Format::kBf16, 16, 1, 16}}};
+  const std::vector<std::string> keys{std::string(40, 'a'), std::string(40, 'b')};
+  const std::array<int32_t, 2> blocks{1, 0};
+  const OffloadIndexOptions shape{2, {1}, MakeLru};
+  FailEachAllocation(20, [&](Ration& rationed) {
+    const OffloadPoolOptions options{1024, Format::kNvfp4, std::make_shared<MemoryStore>(), {"m"}};
+    OffloadPool pool = rationed([&] { return OffloadPool::Create({&layers, 1}, options); });
+    OffloadIndex index = rationed([&] { return OffloadIndex::Create(shape); });
+    CHECK(rationed([&] { return index.Reserve(0, keys); }).fresh.size() == 2);
+    const std::vector<int32_t> host = rationed([&] { return index.PagesOf(keys); });
+    rationed([&] { return pool.Offload(0, blocks, host); });
+    rationed([&] { return index.Commit(keys); });
+    CHECK(rationed([&] { return pool.Save(0, keys, host); }).Wait()[1] == 1);
+    rationed([&] { return index.Release(keys); });
+    CHECK(index.Hold(keys) == 2);
+    Must(index.Release(keys));
+    Refused(index.Release(keys), "not held");
+  });
+}
+
 TEST_CASE("The C API loses no event to a failed allocation", "[memory][c]") {
   const Tokens tokens = TokensOf(128);
   const kvcache_prompt prompt{sizeof prompt, tokens.data(), tokens.size()};

@@ -45,4 +45,13 @@ void Refused(const absl::StatusOr<T>& result, const std::string& words,
   Refused(result.status(), words, code, at);
 }
 
+template <class Metrics>
+int64_t ValueNamed(const Metrics& metrics, std::string_view name) {
+  for (const auto& metric : metrics) {
+    if (metric.name == name) return metric.value;
+  }
+  FAIL("no metric is named " << name);
+  return 0;
+}
+
 }  // namespace kvcache::test

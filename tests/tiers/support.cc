@@ -171,10 +171,11 @@ void CheckHit(Cache& cache, Kind kind, Prompt prompt, int64_t tokens) {
 }
 
 int64_t MetricOf(const StoreTier& tier, const std::string& name) {
-  const std::vector<Metric> metrics = tier.Metrics();
-  const auto found = std::ranges::find(metrics, "store_" + name, &Metric::name);
-  REQUIRE(found != metrics.end());
-  return found->value;
+  return ValueNamed(tier.Metrics(), "store_" + name);
+}
+
+int64_t MetricOf(const OffloadPool& pool, const std::string& name) {
+  return ValueNamed(pool.Metrics(), name);
 }
 
 }  // namespace kvcache::test

@@ -91,5 +91,6 @@ HitBytes HitOf(Cache& cache, const Prompt& prompt);
 void CheckHit(Cache& cache, Kind kind, Prompt prompt, int64_t tokens);
 
 int64_t MetricOf(const StoreTier& tier, const std::string& name);
+int64_t MetricOf(const OffloadPool& pool, const std::string& name);
 
 }  // namespace kvcache::test

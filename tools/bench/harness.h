@@ -28,6 +28,9 @@ class Harness {
   void set_error(double error) { error_ = error; }
   std::optional<double> TakeError() { return std::exchange(error_, std::nullopt); }
 
+  // The median time, by events, of what `enqueue` puts on the stream.
+  absl::StatusOr<double> MedianSeconds(const std::function<absl::Status()>& enqueue) const;
+
   // Captures enqueue(0) to enqueue(launches - 1) in one graph, times its replays with events, and
   // returns the median over `launches`.
   using Enqueue = std::function<absl::Status(int launch, const Launch& on)>;
@@ -47,8 +50,6 @@ class Harness {
   }
 
  private:
-  absl::StatusOr<double> MedianSeconds(const std::function<absl::Status()>& enqueue) const;
-
   Device device_;
   std::shared_ptr<CUstream_st> stream_;
   double copy_bytes_per_second_ = 0;
@@ -83,6 +84,7 @@ void AddAllocatorCases(std::vector<Case>& cases);
 void AddAttentionCases(std::vector<Case>& cases);
 void AddCacheCases(std::vector<Case>& cases);
 void AddDeepSeekCases(std::vector<Case>& cases);
+void AddOffloadCases(std::vector<Case>& cases);
 void AddRowCases(std::vector<Case>& cases);
 void AddCompressCases(std::vector<Case>& cases);
 void AddMatmulCases(std::vector<Case>& cases);

@@ -21,6 +21,7 @@ absl::StatusOr<std::vector<Case>> CasesFor(const std::string& filter,
     AddMatmulCases(cases);
     AddCompressCases(cases);
     AddCacheCases(cases);
+    AddOffloadCases(cases);
   }
 #endif
   const bool kernels = !cases.empty();

@@ -24,6 +24,7 @@
 #include "kvcache/c/indexer.h"
 #include "kvcache/c/layout.h"
 #include "kvcache/c/model.h"
+#include "kvcache/c/offload.h"
 #include "kvcache/c/options.h"
 #include "kvcache/c/page_allocator.h"
 #include "kvcache/c/paged.h"

@@ -12,6 +12,7 @@
 #include "kvcache/indexer.h"
 #include "kvcache/layout.h"
 #include "kvcache/model.h"
+#include "kvcache/offload_pool.h"
 #include "kvcache/paged.h"
 #include "kvcache/quant/dense.h"
 #include "kvcache/quant/fault_record.h"

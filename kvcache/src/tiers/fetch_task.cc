@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "errors.h"
 #include "tiers/prefix_use.h"
 
 namespace kvcache::internal {
@@ -48,6 +47,7 @@ FetchTask::FetchTask(std::shared_ptr<StoreLink> link, std::shared_ptr<FetchMemor
       awaited_(plan_.cached.count - plan_.cached.reach().hit) {}
 
 StoreFetch::Progress FetchTask::Progress() {
+  if (!IsAtHome()) return {.done = true};
   const bool done = Poll() != State::kPending;
   const std::scoped_lock lock(mutex_);
   if (!IsCurrent()) return {.done = true};
@@ -60,6 +60,7 @@ int64_t FetchTask::Awaited() {
 }
 
 std::optional<Arrivals> FetchTask::End() {
+  if (!IsAtHome()) return std::nullopt;
   Drop();
   const std::scoped_lock lock(mutex_);
   return std::exchange(arrivals_, std::nullopt);
@@ -162,22 +163,12 @@ std::vector<int64_t> FetchTask::Stored(EntryKind kind, std::span<const int64_t> 
   return stored;
 }
 
-bool FetchTask::Accept(const Entry& entry, const StoreItem& item) {
-  if (item.status != KeyStatus::kOk) return false;
-  // Staging still holds earlier records, so a short value could pass for a whole one.
-  const absl::Status status =
-      item.size == std::ssize(item.bytes)
-          ? plan_.space->format.Check(entry, item.bytes)
-          : Invalid("record: got ", item.size, " bytes, needs ", item.bytes.size());
-  if (!status.ok()) link_->Note(Trouble::kRejected, 1, std::string(status.message()));
-  return status.ok();
-}
-
 int64_t FetchTask::Get(EntryKind kind, std::span<const int64_t> indices,
                        const std::shared_ptr<RecordRows>& rows, int64_t first_row) {
   const std::vector<StoreItem> items = Call(StoreOp::kGet, kind, indices, rows.get(), first_row);
   size_t good = 0;
-  while (good < items.size() && Accept({kind, plan_.keys[indices[good]]}, items[good])) {
+  while (good < items.size() &&
+         link_->Accept(plan_.space->format, {kind, plan_.keys[indices[good]]}, items[good])) {
     link_->NoteFetched(items[good++]);
   }
   if (good < items.size() &&

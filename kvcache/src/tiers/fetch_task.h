@@ -71,7 +71,6 @@ class FetchTask final : public Task {
   // Returns how many records, from the first, were good.
   int64_t Get(EntryKind kind, std::span<const int64_t> indices,
               const std::shared_ptr<RecordRows>& rows, int64_t first_row);
-  bool Accept(const Entry& entry, const StoreItem& item);
   void GetRecords(Holdings offered, std::vector<int64_t> checkpoints);
   void GetBlocks(std::span<const int64_t> indices);
   void GetCheckpoints(std::span<const int64_t> indices, const std::shared_ptr<RecordRows>& rows);

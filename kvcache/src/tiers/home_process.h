@@ -4,7 +4,11 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <string_view>
+#include <tuple>
+
+#include "errors.h"
 
 namespace kvcache::internal {
 
@@ -21,10 +25,20 @@ class HomeProcess {
   }
 
   bool IsHere() const { return made_in_ == generation_; }
+  // An owner asks before it takes a lock that its threads share.
+  absl::Status Check() const {
+    return IsHere() ? absl::OkStatus() : Error(absl::StatusCode::kFailedPrecondition, kNotAtHome);
+  }
 
  private:
   static inline std::atomic<uint32_t> generation_ = 0;  // One more in each child.
   uint32_t made_in_ = generation_;
 };
+
+// For a destructor. In a forked child, freeing `state` could wait for a lock or for the device.
+template <class State>
+void AbandonInChild(std::unique_ptr<State>& state) {
+  if (state != nullptr && !state->home.IsHere()) std::ignore = state.release();
+}
 
 }  // namespace kvcache::internal

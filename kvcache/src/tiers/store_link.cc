@@ -67,6 +67,17 @@ void StoreLink::NoteHit(int64_t tokens) {
   hit_tokens_ += tokens;
 }
 
+bool StoreLink::Accept(const RecordFormat& format, const Entry& entry, const StoreItem& item) {
+  if (item.status != KeyStatus::kOk) return false;
+  // Staging still holds earlier records, so a short value could pass for a whole one.
+  const absl::Status status =
+      item.size == std::ssize(item.bytes)
+          ? format.Check(entry, item.bytes)
+          : Invalid("record: got ", item.size, " bytes, needs ", item.bytes.size());
+  if (!status.ok()) Note(Trouble::kRejected, 1, std::string(status.message()));
+  return status.ok();
+}
+
 void StoreLink::Distrust(std::string key) {
   constexpr size_t kMostKeys = 65536;
   const std::scoped_lock lock(mutex_);

@@ -35,6 +35,9 @@ class StoreLink {
   void NoteFetched(const StoreItem& item);
   void NoteHit(int64_t tokens);
 
+  // Whether a get gave that entry's record. A bad one is noted.
+  bool Accept(const RecordFormat& format, const Entry& entry, const StoreItem& item);
+
   // A record that exists but cannot be used must be put again, or it would spoil hits for good.
   void Distrust(std::string key);
   bool Distrusts(const std::string& key) const;

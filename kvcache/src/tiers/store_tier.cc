@@ -90,6 +90,11 @@ struct StoreTier::State {
     return absl::OkStatus();
   }
 
+  absl::Status BeginCall() {
+    KVCACHE_RETURN_IF_ERROR(home.Check());
+    return FollowInvalidation();
+  }
+
   // Frees the staging of finished imports, counts fetches that timed out, and logs.
   absl::Status Tidy() {
     std::erase_if(fetches, [&](const std::shared_ptr<FetchTask>& fetch) {
@@ -129,12 +134,13 @@ struct StoreTier::State {
   Importer importer;
   std::vector<std::shared_ptr<FetchTask>> fetches{};
   std::set<decltype(PrefixKey::bytes)> stuck{};
+  internal::HomeProcess home{};
 };
 
 StoreTier::StoreTier(std::unique_ptr<State> state) : state_(std::move(state)) {}
 StoreTier::StoreTier(StoreTier&&) noexcept = default;
 StoreTier& StoreTier::operator=(StoreTier&&) noexcept = default;
-StoreTier::~StoreTier() = default;
+StoreTier::~StoreTier() { internal::AbandonInChild(state_); }
 
 absl::StatusOr<StoreTier> StoreTier::Create(Cache& cache, std::shared_ptr<RecordStore> store,
                                             const RecordOrigin& origin,
@@ -174,14 +180,14 @@ absl::StatusOr<StoreTier> StoreTier::Create(Cache& cache, std::shared_ptr<Record
 }
 
 absl::Status StoreTier::Save(SequenceId sequence) try {
-  KVCACHE_RETURN_IF_ERROR(state_->FollowInvalidation());
+  KVCACHE_RETURN_IF_ERROR(state_->BeginCall());
   return state_->saver.Save(sequence);
 } catch (const std::bad_alloc&) {
   return internal::NoHostMemory();
 }
 
 absl::StatusOr<int64_t> StoreTier::Poll(Stream stream) try {
-  KVCACHE_RETURN_IF_ERROR(state_->FollowInvalidation());
+  KVCACHE_RETURN_IF_ERROR(state_->BeginCall());
   KVCACHE_RETURN_IF_ERROR(state_->saver.Poll(stream));
   KVCACHE_RETURN_IF_ERROR(state_->Tidy());
   return state_->saver.unsaved();
@@ -202,7 +208,7 @@ absl::StatusOr<StoreFetch> StoreTier::Fetch(const Prompt& prompt) try {
   const int64_t block_tokens = state.cache.allocator().block_tokens();
   KVCACHE_ASSIGN_OR_RETURN(std::vector<PrefixKey> keys, state.cache.allocator().KeysOf(prompt));
   keys.resize(internal::MostHitTokens(prompt) / block_tokens);
-  KVCACHE_RETURN_IF_ERROR(state.FollowInvalidation());
+  KVCACHE_RETURN_IF_ERROR(state.BeginCall());
   KVCACHE_RETURN_IF_ERROR(state.Tidy());
 
   Holdings cached = state.Cached(keys);
@@ -235,7 +241,7 @@ absl::StatusOr<int64_t> StoreTier::Import(StoreFetch& fetch, std::optional<int64
   if (fetch.task_ == nullptr || fetch.task_->link() != state.link.get()) {
     return Invalid("fetch: needs one of this tier");
   }
-  KVCACHE_RETURN_IF_ERROR(state.FollowInvalidation());
+  KVCACHE_RETURN_IF_ERROR(state.BeginCall());
   if (fetch.task_->Poll() == Task::State::kPending) {
     state.link->Note(Trouble::kTimedOut, fetch.task_->Awaited(), "an import came first");
   }

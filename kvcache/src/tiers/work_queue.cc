@@ -122,11 +122,6 @@ WorkQueue::~WorkQueue() {
   }
 }
 
-absl::Status WorkQueue::CheckProcess() const {
-  return home_.IsHere() ? absl::OkStatus()
-                        : Error(absl::StatusCode::kFailedPrecondition, kNotAtHome);
-}
-
 void WorkQueue::Submit(const std::shared_ptr<Task>& task) {
   task->home_ = home_;
   if (!home_.IsHere()) return;  // The task now counts as dropped.

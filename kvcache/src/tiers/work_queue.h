@@ -55,9 +55,6 @@ class WorkQueue {
   // neither, and frees nothing that the threads used.
   ~WorkQueue();
 
-  // kFailedPrecondition in a forked child. An owner asks before it takes a lock that tasks share.
-  absl::Status CheckProcess() const;
-
   // Starts the task's clock, or drops it if the queue is full or a parent process's. If it throws,
   // the task is not queued.
   void Submit(const std::shared_ptr<Task>& task);
