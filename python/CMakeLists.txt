@@ -25,6 +25,7 @@ nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB
   src/layout.cc
   src/model.cc
   src/module.cc
+  src/offload.cc
   src/operations.cc
   src/page_allocator.cc
   src/records.cc

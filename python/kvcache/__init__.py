@@ -61,6 +61,7 @@ from kvcache._step import (
 if _typing.TYPE_CHECKING:
     from kvcache import compat as compat
     from kvcache import hf as hf
+    from kvcache import offload as offload
     from kvcache import stores as stores
 else:
 
@@ -68,7 +69,7 @@ else:
         """These load on first use: compat needs PyTorch, and hf Transformers too."""
         import importlib
 
-        if name in ("compat", "hf", "stores"):
+        if name in ("compat", "hf", "offload", "stores"):
             return importlib.import_module(f"kvcache.{name}")
         raise AttributeError(f"module 'kvcache' has no attribute {name!r}")
 

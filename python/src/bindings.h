@@ -16,5 +16,6 @@ void BindCache(nb::module_& module);
 void BindEvents(nb::module_& module);
 void BindCalibration(nb::module_& module);
 void BindModel(nb::module_& module);
+void BindOffload(nb::module_& module);
 
 }  // namespace kvcache::python

@@ -42,4 +42,5 @@ NB_MODULE(_core, module) {  // NOLINT
   BindStores(module);
   BindRecords(module);
   BindStoreTier(module);
+  BindOffload(module);
 }

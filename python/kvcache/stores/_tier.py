@@ -15,7 +15,7 @@ from kvcache.stores._store import RecordStore, native_store
 class FetchProgress:
     """done: the fetch has ended, or its time is up.
     tokens: the hit that importing now would give, unless the cache has evicted since.
-    more: staging ran out. After the import, another fetch goes on from there.
+    more: others held so much memory that it got only a part. After the import, fetch again.
     """
 
     done: bool
@@ -24,7 +24,7 @@ class FetchProgress:
 
 
 class StoreFetch:
-    """A prompt's records on their way. It holds staging until imported, cancelled or dropped."""
+    """A prompt's records on their way. It holds memory until imported, cancelled or dropped."""
 
     def __init__(self, native: _core.Fetch, /) -> None:
         self._native = native
@@ -43,13 +43,14 @@ class StoreFetch:
 class StoreTier:
     """Joins a cache to a store, or the URL of one. Use it on the thread that changes the cache.
 
-    Only `flush` and `close` wait. A store that is slow, dead, full or corrupt makes no call fail:
-    it shortens hits, is counted, and is reported once to the "kvcache" logger.
+    Only `flush` and `close` wait for the store. One that is slow, dead, full or corrupt makes no
+    call fail: it shortens hits, is counted, and is reported once to the "kvcache" logger.
 
     After `cache.invalidate()` it drops its saves and fetches, and goes on under a random name that
     nothing else shares. To share again, make a tier whose origin names the new weights.
 
     fetch_bytes, save_bytes: pinned staging, in bytes or as "1GiB"; by default 256 MiB and 64 MiB.
+    A fetch that does not fit overflows to pageable memory, and its import waits for the device.
     threads, max_waiting, timeout: as in StoreQueue, for fetches and again for saves.
     """
 
@@ -81,7 +82,8 @@ class StoreTier:
     def save(self, sequence: int) -> None:
         """Starts saving what the store lacks of a sequence's published blocks and checkpoints.
 
-        The sequence may be released at once. What is evicted before `poll` gets to it is not saved.
+        The sequence may be released at once. What has left both the device and the host tier before
+        `poll` gets to it is not saved.
         """
         self._native.save(sequence)
 
