@@ -4,7 +4,8 @@ import contextlib
 import gc
 
 from oracle import ON_GPU, Answer
-from tiny_models import tiny_model
+from store_servers import until
+from tiny_models import random_ids, tiny_model
 
 DTYPE = "float16" if ON_GPU else "float32"  # A GPU's dense kernel takes only 16 bits.
 # vLLM's CUDA wheel has no kernels for the CPU, and Triton's interpreter compiles none.
@@ -19,6 +20,20 @@ def saved_model(folder, kind="llama", **changes):
     changes = {"head_dim": 64, "max_position_embeddings": 2048, **changes}
     tiny_model(kind=kind, **changes).save_pretrained(folder)
     return folder
+
+
+def prompts_of(*lengths):
+    return [random_ids(length, seed=length).tolist() for length in lengths]
+
+
+def connector(**options):
+    """A value of --kv-transfer-config."""
+    extra = {"host_memory": "64MiB"} | options
+    return {
+        "kv_connector": "KvcacheConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": extra,
+    }
 
 
 @contextlib.contextmanager
@@ -48,11 +63,14 @@ def engine(folder, cache_dtype="kvcache_nvfp4", kvcache=None, **options):
         gc.collect()
 
 
-def answers(llm, prompts, tokens=8):
+def answers(llm, prompts, tokens=8, **fields):
+    """`fields` go with each prompt."""
     from vllm import SamplingParams
 
     greedy = SamplingParams(temperature=0, max_tokens=tokens, logprobs=10, ignore_eos=True)
-    outputs = llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False)
+    outputs = llm.generate(
+        [{"prompt_token_ids": ids, **fields} for ids in prompts], greedy, use_tqdm=False
+    )
     return [
         Answer(
             output.prompt_token_ids,
@@ -62,6 +80,12 @@ def answers(llm, prompts, tokens=8):
         )
         for output in outputs
     ]
+
+
+def settle(llm):
+    """Steps until the connector has nothing in flight. A server does so by itself."""
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    until(lambda: not scheduler.has_requests() or llm.llm_engine.step())
 
 
 def counter(llm, name):

@@ -36,7 +36,28 @@ def _one_sequence(q, k, v, softmax_scale, softcap, causal, window_size, return_s
     return out, scores.logsumexp(-1).nan_to_num(neginf=math.inf)
 
 
+def store_in_blocks(keys, values, key_cache, value_cache, slots, *_, **__):
+    """In place of vLLM's own, for caches of [blocks, heads, rows, dim]."""
+    rows, kept = key_cache.shape[2], (slots >= 0).nonzero()[:, 0]
+    for cache, new in (key_cache, keys), (value_cache, values):
+        cache[slots[kept] // rows, :, slots[kept] % rows] = new[kept]
+
+
+def paged_attention(query, key_cache, value_cache, output, scale, sliding_window, **batch):
+    assert batch["causal"]
+    assert batch["s_aux"] is None
+    window = None if sliding_window < 0 else (sliding_window - 1, 0)
+    spans = itertools.pairwise(batch["query_start_loc"].tolist())
+    for span, length, table in zip(spans, batch["seq_lens"], batch["block_table"], strict=False):
+        own = table[: math.ceil(length / key_cache.shape[2])]
+        k, v = (x[own].transpose(1, 2).flatten(0, 1)[:length] for x in (key_cache, value_cache))
+        output[slice(*span)], _ = _one_sequence(
+            query[slice(*span)], k, v, scale, batch["softcap"], True, window, True
+        )
+
+
 def register():
+    from vllm import _cpu_ops as ops
     from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d as convolution
 
     from kvcache.integrations.vllm import _attention
@@ -51,3 +72,6 @@ def register():
 
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     _attention.dense_kernel_for = lambda head_size, dtype: dense_attention
+    ops.cpu_attn_get_scheduler_metadata = lambda **batch: None
+    ops.cpu_attn_reshape_and_cache = store_in_blocks
+    ops.cpu_attention_with_kv_cache = paged_attention

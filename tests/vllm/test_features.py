@@ -3,17 +3,12 @@
 import pytest
 import safetensors.torch
 import torch
-from engines import DTYPE, answers, counter, engine, saved_model
+from engines import DTYPE, answers, counter, engine, prompts_of, saved_model
 from oracle import DEFAULTS, Oracle
-from tiny_models import random_ids
 
 import kvcache
 
 NVFP4 = DEFAULTS["kvcache_nvfp4"]
-
-
-def prompts_of(*lengths):
-    return [random_ids(length, seed=length).tolist() for length in lengths]
 
 
 @pytest.mark.parametrize("dtype", DEFAULTS)

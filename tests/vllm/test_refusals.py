@@ -43,7 +43,7 @@ def test_bad_calibrations(llama, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"kv_offloading_size": 1}, "does not work with a KV connector or KV offloading"),
+        ({"kv_offloading_size": 1}, "a KV connector or KV offloading other than KvcacheConnector"),
         ({"block_size": 24}, "block_size not supported"),
         ({"block_size": 32, "kvcache": {"keep_first": 4}}, "no multiple of 64"),
     ],

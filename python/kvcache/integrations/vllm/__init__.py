@@ -1,4 +1,5 @@
-"""`vllm serve MODEL --kv-cache-dtype kvcache_nvfp4`. docs/vllm.md has the dtypes and their options.
+"""`vllm serve MODEL --kv-cache-dtype kvcache_nvfp4`. docs/vllm.md has the dtypes and their options,
+and docs/offloading.md the connector.
 
 Those are the promise. The modules here follow vLLM's interfaces, and change when they do.
 """
@@ -16,7 +17,7 @@ _log = logging.getLogger("vllm.plugins.kvcache")  # Under vLLM's logger, which h
 
 
 def register() -> None:
-    """Adds the dtypes to vLLM, which calls this in each of its processes. It never raises."""
+    """Adds the dtypes and the connector. vLLM calls it in each process, and it never raises."""
     try:
         import vllm
 

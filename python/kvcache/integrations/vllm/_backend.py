@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.kv_cache_interface import KVCacheLayout, KVQuantMode
@@ -83,8 +84,10 @@ class _Backend(AttentionBackend):
 
     @classmethod
     def supports_kv_connector(cls) -> bool:
-        """A connector may cut a block by head or by token, and ours are laid out in planes."""
-        return False
+        """Other connectors may cut a block by head or token, and ours are laid out in planes."""
+        config = get_current_vllm_config_or_none()
+        transfer = None if config is None else config.kv_transfer_config
+        return transfer is not None and transfer.kv_connector == _settings.CONNECTOR
 
 
 class Fp8Backend(_Backend):

@@ -2,7 +2,7 @@
 
 vLLM lets a plug-in register a dtype, but never picks a plug-in's back end by itself, and has no
 callback for a loaded model. So three methods of its platform are wrapped. Each passes on, as it
-came, any call that does not concern our dtypes.
+came, any call that does not concern our dtypes or our connector.
 """
 
 from __future__ import annotations
@@ -16,10 +16,11 @@ from typing import Any
 
 import torch
 from vllm.config.cache import is_known_kv_cache_dtype, register_kv_cache_dtype
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVQuantMode
 
-from kvcache.integrations.vllm._settings import DTYPES
+from kvcache.integrations.vllm._settings import CONNECTOR, DTYPES
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ def install() -> None:
     _wrap("get_attn_backend_cls", _choose_backend)
     _wrap("check_and_update_config", _check_config)
     _wrap("update_block_size_for_backend", _prepare_layers)
+    module = f"{__package__}._offloading.connector"
+    KVConnectorFactory.register_connector(CONNECTOR, module, CONNECTOR)
     for name in DTYPES:
         register_kv_cache_dtype(name)(functools.partial(_DtypeHandler, name))
 
@@ -83,6 +86,10 @@ def _choose_backend(vllms_own: Callable[[], Any], arguments: Iterable[Any]) -> A
 
 
 def _check_config(vllms_own: Callable[[], Any], arguments: Iterable[Any]) -> Any:
+    for config in arguments:
+        transfer = getattr(config, "kv_transfer_config", None)
+        if transfer and transfer.kv_connector == CONNECTOR:  # Before any weights are loaded.
+            _module("_offloading.options").options_from(transfer.kv_connector_extra_config)
     if (config := _config_that_uses_us(arguments)) is not None:
         _module("_startup").check_config(config)
     return vllms_own()

@@ -9,6 +9,7 @@ from typing import Any
 from kvcache._coding import LayerCoding
 from kvcache._options import EncodeOptions
 
+CONNECTOR = "KvcacheConnector"
 EXACT_FORMAT = "bf16"
 _MOST_EXACT_ROWS = 1 << 16
 

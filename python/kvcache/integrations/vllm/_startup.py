@@ -15,7 +15,7 @@ from kvcache.integrations.vllm._attention import ExactRows, PagedAttention
 from kvcache.integrations.vllm._backend import ROWS_PER_BLOCK
 from kvcache.integrations.vllm._exact_layer import ExactRowsLayer
 from kvcache.integrations.vllm._pages import Coding
-from kvcache.integrations.vllm._settings import DTYPES, Dtype, Options, options_from
+from kvcache.integrations.vllm._settings import CONNECTOR, DTYPES, Dtype, Options, options_from
 
 _log = init_logger("vllm.plugins.kvcache")
 
@@ -26,13 +26,15 @@ def check_config(config: Any) -> None:
     model, name = config.model_config, config.cache_config.cache_dtype
     if model is None or name not in DTYPES:
         return
-    device = config.device_config.device_type
+    device, transfer = config.device_config.device_type, config.kv_transfer_config
     obstacles = {
         "multi-head latent attention": model.use_mla,
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
-        "a KV connector or KV offloading": config.kv_transfer_config is not None
+        f"a KV connector or KV offloading other than {CONNECTOR}": (
+            transfer is not None and transfer.kv_connector != CONNECTOR
+        )
         or config.cache_config.kv_offloading_size is not None,
         f"the device {device}": device not in ("cuda", "cpu") or torch.version.hip is not None,
     }
@@ -111,6 +113,8 @@ def _rows_to_keep(config: Any, dtype: Dtype, options: Options) -> tuple[int, int
         f"the block size is no multiple of {ROWS_PER_BLOCK}": cache.block_size % ROWS_PER_BLOCK,
     }
     why = next((what for what, present in obstacles.items() if present), None)
+    if why is None and first and config.kv_transfer_config is not None:
+        return _without_first_rows(dtype, options), recent
     if why is None or first == recent == 0:
         return first, recent
     if options.keep_first or options.keep_recent:
@@ -122,6 +126,19 @@ def _rows_to_keep(config: Any, dtype: Dtype, options: Options) -> tuple[int, int
         why,
     )
     return 0, 0
+
+
+def _without_first_rows(dtype: Dtype, options: Options) -> int:
+    """vLLM's offloading brings back a window, but no blocks behind it."""
+    if options.keep_first:
+        raise ValueError(f"kvcache.keep_first: {CONNECTOR} cannot bring the first rows back")
+    _log.warning_once(
+        "%s keeps no first rows exact with %s. It is then less accurate than fp8: "
+        "consider kvcache_nvfp4_refined.",
+        dtype.name,
+        CONNECTOR,
+    )
+    return 0
 
 
 def _calibration_for(options: Options, model: Any) -> kvcache.Calibration | None:
