@@ -6,6 +6,7 @@ import sys
 
 from engines import DTYPE, FOR_THE_DEVICE, saved_model
 from store_servers import ROOT
+from test_offloading import BLOCK_BYTES
 
 
 def table_of(*arguments, **engine):
@@ -34,6 +35,21 @@ def test_accuracy_compares_each_dtype_with_the_first(smollm):
     assert (first["Change, %"], first["Top-1, %"]) == ("+0.00", "100.0")
     assert 1 < float(first["Perplexity"]) < 100
     assert 0 < float(second["Mean log-probability error"]) < 0.15
+
+
+def test_conversations_hit_more_in_a_compressed_pool(llama):
+    work = ["--model", llama, "--length=256", "--conversations=4", "--kinds", "exact", "nvfp4"]
+    memory = [f"--device-memory={10 * BLOCK_BYTES}", f"--host-memory={16 * BLOCK_BYTES}"]
+    exact, compressed = table_of("conversations", *work, *memory, block_size=64)
+    assert int(exact["Hit rate, %"]) < int(compressed["Hit rate, %"]) == 100
+
+
+def test_hit_accuracy_compares_each_kind_with_the_first(smollm):
+    work = [ROOT / "LICENSE", "--model", smollm, "--sequences=2", "--length=80"]
+    engine = {"block_size": 32, "kv_cache_memory_bytes": 1 << 26}
+    first, second = table_of("hit-accuracy", *work, "--kinds", "exact", "nvfp4", **engine)
+    assert (first["KL, nats"], first["Top-1, %"]) == ("0.0000", "100.0")
+    assert 0 < float(second["KL, nats"]) < 0.5
 
 
 def test_the_scheduler_benchmark_runs_ours_and_vllm_s():

@@ -27,15 +27,20 @@ def _score(windows: list[list[int]], llm: Any) -> tuple[list[float], list[int]]:
     return scores, choices
 
 
-def compare(arguments: argparse.Namespace) -> Iterator[list[str]]:
-    """The rows of a table."""
+def windows_for(arguments: argparse.Namespace) -> list[list[int]]:
     text = read_text(arguments.text)
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     # A prompt leaves room for the one token that vLLM must generate.
     windows = windows_of(tokenizer, arguments.text, text, arguments.length, arguments.sequences)
-    work = functools.partial(_score, windows[: arguments.sequences, :-1].tolist())
+    prompts: list[list[int]] = windows[: arguments.sequences, :-1].tolist()
+    return prompts
+
+
+def compare(arguments: argparse.Namespace) -> Iterator[list[str]]:
+    """The rows of a table."""
+    work = functools.partial(_score, windows_for(arguments))
     options = {"model": arguments.model, "max_model_len": arguments.length} | arguments.engine
     columns = ["dtype", "Perplexity", "Change, %", "Mean log-probability error", "Top-1, %"]
     yield from (columns, ["---"] * len(columns))

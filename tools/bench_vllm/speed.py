@@ -3,24 +3,12 @@
 import argparse
 import functools
 import random
-import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from .engine import on_new_engine
+from .engine import on_new_engine, random_llama
 
-_LLAMA_3_8B: dict[str, Any] = {
-    "architectures": ["LlamaForCausalLM"],
-    "dtype": "bfloat16",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-}
 _TIMED_STEPS = 32
 _STEPS_IN_FLIGHT = 2  # vLLM schedules a step while the one before it runs.
 _ROOM_TO_GENERATE = 2048
@@ -117,19 +105,12 @@ def _measure(sequences: int, length: int, llm: Any) -> list[str]:
 
 
 def compare(arguments: argparse.Namespace) -> Iterator[list[str]]:
-    """The rows of a table. Weights are random, since no time depends on them."""
-    import transformers
-
+    """The rows of a table."""
     work = functools.partial(_measure, arguments.sequences, arguments.length)
     columns = ["dtype", "Prefill, s", "Step, ms", "Tokens held", "Sequences", "Tokens/s when full"]
     yield from (columns, ["---"] * len(columns))
-    with tempfile.TemporaryDirectory() as folder:
-        transformers.LlamaConfig(**_LLAMA_3_8B).save_pretrained(folder)
-        options = {
-            "model": arguments.model or folder,
-            "load_format": "dummy",
-            "max_model_len": arguments.length + _ROOM_TO_GENERATE,
-            "max_num_seqs": 256,
-        } | arguments.engine
+    with random_llama(arguments.model) as model:
+        sizes = {"max_model_len": arguments.length + _ROOM_TO_GENERATE, "max_num_seqs": 256}
+        options = model | sizes | arguments.engine
         for dtype in arguments.dtypes:
             yield [dtype, *on_new_engine(work, **options, kv_cache_dtype=dtype)]
