@@ -7,6 +7,10 @@ from test_features import MODELS
 
 (PROMPT,) = prompts_of(650)
 BLOCK_BYTES = 2 * 2 * 2 * 64 * 64 * (2 if ON_GPU else 4)  # Of `llama`.
+LATENT = (
+    "deepseek_v2",
+    {"num_attention_heads": 16, "num_key_value_heads": 16, "first_k_dense_replace": 2},
+)
 
 
 def offloading(folder, cache_dtype="auto", engine_options=None, **options):
@@ -42,7 +46,7 @@ def test_an_exact_hit_gives_what_a_hit_on_the_device_does(llama):
         assert counter(llm, "kvcache_offload_held_pages") == 0
 
 
-@pytest.mark.parametrize("dtype", ["auto", "kvcache_fp8"])
+@pytest.mark.parametrize("dtype", ["auto", "kvcache_fp8", *["fp8"] * ON_GPU])
 def test_a_compressed_hit_is_near_and_is_counted_apart(llama, dtype):
     with offloading(llama, dtype, compress="nvfp4") as llm:
         answers(llm, [PROMPT])
@@ -68,18 +72,19 @@ def test_a_full_pool_keeps_a_prefix_s_start_while_the_device_churns(llama):
 
 @pytest.mark.parametrize(
     ("name", "compress"),
-    [("recurrent layers", None), ("recurrent layers", "fp8"), ("only windows", None)],
+    [("recurrent layers", None), ("recurrent layers", "fp8"), ("only windows", None)]
+    + [("latent attention", None), ("latent attention", "nvfp4")] * ON_GPU,
 )
-def test_states_and_windows_come_back(name, compress, tmp_path):
-    kind, changes = MODELS[name]
+def test_states_windows_and_latents_come_back(name, compress, tmp_path):
+    kind, changes = (MODELS | {"latent attention": LATENT})[name]
     with offloading(saved_model(tmp_path, kind, **changes), compress=compress) as llm:
         answers(llm, [PROMPT])
         (on_device,) = answers(llm, [PROMPT])
         hit = from_the_host(llm, PROMPT)
         assert hit.cached_tokens == on_device.cached_tokens == 640
         assert (hit == on_device) == (compress is None)
-        if compress:  # The state and the first block.
-            assert counter(llm, "kvcache_offload_exact_onloaded_blocks") == 2
+        if compress:  # The first block, and any state.
+            assert counter(llm, "kvcache_offload_exact_onloaded_blocks") == 1 + (kind == "lfm2")
 
 
 def test_four_bit_pages_come_back_with_their_recent_rows(llama):

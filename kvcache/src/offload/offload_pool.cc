@@ -94,9 +94,7 @@ struct OffloadPool::State {
       TransferOnCpu(transfer, toward);
       return absl::OkStatus();
     }
-    return cuda::Run(plan.device, [&] {
-      return LaunchTransfer(transfer, toward, cuda::CurrentCard(), {stream});
-    });
+    return cuda::Run(plan.device, [&] { return LaunchTransfer(transfer, toward, {stream}); });
   }
 
   absl::Status Transfer(Toward toward, int group, std::span<const int32_t> blocks,

@@ -141,7 +141,6 @@ struct BlockTransfer {
 
 void TransferOnCpu(const BlockTransfer& transfer, Toward toward);
 // Returns a cudaError_t.
-int LaunchTransfer(const BlockTransfer& transfer, Toward toward, const cuda::Card& card,
-                   cuda::Queue queue);
+int LaunchTransfer(const BlockTransfer& transfer, Toward toward, cuda::Queue queue);
 
 }  // namespace kvcache::internal

@@ -12,20 +12,18 @@ namespace {
 
 constexpr uint32_t kWarpLanes = 32;
 constexpr uint32_t kWarpStepBytes = kWarpLanes * kBusVectorBytes;
-constexpr uint32_t kCopyWarps = 8;
-constexpr uint32_t kMostTranscodeWarps = 32;
+constexpr uint32_t kTransferWarps = 8;
+constexpr uint32_t kTransferThreads = kTransferWarps * kWarpLanes;
 
 // These keep the bus full. More would only wait for it, on multiprocessors that the model needs.
 constexpr uint32_t kCopyBlocks = 8;
-constexpr uint32_t kCompressBlocks = 24;
-constexpr uint32_t kExpandBlocks = 16;
+constexpr uint32_t kTranscodeBlocks = 64;
 
 // Calls move(tile, block) for each of this warp's items.
 template <class Move>
 __device__ __forceinline__ void ForEachTile(const BlockTransfer& transfer, const Move& move) {
-  const uint32_t warps = blockDim.x / kWarpLanes;
-  for (uint32_t item = blockIdx.x * warps + threadIdx.x / kWarpLanes; item < transfer.items();
-       item += gridDim.x * warps) {
+  for (uint32_t item = blockIdx.x * kTransferWarps + threadIdx.x / kWarpLanes;
+       item < transfer.items(); item += gridDim.x * kTransferWarps) {
     const auto [block, tile] = transfer.tiles_per_block.Divide(item);
     move(transfer.tiles[tile], block);
   }
@@ -55,7 +53,7 @@ __device__ __forceinline__ void CrossBus(const BlockTransfer& transfer, const Bl
 }
 
 template <Toward kToward>
-__global__ void __launch_bounds__(kCopyWarps* kWarpLanes)
+__global__ void __launch_bounds__(kTransferThreads)
     CopyBlocksKernel(const __grid_constant__ BlockTransfer transfer, cuda::Release release) {
   cuda::AwaitPreviousKernel(release);
   ForEachTile(transfer, [&](const BlockTile tile, uint32_t block) {
@@ -90,7 +88,7 @@ __device__ __forceinline__ char* StagingOfWarp(const BlockTransfer& transfer) {
 }
 
 template <class Spec>
-__global__ void __launch_bounds__(kMostTranscodeWarps* kWarpLanes)
+__global__ void __launch_bounds__(kTransferThreads)
     CompressBlocksKernel(const __grid_constant__ BlockTransfer transfer, cuda::Release release) {
   constexpr codec::Rules kRules = RulesOnHost(Spec::kTraits);
   constexpr bool kRotated = IsRotatedOnHost(Spec::kTraits);
@@ -115,7 +113,7 @@ __global__ void __launch_bounds__(kMostTranscodeWarps* kWarpLanes)
 }
 
 template <class Spec>
-__global__ void __launch_bounds__(kMostTranscodeWarps* kWarpLanes)
+__global__ void __launch_bounds__(kTransferThreads)
     ExpandBlocksKernel(const __grid_constant__ BlockTransfer transfer, cuda::Release release) {
   using Row = codec::Row<Spec>;
   constexpr bool kRotated = IsRotatedOnHost(Spec::kTraits);
@@ -147,28 +145,24 @@ __global__ void __launch_bounds__(kMostTranscodeWarps* kWarpLanes)
 }
 
 template <auto kKernel>
-int LaunchWarps(const BlockTransfer& transfer, uint32_t most_blocks, uint32_t warps,
-                cuda::Queue queue) {
-  const uint32_t blocks = std::min(most_blocks, cuda::CeilDiv(transfer.items(), warps));
-  return cuda::Launch<kKernel>({{blocks}, warps * kWarpLanes, warps * transfer.staging_bytes},
-                               queue, transfer);
+int LaunchWarps(const BlockTransfer& transfer, cuda::Queue queue) {
+  const uint32_t blocks = std::min(transfer.staging_bytes == 0 ? kCopyBlocks : kTranscodeBlocks,
+                                   cuda::CeilDiv(transfer.items(), kTransferWarps));
+  return cuda::Launch<kKernel>(
+      {{blocks}, kTransferThreads, kTransferWarps * transfer.staging_bytes}, queue, transfer);
 }
 
 }  // namespace
 
-int LaunchTransfer(const BlockTransfer& transfer, Toward toward, const cuda::Card& card,
-                   cuda::Queue queue) {
+int LaunchTransfer(const BlockTransfer& transfer, Toward toward, cuda::Queue queue) {
   if (transfer.staging_bytes == 0) {
-    return toward == Toward::kHost ? LaunchWarps<CopyBlocksKernel<Toward::kHost>>(
-                                         transfer, kCopyBlocks, kCopyWarps, queue)
-                                   : LaunchWarps<CopyBlocksKernel<Toward::kEngine>>(
-                                         transfer, kCopyBlocks, kCopyWarps, queue);
-  }
-  const uint32_t warps = std::min(kMostTranscodeWarps, card.shared_bytes / transfer.staging_bytes);
-  return VisitHostFormat(transfer.format, [&]<class Spec>(Spec) {
     return toward == Toward::kHost
-               ? LaunchWarps<CompressBlocksKernel<Spec>>(transfer, kCompressBlocks, warps, queue)
-               : LaunchWarps<ExpandBlocksKernel<Spec>>(transfer, kExpandBlocks, warps, queue);
+               ? LaunchWarps<CopyBlocksKernel<Toward::kHost>>(transfer, queue)
+               : LaunchWarps<CopyBlocksKernel<Toward::kEngine>>(transfer, queue);
+  }
+  return VisitHostFormat(transfer.format, [&]<class Spec>(Spec) {
+    return toward == Toward::kHost ? LaunchWarps<CompressBlocksKernel<Spec>>(transfer, queue)
+                                   : LaunchWarps<ExpandBlocksKernel<Spec>>(transfer, queue);
   });
 }
 
