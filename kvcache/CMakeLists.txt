@@ -74,6 +74,7 @@ target_link_libraries(kvcache_attention PRIVATE kvcache_paged kvcache_rows kvcac
 kvcache_add_module(kvcache_offload
   SOURCES
     src/offload/block_task.cc
+    src/offload/bulk_copies.cc
     src/offload/offload_pool.cc
     src/offload/plan.cc
     src/offload/transfer_cpu.cc

@@ -1,6 +1,7 @@
 // Blocks between an engine's pages and the host.
 
 #include "support/c_structs.h"
+#include "support/streams.h"
 #include "tiers/support.h"
 
 namespace kvcache::test {
@@ -21,38 +22,44 @@ Bytes RandomBytes(int64_t count, Random& random) {
 
 BACKEND_TEST("Exact blocks come back byte for byte, and nothing else changes", "[offload]") {
   Random random(1);
-  // Two groups lie over one memory, as in vLLM. There are more blocks than one launch takes.
-  constexpr int64_t kBlocks = 700;
-  constexpr int64_t kStride = 6000;
-  const Bytes before = RandomBytes(kBlocks * kStride, random);
-  const Tensor memory = Upload(before, DType::kUint8, {kBlocks, kStride}, device);
+  // Two groups lie over one memory, as in vLLM. Small blocks are more than one launch takes. Large
+  // ones go by the copy engines.
+  const auto [scale, count] = GENERATE(table<int64_t, int64_t>({{1, 600}, {96, 20}}));
+  const int64_t blocks = count + 20;
+  const int64_t stride = 6000 * scale;
+  const Bytes before = RandomBytes(blocks * stride, random);
+  const Tensor memory = Upload(before, DType::kUint8, {blocks, stride}, device);
   const std::array<std::vector<std::pair<int64_t, int64_t>>, 2> parts{
-      {{{16, 4112}, {4800, 48}}, {{0, 1200}}}};
+      {{{16, 4112 * scale}, {4800 * scale, 496 * scale}}, {{0, 1200 * scale}}}};
   std::vector<EngineGroup> groups(2);
   for (int group = 0; group < 2; ++group) {
     for (const auto& [start, bytes] : parts[group]) {
       groups[group].push_back({memory.view().Slice(1, start, bytes)});
     }
   }
-  OffloadPool pool = Must(OffloadPool::Create(groups, {.bytes = 3 << 20}));
-  CHECK(std::ranges::equal(pool.block_bytes(), Shape{4160, 1200}));
+  OffloadPool pool = Must(OffloadPool::Create(groups, {.bytes = blocks * stride}));
+  CHECK(std::ranges::equal(pool.block_bytes(), Shape{4608 * scale, 1200 * scale}));
   REQUIRE(pool.pages_per_block()[0] > pool.pages_per_block()[1]);
 
   const int group = GENERATE(0, 1);
-  const PageIds from = SomeOf(kBlocks, 600, random);
-  const PageIds to = SomeOf(kBlocks, 600, random);
-  const PageIds pages = SomeOf(pool.num_pages(), 600L * pool.pages_per_block()[group], random);
-  Must(pool.Offload(group, from, pages));
-  Must(FillZeros(memory));
-  Must(pool.Onload(group, to, pages));
+  const PageIds from = SomeOf(blocks, count, random);
+  const PageIds to = SomeOf(blocks, count, random);
+  const PageIds pages = SomeOf(pool.num_pages(), count * pool.pages_per_block()[group], random);
+  const SideStream side(device);
+  const Stream stream = side.stream;
+  Must(Synchronize(device));
+  Must(pool.Offload(group, from, pages, stream));
+  Must(FillZeros(memory, stream));
+  Must(pool.Onload(group, to, pages, stream));
+  Must(Synchronize(device, stream));
   Bytes expected(before.size());
   for (size_t i = 0; i < from.size(); ++i) {
     for (const auto& [start, bytes] : parts[group]) {
-      std::copy_n(&before[from[i] * kStride + start], bytes, &expected[to[i] * kStride + start]);
+      std::copy_n(&before[from[i] * stride + start], bytes, &expected[to[i] * stride + start]);
     }
   }
   CHECK(Difference(Download(memory), expected) == "");
-  CHECK(MetricOf(pool, "offload_exact_onloaded_blocks_total") == 600);
+  CHECK(MetricOf(pool, "offload_exact_onloaded_blocks_total") == count);
   CHECK(MetricOf(pool, "offload_lossy_onloaded_blocks_total") == 0);
 }
 

@@ -20,6 +20,10 @@ absl::Status Leave(const Entered&) { return NoCuda(); }
 absl::StatusOr<void*> Allocate(size_t, bool) { return NoCuda(); }
 absl::Status Free(void*, bool) { return NoCuda(); }
 absl::Status Copy(void*, const void*, size_t, Stream) { return NoCuda(); }
+bool CanCopyMany(Stream) { return false; }
+absl::Status CopyMany(void* const*, const void* const*, const size_t*, size_t, Stream) {
+  return NoCuda();
+}
 absl::Status Fill(void*, int, size_t, Stream) { return NoCuda(); }
 absl::Status Synchronize(Stream) { return NoCuda(); }
 absl::StatusOr<bool> IsCapturing(Stream) { return NoCuda(); }

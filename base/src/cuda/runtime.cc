@@ -123,6 +123,25 @@ absl::Status Copy(void* to, const void* from, size_t bytes, Stream stream) {
   return ToStatus(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
 }
 
+#if CUDART_VERSION >= 13000
+bool CanCopyMany(Stream stream) {
+  return stream != nullptr && stream != cudaStreamLegacy && !IsCapturing(stream).value_or(true);
+}
+
+absl::Status CopyMany(void* const* to, const void* const* from, const size_t* bytes, size_t count,
+                      Stream stream) {
+  cudaMemcpyAttributes attributes{.srcAccessOrder = cudaMemcpySrcAccessOrderStream,
+                                  .flags = cudaMemcpyFlagPreferOverlapWithCompute};
+  size_t first = 0;
+  return ToStatus(cudaMemcpyBatchAsync(to, from, bytes, count, &attributes, &first, 1, stream));
+}
+#else
+bool CanCopyMany(Stream) { return false; }
+absl::Status CopyMany(void* const*, const void* const*, const size_t*, size_t, Stream) {
+  return ToStatus(cudaErrorNotSupported);
+}
+#endif
+
 absl::Status Fill(void* memory, int byte, size_t bytes, Stream stream) {
   return ToStatus(cudaMemsetAsync(memory, byte, bytes, stream));
 }

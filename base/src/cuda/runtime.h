@@ -38,6 +38,11 @@ Card CurrentCard();
 absl::StatusOr<void*> Allocate(size_t bytes, bool pinned);
 absl::Status Free(void* memory, bool pinned);
 absl::Status Copy(void* to, const void* from, size_t bytes, Stream stream);
+// Copies in no order among themselves. It needs CUDA 13, and a stream that is neither the legacy
+// one nor capturing.
+bool CanCopyMany(Stream stream);
+absl::Status CopyMany(void* const* to, const void* const* from, const size_t* bytes, size_t count,
+                      Stream stream);
 absl::Status Fill(void* memory, int byte, size_t bytes, Stream stream);
 absl::Status Synchronize(Stream stream);
 absl::StatusOr<bool> IsCapturing(Stream stream);

@@ -91,8 +91,9 @@ class KVCACHE_API OffloadPool {
   std::span<const int64_t> block_bytes() const;
 
   // Enqueue copying blocks to the host, and back: a launch for the compressed layers and one for
-  // the exact ones, for each few hundred blocks. Nothing is allocated, and the ids are read before
-  // the call returns. No block or page may be written twice in a call.
+  // the exact ones, for each few hundred blocks. On a stream that you created, large exact layers
+  // go by the copy engines. Nothing is allocated, and the ids are read before the call returns. No
+  // block or page may be written twice in a call.
   absl::Status Offload(int group, std::span<const int32_t> blocks, std::span<const int32_t> pages,
                        Stream stream = nullptr);
   absl::Status Onload(int group, std::span<const int32_t> blocks, std::span<const int32_t> pages,

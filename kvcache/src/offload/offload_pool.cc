@@ -7,7 +7,7 @@
 #include "kvcache/quant/memory.h"
 #include "logger.h"
 #include "offload/block_task.h"
-#include "offload/plan.h"
+#include "offload/bulk_copies.h"
 
 namespace kvcache {
 namespace {
@@ -107,6 +107,7 @@ struct OffloadPool::State {
                            .host = host.data<char>(),
                            .page_bytes = codec::Divider(static_cast<uint32_t>(plan.page_bytes)),
                            .ids_per_block = 1 + each};
+    const bool in_bulk = GoesInBulk(plan, group, stream);
     for (size_t first = 0; first < blocks.size(); first += transfer.blocks) {
       transfer.blocks = static_cast<uint32_t>(std::min<size_t>(
           blocks.size() - first, BlockTransfer::kMostIds / transfer.ids_per_block));
@@ -115,7 +116,9 @@ struct OffloadPool::State {
         *ids++ = blocks[i];
         ids = std::copy_n(&pages[i * each], each, ids);
       }
+      if (in_bulk) KVCACHE_RETURN_IF_ERROR(CopyInBulk(plan, group, transfer, toward, stream));
       for (const TileTable& table : tables[group]) {
+        if (in_bulk && table.staging_bytes == 0) continue;
         transfer.tiles = table.memory.data<BlockTile>();
         transfer.tiles_per_block = codec::Divider(table.count);
         transfer.staging_bytes = table.staging_bytes;

@@ -103,6 +103,8 @@ absl::Status AddLayer(const EngineLayer& layer, std::optional<Format> compress, 
   absl::StrAppend(&description, "/", pages.shape[1], ":", layout ? layout->Fingerprint() : 0);
 
   if (!layout.has_value() || !compress.has_value()) {
+    group.exact_layers.push_back(
+        {static_cast<char*>(pages.data), pages.strides[0], pages.shape[1], payload});
     payload += AddExactTiles(pages, payload, group.exact);
     return absl::OkStatus();
   }

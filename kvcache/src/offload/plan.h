@@ -7,8 +7,16 @@
 
 namespace kvcache::internal {
 
+struct ExactLayer {
+  char* data;  // In block 0.
+  int64_t block_stride;
+  int64_t bytes;
+  int64_t payload_start;
+};
+
 struct GroupPlan {
-  std::vector<BlockTile> exact;
+  std::vector<ExactLayer> exact_layers;
+  std::vector<BlockTile> exact;  // The same bytes.
   std::vector<BlockTile> compressed;
   int64_t engine_blocks = INT32_MAX;  // The fewest of any layer.
   uint64_t fingerprint = 0;           // For its records.
