@@ -46,7 +46,7 @@ BACKEND_TEST("Exact blocks come back byte for byte, and nothing else changes", "
   const PageIds to = SomeOf(blocks, count, random);
   const PageIds pages = SomeOf(pool.num_pages(), count * pool.pages_per_block()[group], random);
   const SideStream side(device);
-  const Stream stream = side.stream;
+  Stream stream = side.stream;
   Must(Synchronize(device));
   Must(pool.Offload(group, from, pages, stream));
   Must(FillZeros(memory, stream));

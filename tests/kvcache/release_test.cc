@@ -215,10 +215,10 @@ TEST_CASE("A reader that never waits sees the rows that a tree's commit moved", 
   for (size_t first = 0; first < drafts.size(); first += 256) drafts[first] = 1;
   const Tensor unmoved = Upload(drafts, DType::kUint8, {cache.memory().elements()}, device);
   const EarlyReader reader(device);
-  const Stream stream = reader.side.stream;
+  Stream stream = reader.side.stream;
   for (int round = 0; round < kRaceRounds / 10; ++round) {
-    std::vector<Growth> growths;
-    for (int tree = 0; tree < kTrees; ++tree) growths.push_back({Must(cache.AddSequence()), 2, 2});
+    std::vector<Growth> growths(kTrees);
+    for (Growth& growth : growths) growth = {Must(cache.AddSequence()), 2, 2};
     const StepId step =
         Must(cache.ReserveTrees(growths, std::vector<int32_t>(size_t{2} * kTrees, -1), stream))
             .step;

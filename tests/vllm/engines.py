@@ -63,14 +63,13 @@ def engine(folder, cache_dtype="kvcache_nvfp4", kvcache=None, **options):
         gc.collect()
 
 
-def answers(llm, prompts, tokens=8, **fields):
+def answers(llm, prompts, tokens=8, adapter=None, **fields):
     """`fields` go with each prompt."""
     from vllm import SamplingParams
 
     greedy = SamplingParams(temperature=0, max_tokens=tokens, logprobs=10, ignore_eos=True)
-    outputs = llm.generate(
-        [{"prompt_token_ids": ids, **fields} for ids in prompts], greedy, use_tqdm=False
-    )
+    given = [{"prompt_token_ids": ids, **fields} for ids in prompts]
+    outputs = llm.generate(given, greedy, lora_request=adapter, use_tqdm=False)
     return [
         Answer(
             output.prompt_token_ids,
@@ -85,7 +84,12 @@ def answers(llm, prompts, tokens=8, **fields):
 def settle(llm):
     """Steps until the connector has nothing in flight. A server does so by itself."""
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-    until(lambda: not scheduler.has_requests() or llm.llm_engine.step())
+
+    def idle():
+        llm.llm_engine.step()
+        return not scheduler.has_requests()
+
+    until(idle)
 
 
 def counter(llm, name):

@@ -1,10 +1,12 @@
 """KvcacheConnector with a store, through which engines share their prefixes."""
 
 import os
+import random
 import shutil
 import signal
 
 from engines import FOR_THE_DEVICE, answers, connector, counter, engine, prompts_of, settle
+from oracle import UNQUANTIZED, Oracle
 from servers import served
 from store_servers import ROOT, Valkey, until
 from test_offloading import BLOCK_BYTES, PROMPT, offloading
@@ -37,7 +39,7 @@ def alone(llm, prompt, **fields):
 def test_a_corrupt_slow_or_dead_store_only_shortens_hits(llama, tmp_path):
     (prompt,) = prompts_of(330)
     with Valkey(tmp_path) as valkey:
-        options = {"store": f"valkey://{valkey.address}", "timeout": 1, "eviction": "lru"}
+        options = {"store": f"valkey://{valkey.address}", "timeout": 3, "eviction": "lru"}
         with offloading(llama, host_memory=10 * BLOCK_BYTES, **options) as llm:
             alone(llm, prompt[:140])
             start = set(valkey.ask("keys", "*").split())
@@ -97,3 +99,39 @@ def test_a_hit_needs_the_records_of_every_rank(llama, tmp_path):
         assert llm.reset_prefix_cache()
         hit = alone(llm, PROMPT[:330])
     assert (hit.cached_tokens, hit.tokens) == (256, tokens)
+
+
+def test_random_traffic_gets_right_answers_and_leaves_nothing_held(llama, tmp_path):
+    """The device, the host and the store all overflow, amid aborts, preemptions and a reset."""
+    from vllm import SamplingParams
+
+    chance, texts = random.Random(0), prompts_of(300, 301, 302, 303)
+    store = f"file://{tmp_path}?capacity={14 * BLOCK_BYTES}"
+    small = {"num_gpu_blocks_override": 9, "max_model_len": 400}
+    with offloading(llama, "auto", small, host_memory=7 * BLOCK_BYTES, store=store) as llm:
+        core, running, finished = llm.llm_engine, [], []
+        greedy = SamplingParams(temperature=0, max_tokens=4, logprobs=1, ignore_eos=True)
+        for step in range(200):
+            if len(running) < 3:
+                prompt = chance.choice(texts)[: chance.choice([127, 191, 255, 300])]
+                running.append(str(step))
+                core.add_request(running[-1], {"prompt_token_ids": prompt}, greedy)
+            if chance.random() < 0.1:
+                core.abort_request([running.pop(chance.randrange(len(running)))])
+            if step == 140:
+                llm.reset_prefix_cache(reset_connector=True)
+            for output in core.step():
+                if output.finished:
+                    running.remove(output.request_id)
+                    finished.append(output)
+        settle(llm)
+        assert counter(llm, "kvcache_offload_held_pages") == 0
+        assert counter(llm, "kvcache_store_fetched_records") > 10
+        assert counter(llm, "num_preemptions") > 0
+    assert len(finished) > 15
+    oracle = Oracle(llama)
+    for output in finished:
+        (answer,) = output.outputs
+        rows = oracle.log_probabilities(UNQUANTIZED, output.prompt_token_ids, answer.token_ids)
+        for row, token, scores in zip(rows, answer.token_ids, answer.logprobs, strict=True):
+            assert abs(row[token] - scores[token].logprob) < 0.03

@@ -1,7 +1,11 @@
 """KvcacheConnector with a host pool alone, on models with random weights."""
 
+import json
+
 import pytest
-from engines import answers, connector, counter, engine, prompts_of, saved_model, settle
+import safetensors.torch
+import torch
+from engines import DTYPE, answers, connector, counter, engine, prompts_of, saved_model, settle
 from oracle import DEFAULTS, ON_GPU, UNQUANTIZED, Oracle
 from test_features import MODELS
 
@@ -46,9 +50,34 @@ def test_an_exact_hit_gives_what_a_hit_on_the_device_does(llama):
         assert counter(llm, "kvcache_offload_held_pages") == 0
 
 
+def adapter_in(folder, number):
+    from vllm.lora.request import LoRARequest
+
+    folder.mkdir()
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
+    weights = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(128, 8) / 9}
+    safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")
+    return LoRARequest(folder.name, number, str(folder))
+
+
+def test_adapters_and_embedded_media_have_blocks_of_their_own(llama, tmp_path):
+    prompt = PROMPT[:140]
+    with offloading(llama, "auto", {"enable_lora": True, "enable_prompt_embeds": True}) as llm:
+        media = [torch.randn(140, 128, dtype=getattr(torch, DTYPE)) for _ in range(2)]
+        kinds = [{}, *({"adapter": adapter_in(tmp_path / str(n), n)} for n in (1, 2))]
+        kinds += [{"prompt_embeds": embeds} for embeds in media]
+        cold, again = ([from_the_host(llm, prompt, **kind) for kind in kinds] for _ in range(2))
+    assert [answer.cached_tokens for answer in cold + again] == [0] * 5 + [128] * 5
+    assert [answer.tokens for answer in again] == [answer.tokens for answer in cold]
+    assert len({tuple(answer.tokens) for answer in cold}) == 5
+
+
 @pytest.mark.parametrize("dtype", ["auto", "kvcache_fp8", *["fp8"] * ON_GPU])
 def test_a_compressed_hit_is_near_and_is_counted_apart(llama, dtype):
-    with offloading(llama, dtype, compress="nvfp4") as llm:
+    needs = {"dtype": "bfloat16"} if dtype == "fp8" else {}  # For FlashAttention.
+    with offloading(llama, dtype, needs, compress="nvfp4") as llm:
         answers(llm, [PROMPT])
         hit = from_the_host(llm, PROMPT)
         assert hit.cached_tokens == 640

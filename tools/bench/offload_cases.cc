@@ -31,7 +31,7 @@ absl::StatusOr<double> SpeedOfOffload(Harness& harness, std::optional<Format> co
   std::vector<int32_t> pages = Shuffled(pool.num_pages(), 2);
   pages.resize(kEngineBlocks);
 
-  const Stream stream = harness.stream();
+  Stream stream = harness.stream();
   KVCACHE_ASSIGN_OR_RETURN(const double out, harness.MedianSeconds([&] {
     return pool.Offload(0, blocks, pages, stream);
   }));

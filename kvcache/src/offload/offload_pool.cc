@@ -143,7 +143,7 @@ struct OffloadPool::State {
       logger.Log(LogLevel::kWarning, message);
     }
     internal::WorkQueue& queue = *queues[static_cast<int>(op)];
-    const auto task = std::make_shared<BlockTask>(store, op, group, keys, pages);
+    auto task = std::make_shared<BlockTask>(store, op, group, keys, pages);
     const char* dropped_because = "more than max_waiting jobs";
     if (op == StoreOp::kExists && !store->answering) {
       // No request waits for a store that is down. One find at a time goes on to see it come back.

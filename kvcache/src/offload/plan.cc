@@ -150,7 +150,7 @@ absl::StatusOr<OffloadPlan> OffloadPlan::Of(std::span<const EngineGroup> groups,
   for (size_t group = 0; group < groups.size(); ++group) {
     plan.groups.emplace_back();
     plan.block_bytes.push_back(0);
-    description += "|";
+    description += '|';
     for (size_t layer = 0; layer < groups[group].size(); ++layer) {
       const absl::Status status = AddLayer(groups[group][layer], compress, plan, description);
       if (!status.ok()) return Prefixed(status, "groups[", group, "][", layer, "].");

@@ -241,7 +241,7 @@ class ClusterClient final : public ValkeyClient {
     ValkeyReply reply = Own(valkeyClusterCommandArgv(
         context_.get(), arguments.count, arguments.words.data(), arguments.sizes.data()));
     if (reply != nullptr) return reply;
-    const absl::Status status = attempt.Failure(context_->errstr);
+    absl::Status status = attempt.Failure(context_->errstr);
     // A node whose connection is sound has only passed the command on.
     const valkeyClusterNode* node = NodeOf(command);
     if (absl::IsDeadlineExceeded(status) && node != nullptr &&
