@@ -125,6 +125,7 @@ class HostTier:
         """In the order of their tokens, whatever the group, so that a prefix's end goes first."""
         self.index.release(lease.named(sorted(lease.held, key=lease.position)))
         lease.held.clear()
+        lease.context = None  # The two refer to each other, and the context knows every key.
 
     @staticmethod
     def _parent(lease: Lease, key: bytes) -> bytes | None:
