@@ -299,6 +299,6 @@ def test_import_needs_no_array_library_and_the_command_runs():
 
 def test_the_package_shows_only_its_own_names():
     shown = {name for name in vars(kvcache) if not name.startswith("_")}
-    assert shown - {"compat", "hf", "stores", "torch_ops"} == set(kvcache.__all__)
+    assert shown - {"compat", "hf", "offload", "stores", "torch_ops"} == set(kvcache.__all__)
     assert kvcache.OutOfPagesError.__module__ == "kvcache"
     subprocess.run([sys.executable, "-c", "import kvcache; kvcache.stores.StoreTier"], check=True)
