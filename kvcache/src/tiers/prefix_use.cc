@@ -26,6 +26,11 @@ bool GrowingPrefix::IsPastGap(Record record) const {
   return record.block > gap_;
 }
 
+std::shared_lock<std::shared_mutex> GrowingPrefix::LockForPut() {
+  const std::scoped_lock in_turn(turnstile_);
+  return std::shared_lock(store_calls_);
+}
+
 void GrowingPrefix::Skip() {
   const std::scoped_lock lock(mutex_);
   --puts_left_;
@@ -52,6 +57,8 @@ void GrowingPrefix::AfterPut(RecordStore& store, const RecordFormat& format,
   const std::vector<bool> expected = was_stored_;
 
   lock.unlock();
+  const std::scoped_lock in_turn(turnstile_);
+  const std::scoped_lock alone(store_calls_);
   const std::vector<int64_t> lacking = TouchPrefix(store, format, std::span(keys_).first(end));
   lock.lock();
   for (const int64_t block : lacking) {

@@ -4,6 +4,7 @@
 // recently must see its start used last.
 
 #include <mutex>
+#include <shared_mutex>
 
 #include "tiers/store_link.h"
 
@@ -34,6 +35,9 @@ class GrowingPrefix {
   // Putting the record would then only push out more.
   bool IsPastGap(Record record) const;
 
+  // Hold it during a put, if several threads put. A touch then waits: an eviction in its midst
+  // would take the block that it was about to reach.
+  std::shared_lock<std::shared_mutex> LockForPut();
   // One record will not be put after all.
   void Skip();
   // After a put of these, whatever came of it. It may call the store.
@@ -42,7 +46,10 @@ class GrowingPrefix {
  private:
   const std::vector<PrefixKey> keys_;
 
-  mutable std::mutex mutex_;
+  std::mutex turnstile_;  // A touch that waits holds it, so that new puts cannot starve it.
+  std::shared_mutex store_calls_;
+
+  mutable std::mutex mutex_;  // For the rest.
   std::vector<bool> was_stored_;
   int64_t puts_left_;
   int64_t puts_since_touch_ = 0;

@@ -40,8 +40,11 @@ class PutTask final : public StoreCall {
     for (int64_t i = 0; i < std::ssize(records_); ++i) {
       Seal(space_->format.HeaderOf(prefix_->EntryOf(records_[i])), (*rows)[i]);
     }
-    if (!space_->weights.IsCurrent()) return Drop();
-    StoreCall::Run();
+    {
+      const std::shared_lock putting = prefix_->LockForPut();
+      if (!space_->weights.IsCurrent() || prefix_->IsPastGap(records_.back())) return Drop();
+      StoreCall::Run();
+    }
     rows.reset();
     if (space_->weights.IsCurrent()) prefix_->AfterPut(*touched_, space_->format, records_);
   }
