@@ -1,6 +1,7 @@
 #include "kvcache/cache.h"
 
 #include "cache/state.h"
+#include "cache/tier_access.h"
 #include "cache/weights_version.h"
 #include "fingerprint.h"
 #include "kvcache/allocator/limits.h"
@@ -146,8 +147,7 @@ absl::Status Cache::Resume(SequenceId sequence) {
 
 absl::Status Cache::Export(std::span<const Entry> entries, const TensorView& payloads,
                            Stream stream) try {
-  return state_->MovePayloads("Export", entries, {payloads, stream},
-                              [&] { return state_->allocator.Export(entries); });
+  return internal::TierAccess::Export(*this, Tier::kDevice, entries, payloads, stream);
 } catch (const std::bad_alloc&) {
   return internal::NoHostMemory();
 }

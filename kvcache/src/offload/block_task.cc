@@ -149,11 +149,11 @@ void BlockTask::Save() {
   std::vector<bool> stored(order.size());
   WhilePending([&] {
     for (size_t i = 0; i < found.size(); ++i) {
-      const bool exists = found[i].status == KeyStatus::kOk;
-      stored[order[i]] = exists && !store_->link.Distrusts(found[i].key);
-      flags_[order[i]] = stored[order[i]];
-      if (found[i].status == KeyStatus::kMissing || (exists && flags_[order[i]] == 0)) {
+      if (store_->link.NeedsPut(found[i])) {
         missing.push_back(order[i]);
+      } else if (found[i].status == KeyStatus::kOk) {
+        stored[order[i]] = true;
+        flags_[order[i]] = 1;
       }
     }
   });

@@ -137,11 +137,11 @@ void Saver::QueueMissing(Lookup& lookup) {
   std::deque<Record> missing;
   for (size_t i = 0; i < items.size(); ++i) {
     const Record record = lookup.records[i];
-    const bool exists = items[i].status == KeyStatus::kOk;
-    if (items[i].status == KeyStatus::kMissing || (exists && link_->Distrusts(items[i].key))) {
+    if (link_->NeedsPut(items[i])) {
       missing.push_back(record);
     } else {
-      if (record.kind == EntryKind::kBlock) stored[record.block] = exists;
+      if (record.kind == EntryKind::kBlock)
+        stored[record.block] = items[i].status == KeyStatus::kOk;
       unsaved_.erase(items[i].key);
     }
   }

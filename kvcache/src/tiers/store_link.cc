@@ -86,9 +86,10 @@ void StoreLink::Distrust(std::string key) {
   distrusted_.insert(std::move(key));
 }
 
-bool StoreLink::Distrusts(const std::string& key) const {
+bool StoreLink::NeedsPut(const StoreItem& item) const {
+  if (item.status != KeyStatus::kOk) return item.status == KeyStatus::kMissing;
   const std::scoped_lock lock(mutex_);
-  return distrusted_.contains(key);
+  return distrusted_.contains(item.key);
 }
 
 std::vector<std::string> StoreLink::TakeMessages() {

@@ -40,7 +40,8 @@ class StoreLink {
 
   // A record that exists but cannot be used must be put again, or it would spoil hits for good.
   void Distrust(std::string key);
-  bool Distrusts(const std::string& key) const;
+  // By the answer of an exists: the store lacks the record, or has one that is distrusted.
+  bool NeedsPut(const StoreItem& item) const;
 
   // The first message of each kind of trouble, once.
   std::vector<std::string> TakeMessages();
