@@ -133,7 +133,7 @@ def _without_first_rows(dtype: Dtype, options: Options) -> int:
     if options.keep_first:
         raise ValueError(f"kvcache.keep_first: {CONNECTOR} cannot bring the first rows back")
     _log.warning_once(
-        "%s keeps no first rows exact with %s. It is then less accurate than fp8: "
+        "%s keeps no first rows exact with %s. It may then be less accurate than fp8: "
         "consider kvcache_nvfp4_refined.",
         dtype.name,
         CONNECTOR,
