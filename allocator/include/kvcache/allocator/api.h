@@ -1,4 +1,5 @@
 #pragma once
 
-// The allocator shares no header with quant/, which has the same mark for its own API.
+/// @file
+/// The export macro of the allocator's API.
 #define KVCACHE_ALLOCATOR_API __attribute__((visibility("default")))
