@@ -1,4 +1,5 @@
-// Recounts every reference from the sequences, steps and entries, and compares with the pools.
+// PageAllocator::Audit. It recounts every reference from the sequences, steps and entries, and
+// compares the totals with the counts in the pools and indices.
 
 #include <map>
 

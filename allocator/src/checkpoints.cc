@@ -1,4 +1,9 @@
-// Where a sequence leaves checkpoints, and which of them later ones replace.
+// Where a sequence leaves checkpoints, and which of them it later removes.
+//
+// A lasting checkpoint stays until it is evicted. There are some at the prompt's end, one at the
+// branch, and one at each multiple of `checkpoint_tokens`. A passing checkpoint marks how far the
+// sequence has got, in case it ends there. As the sequence grows, a passing checkpoint becomes
+// spare and is then removed, unless it has been reused.
 
 #include "state.h"
 
@@ -8,19 +13,20 @@ namespace {
 
 using enum EntryKind;
 
-// The sequence's own checkpoint after that many blocks, unless it is gone or another has wanted it.
+// The sequence's checkpoint after `blocks` blocks, or -1 if it is gone or has been reused.
 int32_t UnwantedCheckpoint(const PrefixIndex& index, const Sequence& sequence, int64_t blocks) {
   const int32_t entry = index.Find(sequence.ids.keys()[blocks - 1]);
   return entry >= 0 && !index.WasReused(entry) ? entry : -1;
 }
 
-// The sequence has a new checkpoint after `blocks`. Passing ones become spare, and then go.
+// Ages the sequence's passing checkpoints, given a new checkpoint after `blocks` blocks. The bits
+// of `Sequence::passing` then count back from `blocks`.
 void AgePassing(AllocatorState& state, Sequence& sequence, int64_t blocks) {
   uint32_t before = std::exchange(sequence.passing, 0);
   if (before == 0) return;
   PrefixIndex& index = state.cache.index(kCheckpoint);
   const int64_t last = sequence.last_checkpoint;
-  // The last of each run of `checkpoint_tokens` stays.
+  // The last checkpoint in each run of `checkpoint_tokens` becomes lasting.
   if ((last - 1) / state.checkpoint_blocks != (blocks - 1) / state.checkpoint_blocks) before &= ~1U;
   for (; before != 0; before &= before - 1) {
     const int64_t at = last - std::countr_zero(before);
@@ -40,7 +46,7 @@ void AgePassing(AllocatorState& state, Sequence& sequence, int64_t blocks) {
 void AllocatorState::PlanCheckpoints(Sequence& sequence, int64_t prompt_tokens,
                                      int64_t shared_tokens) const {
   sequence.prompt_end = static_cast<int32_t>(block_tokens.Floor(prompt_tokens));
-  // Sent again, the prompt must leave its last token to run.
+  // If the same prompt is sent again, its hit must stop before the last token.
   const int64_t resent = block_tokens.Floor(std::max<int64_t>(prompt_tokens - 1, 0));
   sequence.prompt_near = static_cast<int32_t>(resent + 1 - end_checkpoints);
   sequence.branch = static_cast<int32_t>(block_tokens.Floor(shared_tokens));
@@ -77,7 +83,8 @@ absl::StatusOr<int64_t> PageAllocator::NextChunk(SequenceId id, int64_t tokens) 
   KVCACHE_RETURN_IF_ERROR(state.Check(id));
   KVCACHE_RETURN_IF_ERROR(internal::CheckRange("tokens", tokens, 0, kMaxLength));
   const internal::Sequence& sequence = (*state_)[id];
-  // Plain windows keep every row of a step, so a checkpoint can end anywhere in it.
+  // A plain window keeps every row of a step until the commit, so it can leave a checkpoint at any
+  // block boundary within the step.
   if (!(state.has_state || state.has_tails) || !sequence.MayPublish()) return tokens;
   const int64_t next = state.block_tokens.Floor(sequence.reserved) + 1;
   int64_t stop = internal::Divisor(state.checkpoint_blocks).Ceil(next) * state.checkpoint_blocks;

@@ -8,30 +8,33 @@
 
 namespace kvcache::internal {
 
-// A bounded queue of events, which drops new ones while it is full. Only making one and Take
-// allocate.
+// A bounded queue of PrefixEvents, which drops new events while it is full. Only the constructor
+// and Take allocate.
 class EventLog {
  public:
   EventLog(const AllocatorOptions& options, int64_t block_tokens);
 
   bool is_detailed() const { return detailed_; }
 
-  // These three return how many events they drop.
+  // Queues a store or an eviction. `user` supplies a block's parent, tokens and adapter. Returns
+  // the number of events dropped: 1 if the queue is full, and otherwise 0.
   int64_t Add(bool stored, Tier tier, const Entry& entry, const EntryUser* user = nullptr) {
     return capacity_ == 0 ? 0 : Push(stored, tier, entry, user);
   }
-  // A full queue is emptied for it, since it outdates them all.
+  // Queues a `cleared` event, which is never dropped: it supersedes all earlier events, so a full
+  // queue is emptied for it. Returns the number of events dropped.
   int64_t AddCleared();
-  // Goes on from another log.
+  // Copies the waiting events and the numbering of `other`. Returns the number of events dropped.
   int64_t TakeOver(const EventLog& other);
 
   std::vector<PrefixEvent> Take();
 
  private:
-  // `event` has neither tokens nor adapter.
+  // A queued event. Its tokens and adapter stay outside `event` until Take, so Add never allocates.
   struct Waiting {
     PrefixEvent event;
-    bool has_tokens = false;  // They are the next block of `tokens_`.
+    // The event's token ids are the next `block_tokens_` of `tokens_`.
+    bool has_tokens = false;
     std::shared_ptr<const std::string> adapter{};
   };
 

@@ -9,8 +9,8 @@
 
 namespace kvcache::internal {
 
-// For each recently evicted key, the group whose pool needed its pages. It is only for metrics: a
-// key has one place, where a later one may overwrite it.
+// Remembers, for recently evicted keys, the group whose pool needed the room. It is a direct-mapped
+// table, so a later key may overwrite an earlier one. Only the `hits_cut_short` metric uses it.
 class EvictionLog {
  public:
   explicit EvictionLog(size_t places) : places_(places) {}
@@ -31,7 +31,7 @@ class EvictionLog {
   size_t PlaceOf(const PrefixKey& key) const {
     return (WordAt<uint32_t>(key, 16) * places_.size()) >> 32;
   }
-  // Never that of an empty place.
+  // The top bit is set, so that no tag matches an empty place. The low bits are left for the group.
   static uint32_t TagOf(const PrefixKey& key) {
     return (WordAt<uint32_t>(key, 20) | 1U << 31) & ~kGroupMask;
   }

@@ -1,4 +1,4 @@
-// The calls that give up cached prefixes: all, one owner's, or those whose time is over.
+// The calls that remove cached prefixes: all of them, one owner's, or those whose lifetime is over.
 
 #include <cmath>
 
@@ -11,11 +11,12 @@ using internal::AllocatorState;
 using internal::Invalid;
 using internal::Owner;
 
-// Far from where a double stops holding whole milliseconds.
+// Below the magnitude at which a double can no longer hold whole milliseconds.
 constexpr double kMaxClockSeconds = 1e12;
 
-// Tables have references of their own, so a sequence keeps its pages when it gives up its entries.
-// Released sequences count too: their open steps would still publish.
+// Drops every hold of the sequences whose owner matches, and stops those with rows from publishing.
+// They keep their pages, because tables have live references of their own. Released sequences are
+// included, since their open steps would still publish.
 void Outdate(AllocatorState& state, absl::FunctionRef<bool(Owner)> matches) {
   for (internal::Sequence& sequence : state.sequences) {
     if (!matches(sequence.ids.terms().owner)) continue;

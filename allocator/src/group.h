@@ -8,7 +8,8 @@
 
 namespace kvcache::internal {
 
-// Sizes are nearly always powers of two, and a step divides by them thousands of times.
+// Divides a non-negative number by a constant, with a shift if the constant is a power of two.
+// Sizes nearly always are, and a step divides by them thousands of times.
 class Divisor {
  public:
   explicit Divisor(int64_t value)
@@ -24,7 +25,7 @@ class Divisor {
   int shift_;
 };
 
-// A group's pools, and how its positions map to pages.
+// A group's device and host pools, and the arithmetic from token positions to page-table elements.
 struct Group {
   Group(const PoolSpec& spec, int64_t block_tokens)
       : Group(spec, spec.window.value_or(Window{}), block_tokens) {}
@@ -35,12 +36,14 @@ struct Group {
   EntryKind entry_kind() const { return EntryKindOf(retention); }
   PagePool& pool(Tier tier) { return tier == Tier::kDevice ? device : host; }
 
-  // This and the next are for groups of rows. snapshots.h has the pages of recurrent ones.
+  // The size of a page table for `length` tokens. Not for recurrent groups; see snapshots.h.
   int64_t PagesFor(int64_t length) const { return rows_per_page.Ceil(ratio.Floor(length)); }
 
-  // The table entry of an entry's page, which is the `back`-th from its last, if the entry ends at
-  // position `end`. It is negative where the sequence is too short to have that page, for one of an
-  // earlier chunk, and for one of the first pages that is still in the window.
+  // The page-table index of one page of a block or checkpoint that ends at position `end`. `back`
+  // counts from the entry's last page, which is 1. Not for recurrent groups.
+  //
+  // The result is negative if the entry lacks that page: the prefix is too short to have it, it is
+  // in an earlier attention chunk, or it is a `keep_first` page that the window still covers.
   int64_t TableEntryOf(int64_t back, int64_t end) const {
     const int64_t last_pages = entry_pages - first_pages;
     const int64_t after = page_tokens.Floor(end);
@@ -49,15 +52,15 @@ struct Group {
     return entry_pages - back < after - last_pages ? entry_pages - back : -1;
   }
 
-  // The first position that a sequence of this length needs, past `keep_first`.
+  // The first position whose row a sequence of this length needs, `keep_first` rows aside.
   int64_t FirstNeeded(int64_t length) const {
     if (!slides()) return 0;
-    // A whole chunk stays until the next begins, so that no checkpoint is empty.
+    // A full chunk is kept until the next chunk begins, so that no checkpoint is empty.
     if (chunked) return std::max<int64_t>(length - 1, 0) / window * window;
     return std::max<int64_t>(stride.Floor(length) * stride.value() - window, 0);
   }
 
-  // The least length that needs no row before that position.
+  // The least length that needs no row before `position`: the inverse of FirstNeeded.
   int64_t LeastLengthFrom(int64_t position) const {
     if (chunked) return Divisor(window).Ceil(position) * window + 1;
     return stride.Ceil(position + window) * stride.value();
@@ -74,11 +77,14 @@ struct Group {
   bool tail_only;
   bool chunked;
   int64_t keep_first;
-  int64_t first_pages;  // Those of the `keep_first` rows, which the window never gives back.
-  // The entry that ends at position p has the first pages, and those just before p / page_tokens.
+  // The pages that hold the `keep_first` rows, which the window never gives back.
+  int64_t first_pages;
+  // This group's pages in one entry: the `first_pages`, and then the pages just before its end.
   int64_t entry_pages;
+  // Prompts whose hit lacked an entry that was evicted to make room in this group.
   int64_t hits_cut_short = 0;
-  // For each host page, where in the current offloads it may already be.
+  // For each host page, its index in the last list of offloads that wrote it. The value may be
+  // stale, so PrefixCache::Offload checks it against the current list.
   std::vector<int32_t> offload_places = std::vector<int32_t>(host.size());
 
  private:
@@ -97,7 +103,8 @@ struct Group {
         first_pages(page_tokens.Ceil(keep_first)),
         entry_pages(
             is_recurrent() ? 1 : first_pages + page_tokens.Ceil(slides() ? window : block_tokens)) {
-    if (is_recurrent()) device.Allocate();  // Slot 0, for good.
+    // Slot 0 is padding. This reference is never dropped, so no sequence gets that slot.
+    if (is_recurrent()) device.Allocate();
   }
 };
 

@@ -1,4 +1,4 @@
-// From the prefix cache to sequences: finding a prompt's prefix, and starting on it.
+// Prefix hits: finding a prompt's cached prefix, and starting a sequence on it.
 
 #include "kvcache/allocator/hit_rule.h"
 #include "state.h"
@@ -11,7 +11,7 @@ using enum EntryKind;
 using Kind = Sequence::Kind;
 using KeyAt = absl::FunctionRef<PrefixKey(int64_t block)>;
 
-// Of at most `most` blocks.
+// The longest hit within a prompt's first `most` blocks. It leaves `pending_tokens` at 0.
 template <class Keys>
 Match MatchOf(const AllocatorState& state, int64_t most, const Keys& key_at) {
   const PrefixCache& cache = state.cache;
@@ -29,13 +29,15 @@ Match MatchOf(const AllocatorState& state, int64_t most, const Keys& key_at) {
   return {hit * size, (hit - on_device) * size, (cache.Has(kBlock) ? unbroken : hit) * size};
 }
 
-// The sequence that will publish most of a prompt beyond its hit, and up to which block.
+// A prompt's leader is the live sequence that will publish the most of that prompt beyond its hit.
+// `blocks` is how far the hit will then reach.
 struct Leader {
   Sequence* sequence = nullptr;
   int64_t blocks = 0;
 };
 
-// Of those that have not started, only ones that came before `arrival` count.
+// Finds the leader of a prompt that hits `hit` blocks and may hit `most`. A sequence that has not
+// started can lead only if it came before `arrival`, so that no two wait for each other.
 Leader LeaderOf(AllocatorState& state, int64_t hit, int64_t most, uint64_t arrival, KeyAt key_at) {
   Leader leader{.blocks = hit};
   if (!state.cache.Has(kBlock) && !state.cache.Has(kCheckpoint)) return leader;
@@ -54,8 +56,8 @@ Leader LeaderOf(AllocatorState& state, int64_t hit, int64_t most, uint64_t arriv
   return leader;
 }
 
-// Returns the tokens that a sequence would gain by waiting, and has its leader leave a checkpoint
-// where the two part.
+// Returns how many tokens a sequence would gain by waiting for its leader. It also asks the leader
+// for a checkpoint where the two prompts diverge, unless the leader's `branch` is still ahead.
 int64_t Follow(AllocatorState& state, const Sequence& sequence) {
   const int64_t hit = state.block_tokens.Floor(sequence.hit);
   const auto [leader, blocks] = LeaderOf(state, hit, sequence.ids.hit_blocks(), sequence.arrival,
@@ -65,14 +67,15 @@ int64_t Follow(AllocatorState& state, const Sequence& sequence) {
   return (blocks - hit) * state.block_tokens.value();
 }
 
-// An entry of a hit, and its number in the tier that has it.
+// One held entry of a hit. `entry` is its number in the index of that kind and tier.
 struct Held {
   EntryKind kind;
   Tier tier;
   int32_t entry;
 };
 
-// Holds the entries of a hit of that many blocks, and returns the pages that loading them takes.
+// Holds the block of each key and the checkpoint of the last, and lists them in `held`. Returns the
+// device pages needed to load those that are in the host tier.
 Demand HoldHit(PrefixCache& cache, std::span<const PrefixKey> keys, std::vector<Held>& held) {
   Demand demand{};
   const auto hold = [&](EntryKind kind, const PrefixKey& key) {
@@ -88,7 +91,8 @@ Demand HoldHit(PrefixCache& cache, std::span<const PrefixKey> keys, std::vector<
   return demand;
 }
 
-// `keys` are those of the blocks that the prompt may hit.
+// Updates the metrics that say why a hit was short. `keys` are those of the blocks that the prompt
+// was allowed to hit.
 void CountMisses(AllocatorState& state, std::span<const PrefixKey> keys, const Match& match) {
   PrefixCache& cache = state.cache;
   cache.counters.uncheckpointed_tokens += match.shared_tokens - match.tokens;
@@ -111,7 +115,8 @@ void CountHit(Counters& counters, Kind kind, int64_t prompt, int64_t hit, int64_
   }
 }
 
-// Gives a match to a sequence that has no pages. Making it allocates all that the rest needs.
+// Attaches a hit to a sequence that has no pages. The constructor allocates all the memory that
+// Take needs: it may throw, and changes nothing in the cache.
 class HitTaker {
  public:
   HitTaker(AllocatorState& state, Sequence& sequence, const KeyChain& ids, const Match& match)
@@ -125,8 +130,9 @@ class HitTaker {
     if (state.has_state) sequence.snapshots.reserve(1);
   }
 
-  // Returns what it took, which lacks the host's part if that does not fit. If that is no more than
-  // `beyond` tokens, it takes nothing.
+  // Holds the hit's entries, loads those in the host tier, fills the tables and returns the hit. It
+  // cannot fail. If the device has no room for the loads, it falls back to the hit without the host
+  // tier, and takes nothing at all if that is `beyond` tokens or fewer.
   Match Take(int64_t beyond) {
     Demand demand = Hold();
     if (!cache_.HasRoom(demand, Tier::kDevice)) {
@@ -147,6 +153,7 @@ class HitTaker {
   int64_t blocks() const { return state_.block_tokens.Floor(match_.tokens); }
   Demand Hold() { return HoldHit(cache_, ids_.keys().first(blocks()), held_); }
 
+  // Sizes the sequence's tables for the hit, with -1 in every element.
   void ShapeTables() {
     if (state_.has_state && match_.tokens > 0) {
       sequence_.snapshots.push_back(static_cast<int32_t>(match_.tokens));
@@ -161,6 +168,7 @@ class HitTaker {
     }
   }
 
+  // Fills the tables with the held entries' pages, and passes the holds to the sequence.
   void AttachAll() {
     for (auto [kind, tier, entry] : held_) {
       const EntryUser user{ids_, kind == kBlock ? std::ssize(sequence_.blocks) : blocks() - 1};
@@ -192,6 +200,7 @@ Match MatchOf(const AllocatorState& state, const KeyChain& ids) {
   return MatchOf(state, ids.hit_blocks(), [&](int64_t block) { return ids.keys()[block]; });
 }
 
+// AddSequence and Pin.
 absl::StatusOr<SequenceId> Start(AllocatorState& state, const Prompt& prompt, Kind kind) {
   KVCACHE_RETURN_IF_ERROR(CheckPrompt(prompt));
   const int64_t most = state.block_tokens.Floor(MostHitTokens(prompt, kind == Kind::kPinned));
@@ -201,13 +210,14 @@ absl::StatusOr<SequenceId> Start(AllocatorState& state, const Prompt& prompt, Ki
   state.cache.Prepare(sequence.ids.terms());
   state.PrepareToAdopt();
 
+  // Nothing below can fail.
   state.cache.BeginTransfers();
   const Match taken = taker.Take(-1);
   state.PlanCheckpoints(sequence, std::ssize(prompt.tokens), match.shared_tokens);
   if (kind == Kind::kRequest) CountMisses(state, sequence.ids.keys().first(most), match);
   CountHit(state.cache.counters, kind, std::ssize(prompt.tokens), taken.tokens, taken.host_tokens);
   const SequenceId id = state.Adopt(std::move(sequence));
-  // Now, since the leader's next chunk may have to end at the checkpoint.
+  // Ask the leader for its checkpoint at once: its very next chunk may have to end there.
   if (state.cache.Has(kCheckpoint) && kind != Kind::kPinned) Follow(state, state[id]);
   return id;
 }
@@ -222,10 +232,11 @@ absl::StatusOr<Match> CatchUp(AllocatorState& state, SequenceId id) {
   std::optional<HitTaker> taker;
   if (match.tokens > before) taker.emplace(state, longer, sequence.ids, match);
 
+  // Nothing below can fail.
   state.cache.BeginTransfers();
   if (taker.has_value()) match = taker->Take(before);
   if (match.tokens > before) {
-    // The longer hit holds what the two have in common, so none of that becomes idle.
+    // `longer` already holds the blocks that both hits share, so dropping the old hit idles none.
     state.UnholdCheckpoint(sequence);
     state.Shorten(sequence, 0);
     sequence.tables = std::move(longer.tables);
@@ -281,7 +292,7 @@ absl::StatusOr<Match> PageAllocator::CatchUp(SequenceId sequence) {
 absl::StatusOr<Match> PageAllocator::Lookup(const Prompt& prompt) const {
   return CatchNoMemory([&]() -> absl::StatusOr<Match> {
     KVCACHE_RETURN_IF_ERROR(internal::CheckPrompt(prompt));
-    // Hashing stops at the first miss.
+    // Keys are computed on demand, so that hashing stops at the first miss.
     std::vector<PrefixKey> chain{internal::NamespaceKey(prompt)};
     const auto key_at = [&](int64_t block) {
       while (std::ssize(chain) <= block + 1) {

@@ -6,7 +6,7 @@
 
 namespace kvcache::internal {
 
-// A key is a SHA-256 digest, so any of its words serves as a hash.
+// The word at a byte offset of a key. A key is a SHA-256 digest, so any word serves as a hash.
 template <class Word>
 Word WordAt(const PrefixKey& key, size_t offset) {
   Word word = 0;

@@ -1,8 +1,9 @@
-// Keys are stored in records and sent to routers, so these bytes must never change.
+// Keys are stored in records and sent to routers, so the bytes that are hashed must never change.
 
 #include "keys.h"
 
-// The EVP interface allocates, and starts OpenSSL's global state. This one does neither.
+// Use the deprecated SHA256_* functions: unlike EVP, they neither allocate nor initialise OpenSSL's
+// global state.
 #define OPENSSL_SUPPRESS_DEPRECATED
 #include <openssl/sha.h>
 
@@ -22,7 +23,8 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr int64_t kMaxDigestBytes = 1024;
 
-// Every field of varying size follows its count, so no two inputs run together.
+// SHA-256 with a one-byte domain tag. Each field of varying size is prefixed with its length, so
+// different fields cannot concatenate to the same bytes.
 class Hasher {
  public:
   explicit Hasher(char domain) {
@@ -177,7 +179,8 @@ void KeyChain::Truncate(int64_t length) {
 void KeyChain::Compact(int64_t to, std::span<const int32_t> from) {
   std::array<Token, PageAllocator::kMaxTreeTokens> kept{};
   size_t count = 0;
-  // A digest stands for the tokens after its position too, so those cannot move.
+  // A Media digest also stands for the tokens after its position, so those ids cannot move. If
+  // there is one at `to` or later, the branch's ids are dropped instead.
   if (media_.empty() || media_.back().position < to) {
     for (; count < from.size() && from[count] < length(); ++count)
       kept[count] = tokens_[from[count]];

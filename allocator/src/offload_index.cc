@@ -22,7 +22,7 @@ absl::Status internal::CheckBlockKeys(BlockKeys keys) {
   return absl::OkStatus();
 }
 
-// A block's number, here and in the policy, is that of its first page.
+// A block's number, here and in the eviction policy, is the id of its first page.
 struct OffloadIndex::State {
   struct Hash : std::hash<std::string_view> {
     using is_transparent = void;  // NOLINT(readability-identifier-naming)
@@ -30,10 +30,12 @@ struct OffloadIndex::State {
   using Numbers = std::unordered_map<std::string, int32_t, Hash, std::equal_to<>>;
 
   struct Block {
-    const std::string* key = nullptr;  // In `numbers`.
+    // Points at the key in `numbers`, which owns it.
+    const std::string* key = nullptr;
     int64_t holds = 0;
     int32_t group = 0;
-    BlockState state = BlockState::kAbsent;  // Also that of an aborted block that is still held.
+    // An aborted block is kAbsent too, but keeps its pages until its last hold is released.
+    BlockState state = BlockState::kAbsent;
   };
 
   int32_t NumberOf(std::string_view key) const {
@@ -48,7 +50,7 @@ struct OffloadIndex::State {
     policy->Reuse(number);
   }
 
-  // The block is idle, and the policy has let go of it.
+  // Frees an idle block's pages. The block must already have left the policy.
   void Erase(int32_t number) {
     int32_t last = number;
     for (int32_t i = 1; i < PageCount(number); ++i) last = next_page[last];
@@ -59,7 +61,8 @@ struct OffloadIndex::State {
     blocks[number] = {};
   }
 
-  // There is room, once idle blocks have gone. `numbers` has the buckets, so nothing is allocated.
+  // Adds a block with one hold, and evicts idle blocks to make room, of which there must be enough.
+  // It never allocates: the caller made `node`, and Create reserved the buckets of `numbers`.
   int32_t Insert(Numbers::node_type node, int group, int32_t parent) {
     for (; free_pages < pages_per_block[group]; ++evicted_blocks) Erase(policy->Evict());
     const int32_t number = node.mapped() = first_free;
@@ -102,11 +105,13 @@ struct OffloadIndex::State {
   std::vector<int32_t> pages_per_block;
   std::unique_ptr<EvictionPolicy> policy;
   std::vector<Block> blocks;
-  std::vector<int32_t> next_page;  // Chains the pages of each block, and the free ones.
+  // Linked lists of pages: one for each block, and the free list that starts at `first_free`.
+  std::vector<int32_t> next_page;
   Numbers numbers;
   int32_t first_free = 0;
   int64_t free_pages = 0;
-  int64_t idle_pages = 0;  // Of blocks that nothing holds.
+  // The pages of the blocks that nothing holds.
+  int64_t idle_pages = 0;
   int64_t evicted_blocks = 0;
 };
 
@@ -159,7 +164,9 @@ absl::StatusOr<Reservation> OffloadIndex::Reserve(int group, BlockKeys keys,
       internal::CheckRange("group", group, 0, std::ssize(state.pages_per_block) - 1));
   KVCACHE_RETURN_IF_ERROR(internal::CheckBlockKeys(keys));
 
-  std::vector<int32_t> numbers;  // Of the keys that fit, or -1.
+  // First check and allocate, with no change. `numbers` gets the block of each key that fits, or -1
+  // for a new key, whose map node waits in `arriving`.
+  std::vector<int32_t> numbers;
   State::Numbers arriving;
   int64_t room = state.free_pages + state.idle_pages;
   for (const std::string& key : keys) {
@@ -180,11 +187,11 @@ absl::StatusOr<Reservation> OffloadIndex::Reserve(int group, BlockKeys keys,
   Reservation reservation{std::ssize(numbers), {}};
   reservation.fresh.reserve(numbers.size());
 
-  // Those that are there come first, or a new block could evict a later one of its own prefix.
+  // Hold the existing blocks first, or a new block could evict a later one of its own prefix.
   for (const int32_t number : numbers) {
     if (number >= 0) state.Hold(number);
   }
-  // One that nothing holds could be evicted to make room for its own child.
+  // An idle parent could be evicted to make room for its own child, so treat it as unknown.
   int32_t before = state.NumberOf(parent);
   if (before >= 0 && state.blocks[before].holds == 0) before = -1;
   for (int64_t i = 0; i < reservation.held; ++i) {
@@ -227,7 +234,8 @@ absl::Status OffloadIndex::Release(BlockKeys keys) try {
   idled.reserve(numbers.size());
   for (size_t i = 0; i < numbers.size(); ++i) {
     int64_t& holds = state.blocks[numbers[i]].holds;
-    if (holds == 0) {  // The key is listed more often than it is held.
+    // A key that is listed more often than it is held fails the call, so restore the holds.
+    if (holds == 0) {
       for (const int32_t number : std::span(numbers).first(i)) ++state.blocks[number].holds;
       return State::NotHeld(i);
     }

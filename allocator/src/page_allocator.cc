@@ -1,4 +1,4 @@
-// Making an allocator, and looking into it.
+// Creating an allocator, the checks of its configuration, and its accessors.
 
 #include <numeric>
 
@@ -35,7 +35,8 @@ absl::Status CheckSpec(const PoolSpec& spec, bool has_host) {
   if (spec.ratio != 1) return Invalid("ratio: got ", spec.ratio, ", needs 1 with a window");
   KVCACHE_RETURN_IF_ERROR(CheckRange("window", spec.window->tokens, 0, kMaxBlockTokens));
   KVCACHE_RETURN_IF_ERROR(CheckRange("keep_first", spec.window->keep_first, 0, kMaxBlockTokens));
-  // Checkpoints share their first pages, and the index needs each to end on a page of its own.
+  // All checkpoints of a prefix share their `keep_first` pages. PrefixIndex needs each entry's last
+  // page to be its own, so a checkpoint must have at least one page of the window too.
   if (spec.window->keep_first > 0 && spec.window->tokens == 0) {
     return Invalid("window: got 0 tokens, needs 1 or more with keep_first");
   }
@@ -49,6 +50,8 @@ absl::Status CheckSpec(const PoolSpec& spec, bool has_host) {
   return CheckRange("window stride", spec.window->stride, 1, kMaxBlockTokens);
 }
 
+// Checks the groups, and returns the block size: the least length at which the pages, window
+// strides and snapshots of all groups line up.
 absl::StatusOr<int64_t> BlockTokensOf(std::span<const PoolSpec> groups) {
   if (groups.empty()) return Invalid("groups: got none, needs at least one");
   KVCACHE_RETURN_IF_ERROR(CheckRange("groups", std::ssize(groups), 1, PageAllocator::kMaxGroups));
@@ -75,7 +78,7 @@ absl::StatusOr<int64_t> BlockTokensOf(std::span<const PoolSpec> groups) {
     if (spec.recurrence.has_value()) continue;
     const int64_t span =
         spec.window.has_value() ? spec.window->tokens + spec.window->keep_first : block;
-    // The index keeps this many page ids for each entry that it has room for.
+    // Bounds PrefixIndex's memory: it keeps an entry's page ids for each page of the pool.
     if (span / (spec.rows_per_page * spec.ratio) >
         kMaxPages / std::max(spec.num_pages, spec.host_pages)) {
       return Invalid("rows_per_page: got ", spec.rows_per_page, ", which is too few for ", span,

@@ -6,11 +6,11 @@
 namespace kvcache::internal {
 namespace {
 
-// With a host tier this share of each pool is kept free, so that a step gets pages whose copies
-// ended long ago.
+// With a host tier, eviction frees an extra 1/32 of a device pool. Later steps then get pages whose
+// offloads have already ended, and need not wait for them.
 constexpr int32_t kHeadroomDivisor = 32;
 
-// How many evicted keys are remembered for each entry that fits, and at least and at most.
+// An EvictionLog has this many places for each entry that fits in the cache, within two bounds.
 constexpr size_t kLoggedEvictions = 4;
 constexpr size_t kLeastLoggedEvictions = 4096;
 constexpr size_t kMostLoggedEvictions = size_t{1} << 19;
@@ -54,7 +54,8 @@ absl::Status PrefixCache::CheckRoom(const Demand& demand, Tier tier) {
         Error(absl::StatusCode::kResourceExhausted,
               tier == Tier::kHost ? "out of host pages" : "out of pages", ": it needs ",
               demand[group], " in group ", group, ", and ", available, " are free");
-    if (!absl::IsResourceExhausted(refusal)) return refusal;  // There was no memory to say so.
+    // Building the message ran out of host memory, so `refusal` is that error instead.
+    if (!absl::IsResourceExhausted(refusal)) return refusal;
     Demand lacking{};
     for (size_t each = 0; each < groups.size(); ++each)
       lacking[each] = ShortfallIn(each, demand, tier);
@@ -91,7 +92,8 @@ void PrefixCache::MakeRoom(const Demand& demand, Tier tier) {
     const int64_t wanted = std::min<int64_t>(
         demand[group] + (offloads ? pool.size() / kHeadroomDivisor : 0), pool.available());
     while (pool.free() < wanted) {
-      // At least this many must go. Choosing them together overlaps their cache misses.
+      // Each victim frees at most `pages` pages, so a batch of this size never evicts too many.
+      // Choosing a batch before erasing it lets the prefetches overlap their CPU cache misses.
       std::array<int32_t, 8> chosen;
       const int64_t pages = groups[group].entry_pages;
       const std::span victims = std::span(chosen).first(
@@ -113,6 +115,8 @@ void PrefixCache::MakeRoom(const Demand& demand, Tier tier) {
   }
 }
 
+// Gives a device victim an idle copy in the host tier, unless the host has no room even after
+// evicting. The copy keeps the victim's terms and idle time.
 // NOLINTNEXTLINE(misc-no-recursion)
 void PrefixCache::CopyToHost(const PrefixIndex& device, int32_t entry) {
   Demand demand{};
@@ -256,7 +260,8 @@ void PrefixCache::AddMove(std::vector<Transfers::Move> Transfers::Group::* list,
 }
 
 void PrefixCache::Offload(int group, PageId device, PageId host) {
-  // A call can evict what it has just offloaded. Two copies to one page would race.
+  // One call can offload to a host page, evict that copy, and offload to the same page again. Two
+  // copies to one page would race, so the later one replaces the earlier.
   std::vector<Transfers::Move>& offloads = transfers.groups[group].offloads;
   int32_t& place = groups[group].offload_places[host];
   if (place < std::ssize(offloads) && offloads[place].far == host) {

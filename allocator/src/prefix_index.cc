@@ -7,7 +7,7 @@ namespace kvcache::internal {
 PrefixIndex::PrefixIndex(std::span<Group> groups, EntryKind kind, Tier tier,
                          const EvictionFactory& eviction)
     : kind_(kind), tier_(tier) {
-  // An entry's last page in each group is its own, so the smallest pool bounds their number.
+  // No two entries share their last page in a group, so the smallest pool bounds their number.
   int32_t capacity = INT32_MAX;
   for (int index = 0; index < std::ssize(groups); ++index) {
     Group& group = groups[index];
@@ -102,6 +102,7 @@ void PrefixIndex::TakeOver(PrefixIndex& other) {
   }
   std::ranges::copy(other.pages_, pages_.begin());
   LinkUnused();
+  // Draining `other` in its eviction order rebuilds the same order here.
   while (other.idle() > 0) {
     int32_t next = other.ChooseVictim();
     Queue({&next, 1}, IdleTimeOf(next));
@@ -117,6 +118,7 @@ void PrefixIndex::Hold(int32_t entry) {
 }
 
 void PrefixIndex::Unhold(std::span<int32_t> entries, int64_t idle_time) {
+  // Queue the prefix's end first, so that it is evicted before the blocks that it depends on.
   std::ranges::reverse(entries);
   size_t idled = 0;
   for (const int32_t entry : entries) {
@@ -153,7 +155,8 @@ int32_t PrefixIndex::ChooseVictim() {
 }
 
 void PrefixIndex::Withdraw(int32_t entry) {
-  // The policy takes an entry that waited among the priorities for one in use.
+  // The policy is never told that an entry with a priority other than 0 is idle. Tell it now, since
+  // EvictionPolicy::Remove takes only idle entries.
   if (priorities_.has_value() && !priorities_->Remove(entry)) policy_->Idle({&entry, 1});
   policy_->Remove(entry);
   --idle_;
@@ -171,7 +174,8 @@ int32_t PrefixIndex::NextExpired() {
 void PrefixIndex::Erase(int32_t entry) {
   size_t hole = HomeOf(keys_[entry]);
   while (buckets_[hole].entry != entry) hole = After(hole);
-  // Later entries of the run move back, unless that would put them before their home.
+  // Backward-shift deletion, which leaves no tombstone: each later entry of the probe run moves
+  // into the hole, unless that would put it before its home bucket.
   for (size_t at = After(hole); buckets_[at].entry >= 0; at = After(at)) {
     const Bucket later = buckets_[at];
     const size_t distance =

@@ -9,30 +9,35 @@
 
 namespace kvcache::internal {
 
-// The entries of one kind in one tier: for each key, some pages of each group of that kind. It
-// keeps the pools' references to them, and allocates only when it is made and in Prepare.
+// A hash table of the entries of one kind in one tier. It maps each key to an entry number, and
+// each entry to its pages in the groups of that kind. It allocates only in its constructor, Prepare
+// and PrepareLike.
 //
-// An entry is in use while it has holds, and else idle, when the policy may choose it.
+// A hold is a counted reference to an entry. An entry with holds is in use. One with none is idle,
+// and may be evicted. The index owns a cached reference to each page of every entry, and also a
+// live reference while the entry is in use.
 class PrefixIndex {
  public:
-  // One page of an entry: the `back`-th from its last, in a group.
+  // One of the pages that every entry has. `back` counts from the entry's last page in that group,
+  // which is 1.
   struct Slot {
     int group;
     int64_t back;
     PagePool* pool;
   };
 
-  // The groups must stay where they are.
+  // The index keeps pointers to the groups' pools, so `groups` must not move.
   PrefixIndex(std::span<Group> groups, EntryKind kind, Tier tier, const EvictionFactory& eviction);
 
-  // -1 if there is none.
+  // The number of the entry with this key, or -1.
   int32_t Find(const PrefixKey& key) const;
-  // Starts the cache miss that finding, inserting or erasing this key would wait for.
+  // Prefetches the bucket that a Find, Insert or Erase of this key will read first.
   void Prefetch(const PrefixKey& key) const { __builtin_prefetch(&buckets_[HomeOf(key)]); }
 
-  // Needs a new key. `page_of(slot's index)` gives -1, or a page with a live reference that the
-  // entry takes over. It starts with one hold. There is always room, as long as no entry's last
-  // page in a group is that of another.
+  // Adds an entry for a key that is not in the index, and returns it with one hold. `page_of(i)`
+  // gives the page for `slots()[i]`, or -1, and passes a live reference to the entry.
+  //
+  // The index cannot be full, provided that no two entries have the same last page in a group.
   template <class PageOf>
   int32_t Insert(const PrefixKey& key, int32_t parent, const PageOf& page_of) {
     const int32_t entry = std::exchange(first_unused_, states_[first_unused_].next_unused);
@@ -41,7 +46,8 @@ class PrefixIndex {
     return entry;
   }
 
-  // Gives an entry that has one hold other pages, with the same contents.
+  // Gives an entry other pages with the same contents. The entry must have exactly one hold, and
+  // `page_of` works as it does for Insert.
   template <class PageOf>
   void Replace(int32_t entry, const PageOf& page_of) {
     for (size_t slot = 0; slot < slots_.size(); ++slot) {
@@ -51,12 +57,14 @@ class PrefixIndex {
     Attach(entry, page_of);
   }
 
-  // Owners and priorities take memory only once a prompt has some. This makes room for them.
+  // Allocates the arrays of owners and priorities, the first time that a prompt's terms need them.
   void Prepare(const Terms& terms);
+  // Allocates whichever of the arrays of owners and priorities `other` has.
   void PrepareLike(const PrefixIndex& other);
-  // Adds a sequence's terms to those of an entry in use. A new entry has none, until this or
-  // CopyTerms.
+  // Merges a sequence's terms into those of an entry in use. A new entry has no terms, and is
+  // unclaimed, until Claim or CopyTerms.
   void Claim(int32_t entry, const Terms& terms);
+  // Claims `entry` with the terms of the entry `original` of `other`, if that one has any.
   void CopyTerms(int32_t entry, const PrefixIndex& other, int32_t original);
   bool IsClaimed(int32_t entry) const { return states_[entry].claimed != 0; }
   Owner OwnerOf(int32_t entry) const { return owners_.empty() ? Owner{} : owners_[entry]; }
@@ -64,32 +72,39 @@ class PrefixIndex {
   // Times are in milliseconds.
   void SetTime(int64_t now) { now_ = now; }
   int64_t now() const { return now_; }
-  // It wraps after 49 days, which is longer than any deadline.
+  // How long an idle entry has been idle. The count wraps after 49 days, which exceeds any
+  // deadline.
   int64_t IdleTimeOf(int32_t entry) const {
     return static_cast<uint32_t>(now_) - states_[entry].idle_since;
   }
-  // Ends the priorities that are over. Returns an idle entry whose lifetime is, or -1.
+  // Resets the priorities that have run out to 0. Returns an idle entry whose lifetime has run out,
+  // which the caller must Withdraw and Erase, or -1.
   int32_t NextExpired();
 
+  // Adds a hold, and marks the entry as reused. The first hold makes the entry's pages live.
   void Hold(int32_t entry);
-  // Of one prefix, head first. It skips -1, and overwrites `entries`.
+  // Drops one hold on each entry of a prefix, listed from its start. It skips -1, and uses
+  // `entries` as scratch space. Entries that become idle count as having been so for `idle_time`
+  // already.
   void Unhold(std::span<int32_t> entries, int64_t idle_time = 0);
   void Unhold(int32_t entry, int64_t idle_time = 0) { Unhold({&entry, 1}, idle_time); }
 
-  // This index, which is empty, takes every entry of one that is no larger, under the same number.
-  // The pools' references come with the pools. It needs PrepareLike first.
+  // Moves every entry of an index that is no larger into this empty one, under the same numbers.
+  // Call PrepareLike first. The pages' reference counts are left to PagePool::TakeOver.
   void TakeOver(PrefixIndex& other);
 
-  // An idle entry leaves in two calls: one of these, and then Erase.
+  // Picks the next idle entry to evict, and takes it out of the eviction queues. Erase must follow.
   int32_t ChooseVictim();
+  // Takes a given idle entry out of the eviction queues. Erase must follow.
   void Withdraw(int32_t entry);
+  // Removes an entry that ChooseVictim or Withdraw has taken out, and drops its cached references.
   void Erase(int32_t entry);
 
   const PrefixKey& KeyOf(int32_t entry) const { return keys_[entry]; }
   int32_t HoldsOf(int32_t entry) const { return states_[entry].holds; }
   bool Exists(int32_t entry) const { return states_[entry].exists != 0; }
   bool WasReused(int32_t entry) const { return states_[entry].reused != 0; }
-  // See checkpoint_rule.h.
+  // Marks a checkpoint as spare, which it stays until it is reused; see checkpoint_rule.h.
   void MakeSpare(int32_t entry) { states_[entry].spare = 1; }
   bool IsSpare(int32_t entry) const { return states_[entry].spare != 0 && !WasReused(entry); }
   std::span<const PageId> PagesOf(int32_t entry) const {
@@ -98,7 +113,7 @@ class PrefixIndex {
 
   EntryKind kind() const { return kind_; }
   Tier tier() const { return tier_; }
-  // None if the model has no entries of this kind.
+  // The pages that make up an entry. It is empty if the model has no entries of this kind.
   std::span<const Slot> slots() const { return slots_; }
   bool has_policy() const { return policy_ != nullptr; }
   int32_t capacity() const { return static_cast<int32_t>(keys_.size()); }
@@ -114,16 +129,19 @@ class PrefixIndex {
     uint32_t claimed : 1 = 0;
     union {
       uint32_t idle_since = 0;
-      int32_t next_unused;  // While it does not exist.
+      // The next number in the free list, while this number has no entry.
+      int32_t next_unused;
     };
   };
 
-  // How far an entry is from its home spares most looks at its key, each of them a cache miss.
+  // A bucket records its probe distance from the entry's home bucket. A lookup compares keys only
+  // where the distance matches, which saves a CPU cache miss for most other entries.
   struct Bucket {
     static constexpr uint32_t kFar = 7;
 
     int32_t entry : 29 = -1;
-    uint32_t distance : 3 = 0;  // kFar stands for any more, too.
+    // Saturates: kFar means kFar or more.
+    uint32_t distance : 3 = 0;
   };
 
   template <class PageOf>
@@ -136,7 +154,7 @@ class PrefixIndex {
 
   void Link(int32_t entry, const PrefixKey& key, int32_t parent);
   void LinkUnused();
-  // Passes entries that have become idle to the policy or the priorities, and overwrites them.
+  // Hands newly idle entries to the policy or to `priorities_`. It uses `entries` as scratch space.
   void Queue(std::span<int32_t> entries, int64_t idle_time);
   size_t HomeOf(const PrefixKey& key) const;
   void Place(int32_t entry, size_t bucket, size_t distance);
@@ -153,11 +171,12 @@ class PrefixIndex {
   std::vector<PageId> pages_;
   int32_t first_unused_ = -1;
   int32_t size_ = 0;
-  // Entries by key, with linear probing, at most half full. Abseil's tables allocate to purge
-  // their tombstones, and Commit and Release must not.
+  // Open addressing with linear probing, at most half full. Abseil's tables would not do: they
+  // allocate to purge tombstones, and Commit and Release must not allocate.
   std::vector<Bucket> buckets_;
   std::unique_ptr<EvictionPolicy> policy_;
-  int32_t idle_ = 0;  // Neither in use nor on their way out.
+  // The entries with no hold, less those between ChooseVictim or Withdraw and Erase.
+  int32_t idle_ = 0;
   std::vector<Owner> owners_;
   std::optional<Priorities> priorities_;
   int64_t now_ = 0;

@@ -17,7 +17,7 @@ bool IsLabelName(std::string_view name) {
          std::ranges::all_of(name, [](char c) { return absl::ascii_isalnum(c) || c == '_'; });
 }
 
-// Each of `labels` has a comma before it.
+// `labels` is the caller's labels as text, each with a comma before it.
 std::string Format(std::span<const Metric> metrics, const std::string& labels) {
   std::string text;
   std::string_view last;

@@ -1,4 +1,4 @@
-// From sequences to the prefix cache: token ids, and the entries that they make.
+// Publishing: recording a sequence's token ids, and turning its committed pages into cache entries.
 
 #include "snapshots.h"
 
@@ -8,7 +8,7 @@ namespace {
 
 using enum EntryKind;
 
-// The sequence's page in one slot of an entry that ends at `end`, or -1.
+// The sequence's page for one slot of an entry that ends at position `end`, or -1.
 PageId PageIn(const AllocatorState& state, const Sequence& sequence, const PrefixIndex::Slot& slot,
               int64_t end) {
   const Group& group = state.cache.groups[slot.group];
@@ -17,7 +17,9 @@ PageId PageIn(const AllocatorState& state, const Sequence& sequence, const Prefi
   return entry < 0 ? -1 : sequence.tables[slot.group].pages[entry];
 }
 
-// As when two forks give their shared rows different ids. The index has no room for such twins.
+// Whether the entry's last page in some group already belongs to an entry, as when two forks give
+// their shared rows different token ids. PrefixIndex's capacity relies on last pages being unique,
+// so such an entry must not be inserted.
 bool EndsOnCachedPage(const AllocatorState& state, const Sequence& sequence,
                       const PrefixIndex& index, int64_t end) {
   return std::ranges::any_of(index.slots(), [&](const PrefixIndex::Slot& slot) {
@@ -35,12 +37,13 @@ absl::Status CheckAppend(AllocatorState& state, SequenceId id, int64_t position,
   return CheckTokens(position, tokens, media);
 }
 
-// After this, appending that many tokens with no media allocates nothing.
+// Reserves memory, so that appending `count` ids with no media and publishing them cannot throw.
 void PrepareToAppend(const AllocatorState& state, Sequence& sequence, int64_t count) {
   MakeCapacity(sequence.blocks, state.block_tokens.Floor(sequence.ids.length() + count));
   sequence.ids.Reserve(count);
 }
 
+// Appends ids after PrepareToAppend, and publishes the committed blocks that they complete.
 void AppendPrepared(AllocatorState& state, Sequence& sequence, std::span<const Token> tokens,
                     std::span<const Media> media) {
   sequence.ids.Append(tokens, media);
@@ -50,6 +53,7 @@ void AppendPrepared(AllocatorState& state, Sequence& sequence, std::span<const T
   }
 }
 
+// AppendBatch. The first loop checks and reserves for every sequence, so the second cannot fail.
 absl::Status AppendAll(AllocatorState& state, std::span<const SequenceId> ids,
                        std::span<const int64_t> positions, std::span<const Token> tokens) {
   if (positions.size() != ids.size()) {
@@ -101,7 +105,8 @@ int32_t AllocatorState::Offer(const Sequence& sequence, EntryKind kind, int64_t 
   if (const int32_t entry = index.Find(keys[blocks - 1]); entry >= 0) {
     index.Hold(entry);
     cache.Claim(kind, entry, user);
-    // The sequence keeps its own pages, so the idle copy is the one to give up.
+    // The entry was idle, and the sequence has computed the same rows in pages that it must keep.
+    // Point the entry at those pages, which frees the duplicates.
     if (index.HoldsOf(entry) == 1 && !twin) index.Replace(entry, pages);
     return entry;
   }
@@ -140,7 +145,8 @@ void AllocatorState::UnholdCheckpoint(Sequence& sequence) {
 
 using internal::CatchNoMemory;
 
-// Flattened, or TryAppend and push_back may become calls, each adding a twentieth to a step.
+// Flattened, because TryAppend and push_back might otherwise not be inlined, and each such call
+// adds a twentieth to a step's time.
 [[gnu::flatten]] absl::Status PageAllocator::AppendTokens(SequenceId id, int64_t position,
                                                           std::span<const Token> tokens,
                                                           std::span<const Media> media) {

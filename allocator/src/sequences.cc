@@ -1,4 +1,4 @@
-// A sequence's life outside steps: its id, fork, truncate and release.
+// A sequence's life outside steps: its id, Fork, Truncate and Release.
 
 #include "absl/strings/str_join.h"
 #include "state.h"
@@ -70,7 +70,7 @@ void AllocatorState::Shorten(Sequence& sequence, int64_t length) {
     Table& table = sequence.tables[index];
     PagePool& pool = group.pool(sequence.suspended ? Tier::kHost : Tier::kDevice);
     const size_t size = group.is_recurrent() ? sequence.snapshots.size() : group.PagesFor(length);
-    // Last first, so that undoing a reservation restores the order of the pool.
+    // Drop the last page first, so that undoing a step restores the order of the free list.
     for (; table.pages.size() > size; table.pages.pop_back()) pool.Unuse(table.pages.back());
     table.own_until = -1;
     table.valid_from = static_cast<int32_t>(std::min<int64_t>(table.valid_from, length));
@@ -89,12 +89,13 @@ void AllocatorState::Destroy(uint32_t index) {
   UnholdCheckpoint(sequence);
   Shorten(sequence, 0);
   sequence = {.generation = sequence.generation};
-  // An index whose generations have run out is retired, or an old id would come back to life.
+  // Retire an index whose generation has wrapped round, or an old id would become valid again.
   if (sequence.generation != 0) unused.push_back(index);
 }
 
 namespace {
 
+// Checks that Fork or Truncate can go back to `length`. If not, the error says which lengths work.
 absl::Status CheckRewind(const AllocatorState& state, SequenceId id, int64_t length) {
   const Sequence& sequence = state.sequences[AllocatorState::IndexOf(id)];
   if (length < 0 || length > sequence.committed) {
@@ -142,6 +143,7 @@ absl::StatusOr<SequenceId> PageAllocator::Fork(SequenceId sequence, std::optiona
     child.blocks.reserve(child.ids.keys().size());
     state.PrepareToAdopt();
 
+    // Nothing below can fail. The copy owns no references yet, so take them all, and then rewind.
     child.checkpoint = -1;
     child.passing = 0;
     child.kind = Sequence::Kind::kForked;

@@ -1,4 +1,5 @@
-// The numbers of an out-of-pages error travel as a payload of its status, in decimal.
+// An out-of-pages status carries each group's shortfall as a payload: decimal numbers, with spaces
+// between them.
 
 #include "shortfall.h"
 

@@ -3,7 +3,8 @@
 namespace kvcache::internal {
 namespace {
 
-// A step leaves a snapshot at each length from here to its end: every length that it may commit.
+// The length of the member's first new snapshot. A step leaves one at every length from there to
+// its end, because the commit may keep any of those lengths.
 int32_t FirstSnapshotOf(const OpenStep::Member& member) {
   return std::max(member.sure, member.start + 1);
 }
@@ -12,7 +13,7 @@ int32_t NewSnapshotsOf(const OpenStep::Member& member) {
   return member.end + 1 - FirstSnapshotOf(member);
 }
 
-// Whether the snapshot at that length may yet become a checkpoint, once its ids are known.
+// Whether the snapshot at `length` may still become a checkpoint, once its token ids are known.
 bool AwaitsPublishing(const AllocatorState& state, const Sequence& sequence, int64_t length) {
   const int64_t blocks = state.block_tokens.Floor(length);
   return blocks * state.block_tokens.value() == length && sequence.MayPublish() &&
@@ -26,7 +27,8 @@ bool IsOutdated(const AllocatorState& state, const Sequence& sequence, size_t sn
   return taken_at < length && !AwaitsPublishing(state, sequence, taken_at);
 }
 
-// Only if nothing will want the state from before the step.
+// Whether the step may write over the sequence's latest snapshot. It may only if nothing else can
+// need that state: no fork or checkpoint, and no commit that rejects every new token.
 bool MayOverwrite(const AllocatorState& state, const Sequence& sequence,
                   const OpenStep::Member& member) {
   if (!state.in_place || member.start == 0 || member.sure == member.start ||
@@ -38,6 +40,8 @@ bool MayOverwrite(const AllocatorState& state, const Sequence& sequence,
   });
 }
 
+// TakeSnapshots for one member in one group. An in-place kernel reads the slot that it writes, so a
+// state that must survive is first copied into the new slot.
 void TakeInGroup(AllocatorState& state, const OpenStep::Member& member, int index) {
   PagePool& pool = state.cache.groups[index].device;
   StepPlan::Group& planned = state.plan.groups[index];

@@ -1,8 +1,8 @@
-// Reserve, commit and abort. The pages of recurrent groups are left to snapshots.cc, and drafts
-// that branch to trees.cc.
+// Reserve, commit and abort. snapshots.cc handles the pages of recurrent groups, and trees.cc the
+// drafts that branch.
 //
-// Loops over a batch keep spans and sums in locals. The compiler must assume that a store to a
-// sequence changes any field of the state, and would load those again for each member.
+// Loops over a batch keep spans and sums in local variables. The compiler must assume that a store
+// to a sequence may alias any field of the state, and would otherwise reload them for each member.
 
 #include "snapshots.h"
 #include "trees.h"
@@ -13,13 +13,14 @@ namespace {
 
 using Member = OpenStep::Member;
 
+// The first position that the step writes, `keep_first` rows aside.
 inline int64_t FirstWritten(const Member& member, const Group& group) {
   return group.tail_only ? std::max<int64_t>(member.start, group.FirstNeeded(member.settled))
                          : member.start;
 }
 
-// The entries of a table that a step writes to. `end` is also the table's new size. A tail-only
-// group skips `gap` of them after its first pages.
+// The range of page-table elements that a step writes to. `end` is also the table's new size. A
+// tail-only group skips `gap` elements right after its `keep_first` pages.
 struct Written {
   int64_t begin;
   int64_t end;
@@ -37,6 +38,7 @@ inline Written WrittenBy(const Member& member, const Group& group) {
           end};
 }
 
+// Builds the error for a Growth that ListMembers has refused, away from the hot loop.
 [[gnu::cold]] absl::Status Explain(AllocatorState& state, const Growth& growth, int64_t most) {
   KVCACHE_RETURN_IF_ERROR(state.CheckOnDevice(growth.sequence));
   const Sequence& sequence = state[growth.sequence];
@@ -58,8 +60,9 @@ inline Written WrittenBy(const Member& member, const Group& group) {
                  " with recurrent state");
 }
 
-// Tail-only groups also write the rows for a checkpoint at the step's last block boundary, and with
-// `near_end` those for each checkpoint at the prompt's end.
+// Lowers each member's `settled`, so that tail-only groups also write the rows for a checkpoint at
+// the step's last block boundary. With `near_end`, they also write the rows for every checkpoint at
+// the prompt's end.
 void Settle(const AllocatorState& state, OpenStep& step, bool near_end) {
   for (Member& member : step.members) {
     const Sequence& sequence = state.sequences[member.sequence];
@@ -72,7 +75,8 @@ void Settle(const AllocatorState& state, OpenStep& step, bool near_end) {
   }
 }
 
-// Fills in the ring's next step, which is not yet open.
+// Checks the batch, and lists its members in the ring's next step, without opening that step.
+// `most` is the longest that a sequence may become.
 absl::Status ListMembers(AllocatorState& state, std::span<const Growth> batch, int64_t most) {
   if (state.next_step - state.oldest_step == PageAllocator::kMaxOpenSteps) {
     return Invalid("batch: got one more with ", PageAllocator::kMaxOpenSteps,
@@ -100,7 +104,8 @@ absl::Status ListMembers(AllocatorState& state, std::span<const Growth> batch, i
   return absl::OkStatus();
 }
 
-// The new pages of the groups of rows. It makes room for them in the tables.
+// Counts the new pages that the step needs in each group of rows, copy-on-write included. It also
+// reserves the tables' capacity, unless the step is already too large to succeed.
 Demand RowDemand(AllocatorState& state, const OpenStep& step) {
   Demand demand{};
   for (const int index : state.row_groups) {
@@ -123,11 +128,12 @@ Demand RowDemand(AllocatorState& state, const OpenStep& step) {
   return demand;
 }
 
-// Sets `demand` to the step's new pages. Returns those less the ones that it frees first.
+// Sets `demand` to the pages that the step will allocate. Returns the pages that must be available
+// now: `demand`, less the outdated snapshots that the step drops before it allocates.
 Demand NetDemand(AllocatorState& state, OpenStep& step, Demand& demand) {
   if (state.cache.Has(EntryKind::kCheckpoint)) Settle(state, step, state.has_tails);
   demand = RowDemand(state, step);
-  // More checkpoints are not worth refusing a step for.
+  // If pages are short, give up the extra checkpoints at a prompt's end, and not the whole step.
   if (state.has_tails && !state.cache.HasRoom(demand, Tier::kDevice)) {
     Settle(state, step, false);
     demand = RowDemand(state, step);
@@ -139,7 +145,8 @@ Demand NetDemand(AllocatorState& state, OpenStep& step, Demand& demand) {
   return net;
 }
 
-// Checks that the pages are there, and allocates all the memory that taking them needs.
+// Checks that enough pages are available, and reserves the memory of the step and its plan, so that
+// taking the pages cannot fail.
 absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
   KVCACHE_RETURN_IF_ERROR(state.cache.CheckRoom(NetDemand(state, step, demand), Tier::kDevice));
   const size_t groups = state.cache.groups.size();
@@ -156,8 +163,8 @@ absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
   return absl::OkStatus();
 }
 
-// Gives the written entries pages that no one else has. This and Grow are out of line, so that
-// the loop in Grow has the registers to itself.
+// Gives each table element that the member writes an unshared page: a cleared one where there was
+// none, and a copy where the page was shared. Not inlined, to leave the registers to Grow's loop.
 [[gnu::noinline]] void TakePages(AllocatorState& state, OpenStep& step, const Member& member,
                                  int index) {
   Group& group = state.cache.groups[index];
@@ -191,6 +198,8 @@ absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
   }
 }
 
+// Extends every member's table in one group of rows, and writes that group's part of the plan. Not
+// inlined, so that its loop does not compete for registers with Open.
 [[gnu::noinline]] void Grow(AllocatorState& state, OpenStep& step, int index) {
   const Group& group = state.cache.groups[index];
   StepPlan::Group& planned = state.plan.groups[index];
@@ -215,7 +224,7 @@ absl::Status Prepare(AllocatorState& state, OpenStep& step, Demand& demand) {
   state.cache.counters.copied_pages += std::ssize(planned.copy_to);
 }
 
-// Marks the members as in an open step, and lists them in its plan.
+// Marks the members as being in an open step, and lists them in the plan.
 void Join(AllocatorState& state, const OpenStep& step, std::span<const Growth> batch) {
   state.plan.sequences.resize(batch.size());
   const std::span<Sequence> sequences = state.sequences;
@@ -251,7 +260,8 @@ absl::Status CheckAccepted(const OpenStep& step, std::span<const int64_t> accept
   return step.tree_mask.empty() ? absl::OkStatus() : RefuseBranches(step, accepted);
 }
 
-// Rows that a tail-only group did not write leave a gap, and nothing before a gap is of use.
+// Rows that a tail-only group skipped leave a gap. A window cannot span one, so `valid_from` moves
+// past it.
 void NoteGaps(const AllocatorState& state, Sequence& sequence, const Member& member) {
   for (size_t index = 0; index < sequence.tables.size(); ++index) {
     const Group& group = state.cache.groups[index];
@@ -262,6 +272,7 @@ void NoteGaps(const AllocatorState& state, Sequence& sequence, const Member& mem
   }
 }
 
+// Advances each sliding window to `length`, and drops the pages that it leaves behind.
 void Slide(AllocatorState& state, Sequence& sequence, int64_t length) {
   for (size_t index = 0; index < sequence.tables.size(); ++index) {
     Group& group = state.cache.groups[index];
@@ -278,11 +289,13 @@ void Slide(AllocatorState& state, Sequence& sequence, int64_t length) {
   }
 }
 
+// Takes a member out of a step that has ended. A released sequence goes with its last open step.
 void Leave(AllocatorState& state, Sequence& sequence, const Member& member) {
   if (member.sure < member.end) sequence.open_drafts = false;
   if (--sequence.open_steps == 0 && !sequence.IsLive()) state.Destroy(member.sequence);
 }
 
+// Undoes the newest open step: Abort with `may_have_run`, and Cancel without.
 absl::Status Undo(AllocatorState& state, StepId id, bool may_have_run) {
   KVCACHE_RETURN_IF_ERROR(state.CheckStep(id, false));
   const OpenStep& step = state.StepAt(state.next_step - 1);
@@ -304,7 +317,8 @@ absl::Status Undo(AllocatorState& state, StepId id, bool may_have_run) {
     Sequence& sequence = state.sequences[member.sequence];
     if (member.overwrites) {
       std::ranges::replace(sequence.snapshots, member.sure, member.start);
-      // An older open step still uses the slot, but must not publish what is now in it.
+      // The slot's state may be overwritten. An older open step still refers to the slot, so drop
+      // the ids that would let its commit publish that state as a checkpoint.
       if (may_have_run) sequence.ids.Truncate(sequence.committed);
     }
     state.Shorten(sequence, member.start);
@@ -314,7 +328,7 @@ absl::Status Undo(AllocatorState& state, StepId id, bool may_have_run) {
   return absl::OkStatus();
 }
 
-// With no `parents`, every sequence's drafts are a chain.
+// Reserve and ReserveTrees. If `parents` is null, every sequence's drafts form a chain.
 absl::StatusOr<const StepPlan*> Open(AllocatorState& state, std::span<const Growth> batch,
                                      const std::span<const int32_t>* parents, int64_t most) {
   KVCACHE_RETURN_IF_ERROR(ListMembers(state, batch, most));
@@ -326,6 +340,7 @@ absl::StatusOr<const StepPlan*> Open(AllocatorState& state, std::span<const Grow
   if (parents != nullptr) MakeTreeMask(step, *parents);
   state.plan.tree_mask = step.tree_mask;
 
+  // Nothing below can fail.
   state.cache.BeginTransfers();
   if (state.has_state) DropOutdatedSnapshots(state, step);
   state.cache.MakeRoom(demand, Tier::kDevice);
@@ -371,8 +386,8 @@ void AllocatorState::Finish(std::span<const int64_t> accepted) {
         sequence.ids.Truncate(sequence.committed);
       }
     }
-    // Checkpoints take their pages before the windows let go of them. Windows still cover the
-    // drafts, for a caller that commits first and truncates later.
+    // Publish before sliding, so that checkpoints take their references before the windows drop the
+    // pages. Windows slide only to `sure`, so a caller can commit drafts and truncate them later.
     const bool moved = forgets && member.end > member.start;
     if (moved) NoteGaps(*this, sequence, member);
     if (block_tokens.Floor(sequence.committed) > std::ssize(sequence.blocks)) {

@@ -1,4 +1,4 @@
-// Moving all that an allocator holds into one with larger pools.
+// PageAllocator::TakeOver, which moves an allocator's whole state into one with larger pools.
 
 #include "state.h"
 
@@ -48,6 +48,7 @@ absl::Status PageAllocator::TakeOver(PageAllocator& other) {
     KVCACHE_ASSIGN_OR_RETURN(PageAllocator emptied, Create(from.specs, from.options));
     to.cache.PrepareLike(from.cache);
 
+    // Nothing below can fail.
     to.cache.TakeOver(from.cache);
     to.sequences = std::move(from.sequences);
     to.unused = std::move(from.unused);
@@ -57,7 +58,8 @@ absl::Status PageAllocator::TakeOver(PageAllocator& other) {
     to.batches = from.batches;
     to.arrivals = from.arrivals;
     to.clock = from.clock;
-    // Tickets start again, and whoever runs this allocator's plans has seen no table yet.
+    // Tickets start again. The runner of this allocator's plans has no copy of any table yet, so
+    // mark every table as wholly changed.
     for (internal::Sequence& sequence : to.sequences) {
       sequence.loads = 0;
       for (internal::Table& table : sequence.tables) table.changed = 0;

@@ -1,13 +1,14 @@
 #pragma once
 
-// What a prompt asks for the entries that it uses.
+// The terms that a prompt sets for the entries that it uses: their owner, priority and lifetime.
 
 #include <algorithm>
 #include <cstdint>
 
 namespace kvcache::internal {
 
-// Hashes, which are 0 for no salt or adapter. A collision only makes DropPrefixes drop more.
+// The hashes of a prompt's salt and adapter, each 0 if there is none. A collision only makes
+// DropPrefixes drop more than it must.
 struct Owner {
   uint32_t salt = 0;
   uint32_t adapter = 0;
@@ -15,15 +16,17 @@ struct Owner {
   friend bool operator==(const Owner&, const Owner&) = default;
 };
 
-// How much an idle entry matters, and for how many milliseconds.
+// An entry's eviction priority and time limits. The limits are in milliseconds of idle time.
 struct Keeping {
   static constexpr uint32_t kForever = UINT32_MAX;
 
   int32_t priority = 0;
-  uint32_t priority_for = kForever;  // Always so unless the priority is above 0.
+  // When the priority drops to 0. It is kForever unless the priority is above 0.
+  uint32_t priority_for = kForever;
   uint32_t lifetime = kForever;
 
-  // Each field only grows, so a block is kept at least as well as any that follows it.
+  // Combines the terms of two users of an entry. Neither the priority nor the lifetime ever falls,
+  // so a block is kept at least as well as the blocks that follow it, which are useless without it.
   void Merge(const Keeping& other) {
     if (other.priority > 0)
       priority_for = priority > 0 ? std::max(priority_for, other.priority_for) : other.priority_for;

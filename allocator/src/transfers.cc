@@ -1,4 +1,5 @@
-// The calls that move pages off the device and back at the caller's wish.
+// The calls with which the caller moves pages off the device and back: Suspend, Resume, Export and
+// Import. Transfers that come from evictions and hits are planned in prefix_cache.cc.
 
 #include "state.h"
 
@@ -15,7 +16,8 @@ using MoveList = std::vector<Transfers::Move> Transfers::Group::*;
 
 constexpr int64_t kMaxEntries = int64_t{1} << 20;
 
-// Counts the idle pages that holding these entries will take out of a pool's available ones.
+// Adds an entry's idle pages to `demand`. They count as available now, but holding the entry makes
+// them live, so a check for room must allow for them.
 void AddIdlePages(const PrefixIndex& index, int32_t entry, Demand& demand) {
   for (size_t place = 0; place < index.slots().size(); ++place) {
     const PrefixIndex::Slot& slot = index.slots()[place];
@@ -24,7 +26,7 @@ void AddIdlePages(const PrefixIndex& index, int32_t entry, Demand& demand) {
   }
 }
 
-// The pages of a sequence's tables, leaving out its first `blocks` blocks.
+// Counts the pages in a sequence's tables, leaving out those of its first `blocks` blocks.
 Demand PagesOf(const AllocatorState& state, const Sequence& sequence, int64_t blocks) {
   Demand demand{};
   for (size_t index = 0; index < sequence.tables.size(); ++index) {
@@ -36,6 +38,7 @@ Demand PagesOf(const AllocatorState& state, const Sequence& sequence, int64_t bl
   return demand;
 }
 
+// Checks the entries of an Export or an Import, and reserves room for their moves in `list`.
 absl::Status PrepareMoves(PrefixCache& cache, std::span<const Entry> entries, MoveList list) {
   KVCACHE_RETURN_IF_ERROR(internal::CheckRange("entries", std::ssize(entries), 0, kMaxEntries));
   for (const Entry& entry : entries) {
@@ -99,7 +102,8 @@ absl::Status PageAllocator::Resume(SequenceId id) {
       return internal::Invalid("sequence: got ", static_cast<uint64_t>(id),
                                ", needs a suspended one");
     }
-    // The blocks that are still on the device need no copy, unless other weights made them.
+    // Leading blocks that are still cached on the device need no copy. An outdated sequence shares
+    // none, because they may have been computed with other weights.
     PrefixIndex& blocks = cache.index(EntryKind::kBlock);
     const std::span<const PrefixKey> keys = sequence.ids.keys();
     const int64_t most = std::min(state_->block_tokens.Floor(sequence.committed), std::ssize(keys));
@@ -163,8 +167,9 @@ absl::Status internal::ExportFrom(PageAllocator& allocator, Tier tier,
       const PrefixIndex& index = cache.index(entries[i].kind, tier);
       const std::span<const PageId> pages = index.PagesOf(index.Find(entries[i].key));
       for (size_t place = 0; place < pages.size(); ++place) {
-        // A short prefix lacks some of a window's pages. What stands there is never read, but it
-        // must not be whatever the buffer last held.
+        // A checkpoint of a short prefix lacks some of its window's pages. Export the entry's next
+        // page in their place: those bytes are never read, but must not be the buffer's old
+        // contents.
         size_t present = place;
         while (pages[present] < 0) ++present;
         AddMove(cache, &Transfers::Group::exports, i, index.slots()[place], pages[present], tier);
@@ -178,7 +183,8 @@ absl::Status PageAllocator::Import(std::span<const Entry> entries) {
   return CatchNoMemory([&]() -> absl::Status {
     PrefixCache& cache = state_->cache;
     KVCACHE_RETURN_IF_ERROR(PrepareMoves(cache, entries, &Transfers::Group::imports));
-    // Those already here are held meanwhile, so that their own continuation does not evict them.
+    // Entries that the device already has are held during the call, so that making room for the
+    // rest of their prefix does not evict them. There is one list for each kind of entry.
     std::array<std::vector<int32_t>, 2> held;
     for (std::vector<int32_t>& list : held) list.reserve(entries.size());
     Demand demand{};

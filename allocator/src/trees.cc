@@ -11,19 +11,21 @@ constexpr int64_t kNoMask = -1;
 int32_t TokensOf(const Member& member) { return member.end - member.start; }
 int32_t FirstDraftOf(const Member& member) { return member.sure - member.start; }
 
-// Takes a member's parents off the front of the batch's.
+// Removes one member's parents from the front of the batch's list, and returns them.
 std::span<const int32_t> TakeParents(const Member& member, std::span<const int32_t>& parents) {
   const std::span<const int32_t> own = parents.first(member.end - member.sure);
   parents = parents.subspan(own.size());
   return own;
 }
 
+// Whether any draft's parent is not the node just before it.
 bool Branches(const Member& member, std::span<const int32_t> parents) {
   int32_t chained = FirstDraftOf(member) - 1;
   return std::ranges::any_of(parents, [&](int32_t parent) { return parent != chained++; });
 }
 
-// `offset` is that of the node's sequence among the batch's tokens.
+// A node's parent, which is the highest other bit of its mask, or -1. `offset` is the index of the
+// sequence's first new token among the batch's tokens.
 int32_t ParentOf(const OpenStep& step, int64_t offset, int32_t node) {
   if (step.tree_mask.empty() || step.tree_mask[offset + node] == kNoMask) return node - 1;
   const uint64_t ancestors = step.tree_mask[offset + node] ^ (uint64_t{1} << node);
@@ -36,7 +38,8 @@ absl::Status CheckTree(const AllocatorState& state, const Member& member) {
                    PageAllocator::kMaxTreeTokens, " for a sequence whose drafts branch");
   }
   for (const int group : state.row_groups) {
-    // Attention finds the first rows by their place, which in a tree is not their position.
+    // Attention finds the `keep_first` rows by their place in the pages, and in a tree a node's
+    // place is not its position.
     if (const Group& own = state.cache.groups[group];
         member.sure < own.keep_first && member.end - member.sure > own.window) {
       return Invalid("parents: got a tree among the first ", own.keep_first,
@@ -50,13 +53,17 @@ absl::Status CheckTree(const AllocatorState& state, const Member& member) {
   return absl::OkStatus();
 }
 
-// A sequence's accepted drafts that are out of place: from the first such to the branch's end.
+// The accepted drafts of one sequence that must move: from the first that is out of place to the
+// end of the accepted path.
 struct Branch {
   const Member* member;
-  int32_t to;  // The position that the first of them goes to.
+  // The position to which the first of those drafts moves. The rest follow it.
+  int32_t to;
 };
 
-// Lists the branches, and in `from` the positions of their drafts, end to end.
+// Checks CommitNodes' `nodes`, and changes no state. It appends each member's count of kept tokens
+// to `accepted`, each Branch to `branches`, the present positions of the branch's drafts to `from`,
+// and the end of that range of `from` to `offsets`.
 absl::Status FindBranches(const OpenStep& step, std::span<const int32_t> nodes, int64_t width,
                           std::vector<int64_t>& accepted, std::vector<Branch>& branches,
                           std::vector<int32_t>& from, std::vector<int32_t>& offsets) {
@@ -89,7 +96,8 @@ absl::Status FindBranches(const OpenStep& step, std::span<const int32_t> nodes, 
   return absl::OkStatus();
 }
 
-// Plans the moves of a branch's rows. Recurrent states only trade places in their table.
+// Plans the row moves that make a branch contiguous, and moves its token ids. Recurrent snapshots
+// need no copy: their pages swap places in the table.
 void Straighten(AllocatorState& state, const Branch& branch, std::span<const int32_t> from) {
   Sequence& sequence = state.sequences[branch.member->sequence];
   for (size_t index = 0; index < sequence.tables.size(); ++index) {
@@ -130,6 +138,7 @@ absl::StatusOr<const RowMoves*> CommitNodes(AllocatorState& state, StepId id,
     }
   }
 
+  // Nothing below can fail.
   for (size_t i = 0; i < branches.size(); ++i) {
     Straighten(state, branches[i],
                {from.begin() + moves.offsets[i], from.begin() + moves.offsets[i + 1]});

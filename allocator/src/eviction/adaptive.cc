@@ -1,5 +1,6 @@
-// Entries are sorted into kinds, each with a queue in LRU order, and a ReuseModel says which
-// queue's oldest is worth least. Time is the count of entries that have gone idle.
+// The adaptive eviction policy. It sorts idle entries into kinds by their history, and keeps an LRU
+// queue for each kind. A ReuseModel says which queue's oldest entry is worth least. Time is
+// logical: it ticks once for each entry that becomes idle.
 
 #include <algorithm>
 #include <array>
@@ -14,24 +15,28 @@ namespace {
 
 using internal::ReuseModel;
 
-// The oldest entry goes unless another is worth less than this share of it. So with no clear
-// evidence the policy is LRU.
+// The oldest entry is evicted unless another is worth less than this share of its worth. So with no
+// clear evidence the policy is LRU.
 constexpr double kClearlyLess = 0.6;
 constexpr uint32_t kMostTurns = 63;
 constexpr uint32_t kMostUses = 3;
-// A request that adds more entries than this brings a document, and not a remark.
+// A request that adds more entries than this is taken to bring a document rather than a chat turn,
+// and its entries get kinds of their own.
 constexpr int64_t kLongAddition = 32;
 
-// What is known of an entry, and remembered for a while after it has left.
+// An entry's history of use. After an eviction it is kept for a while in `history_`, as a ghost.
 struct Past {
   uint32_t idle_since = 0;
-  uint32_t tag : 23 = 0;  // Of its hash.
-  uint32_t uses : 2 = 0;  // 0 for no entry.
-  // Its uses, plus the earlier turns of the conversation that it joined. All of a conversation
-  // comes back together, so it shares one count.
+  // The top bits of the key's hash, to recognise a ghost.
+  uint32_t tag : 23 = 0;
+  // Saturates at kMostUses. 0 marks an empty place in `history_`.
+  uint32_t uses : 2 = 0;
+  // The entry's uses, plus the turns that its conversation had before the entry was added. All
+  // blocks of a conversation are reused together, so they should have the same count.
   uint32_t turns : 6 = 0;
   uint32_t long_addition : 1 = 0;
 
+  // One of seven bands of `turns`, with or without `long_addition`, or kind 7 if `turns` is full.
   int kind() const {
     if (turns == kMostTurns) return 7;
     const int level = turns <= 4 ? turns - 1 : 4 + (turns > 6 ? 1 : 0) + (turns > 10 ? 1 : 0);
@@ -63,7 +68,8 @@ class Adaptive final : public EvictionPolicy {
     uint32_t turns = 1;
     for (const int32_t entry : run) {
       Past& past = entries_[entry].past;
-      // The history may have lost a parent, whose children are useless without it.
+      // `run` goes from child to parent. Give a parent at least its child's turns: its own ghost
+      // may have been lost, and the child is useless without it.
       past.turns = turns = std::max<uint32_t>(turns, past.turns);
       past.long_addition = long_addition ? 1 : 0;
       past.idle_since = ++now_;
@@ -92,6 +98,7 @@ class Adaptive final : public EvictionPolicy {
     Admit();
     const int32_t victim = Choose();
     const Resident& leaving = entries_[victim];
+    // The victim's ghost takes an empty place in its set, or else the oldest ghost's.
     *std::ranges::max_element(SetOf(leaving), {}, [&](const Past& past) {
       return past.uses == 0 ? UINT32_MAX : AgeOf(past);
     }) = leaving.past;
@@ -107,11 +114,13 @@ class Adaptive final : public EvictionPolicy {
 
   struct Resident {
     Past past;
-    uint32_t set : 31 = 0;  // Its place in the history.
+    // The set of `history_` that the entry's hash maps to.
+    uint32_t set : 31 = 0;
     uint32_t idle : 1 = 0;
   };
 
-  // An added entry waits for the next other call, while its history is fetched from memory.
+  // A deferred Add. Add only prefetches the entry's set of `history_`, and Admit reads the set at
+  // the next call of another method, or when `arrivals_` is full.
   struct Arrival {
     int32_t entry;
     int32_t parent;
@@ -134,7 +143,9 @@ class Adaptive final : public EvictionPolicy {
       past.uses = 0;
       return CountReuse(added.past);
     }
-    // A parent on its second use is the end of the turn before. One used more is a shared prompt.
+    // A parent on its second use ends the conversation's previous turn, so inherit its turns. A
+    // parent used more often than that is a shared prompt, which says nothing about this
+    // conversation.
     if (arrival.parent >= 0 && entries_[arrival.parent].past.uses < kMostUses) {
       added.past.turns = entries_[arrival.parent].past.turns;
     }
@@ -149,7 +160,8 @@ class Adaptive final : public EvictionPolicy {
     past.turns = std::min<uint32_t>(past.turns + 1, kMostTurns);
   }
 
-  // Each tick, one entry and one memory stand for all the others.
+  // Estimates the time that all idle entries and ghosts wait in one tick, by sampling one resident
+  // and one ghost and weighting each by the size of its array. The generator's seed is fixed.
   void SampleWaits() {
     const auto add = [&](const Past& past, size_t of) {
       model_.AddWait(past.kind(), AgeOf(past), static_cast<double>(of));
@@ -182,7 +194,8 @@ class Adaptive final : public EvictionPolicy {
 
   internal::Queues idle_;
   std::vector<Resident> entries_;
-  // Of evicted entries, by hash: 4 for each entry of a large cache, and up to 32 for a small one.
+  // The ghosts, in a set-associative table by hash: 4 places for each entry of a large cache, and
+  // up to 32 for each entry of a small one.
   std::vector<Past> history_;
   std::array<Arrival, 16> arrivals_{};
   size_t arrival_count_ = 0;

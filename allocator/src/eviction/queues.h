@@ -6,7 +6,8 @@
 
 namespace kvcache::internal {
 
-// First-in, first-out queues over the entries 0 to capacity - 1, each in at most one of them.
+// FIFO queues of the entries 0 to capacity - 1, as doubly linked lists in one array. An entry is in
+// at most one queue. Only the constructor allocates.
 class Queues {
  public:
   Queues(int32_t capacity, int queues)
@@ -27,7 +28,7 @@ class Queues {
     links_[link.next].previous = link.previous;
   }
 
-  // -1 if the queue is empty.
+  // The entry at the front of the queue, or -1 if the queue is empty.
   int32_t Oldest(int queue) const {
     const int32_t entry = links_[capacity_ + queue].next;
     return entry < capacity_ ? entry : -1;
@@ -40,7 +41,8 @@ class Queues {
   };
 
   int32_t capacity_;
-  std::vector<Link> links_;  // Each queue is a ring through one more link, after the entries'.
+  // A link for each entry, and then a sentinel for each queue, which closes its circular list.
+  std::vector<Link> links_;
 };
 
 }  // namespace kvcache::internal

@@ -1,4 +1,5 @@
-// Nothing here calls libm, whose results can differ between the machines of two ranks.
+// Nothing here calls libm, whose results can differ between machines. All ranks must choose the
+// same victims.
 
 #include "eviction/reuse_model.h"
 
@@ -8,8 +9,9 @@
 namespace kvcache::internal {
 namespace {
 
-// A prefix's entries come back together, so counts say less than they seem to. It takes about this
-// many reuses to show that a kind differs from the rest in its level, and in its shape.
+// The weights of the priors, in reuses. It takes about this many to show that a kind differs from
+// the rest in the level of its hazard curve, and in the shape. They are large because a prefix's
+// entries are reused together, so reuses are not independent samples.
 constexpr double kLevelEvidence = 300;
 constexpr double kShapeEvidence = 3000;
 constexpr int kRounds = 4;
@@ -24,7 +26,8 @@ double Smoothed(const std::array<double, kSize>& curve, size_t band) {
 }  // namespace
 
 void ReuseModel::Fit() {
-  // First as one shape for all, times a level for each kind.
+  // First fit a proportional-hazards model: one curve over age for all kinds, times a level for
+  // each kind. The loop after this one then corrects each kind's curve by its own counts.
   Curve shape{};
   std::array<double, kKinds> levels{};
   levels.fill(1);
@@ -65,7 +68,8 @@ ReuseModel::Curve ReuseModel::WorthOf(const Curve& rates) {
     for (int band = from; band < kBands; ++band) {
       const auto width = static_cast<double>(uint64_t{1} << (band / 2));
       const double x = rates[band] * width;
-      // The divisor is near x / (1 - exp(-x)).
+      // The expected time spent in this band. The divisor approximates x / (1 - exp(-x)) without
+      // libm.
       const double time = std::max(0.0, 1 - hits) * width / (1 + x / 2 + x * x / (12 + 2 * x));
       held += time;
       hits += time * rates[band];
