@@ -1,1 +1,1 @@
-"""Plug-ins for inference engines. Only an engine that loads its plug-in is ever imported."""
+"""Plug-ins for inference engines. An engine is imported only when it loads its own plug-in."""

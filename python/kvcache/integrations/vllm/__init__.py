@@ -1,7 +1,11 @@
-"""`vllm serve MODEL --kv-cache-dtype kvcache_nvfp4`. docs/vllm.md has the dtypes and their options,
-and docs/offloading.md the connector.
+"""The vLLM plug-in, which adds kvcache's KV cache dtypes and its offloading connector.
 
-Those are the promise. The modules here follow vLLM's interfaces, and change when they do.
+vLLM loads it by itself once both packages are installed, as in
+`vllm serve MODEL --kv-cache-dtype kvcache_nvfp4`. docs/vllm.md describes the dtypes and their
+options, and docs/offloading.md the connector.
+
+The names of the dtypes and options are stable API. The modules behind them follow vLLM's
+interfaces, and change when those do.
 """
 
 from __future__ import annotations
@@ -17,7 +21,11 @@ _log = logging.getLogger("vllm.plugins.kvcache")  # Under vLLM's logger, which h
 
 
 def register() -> None:
-    """Adds the dtypes and the connector. vLLM calls it in each process, and it never raises."""
+    """Adds the dtypes and the connector to vLLM, which calls this in each of its processes.
+
+    It never raises. It logs a warning if the plug-in cannot be installed, or if this release of
+    vLLM is not the tested one.
+    """
     try:
         import vllm
 
@@ -33,6 +41,6 @@ def register() -> None:
 
 
 def _warn_once(message: str) -> None:
-    """The engine and its workers are children of the process that the user started."""
+    """Warns only in the process that the user started, and not in its engine and workers."""
     if multiprocessing.parent_process() is None:
         _log.warning("%s", message)

@@ -21,11 +21,14 @@ from kvcache.integrations.vllm._settings import DTYPES, EXACT_FORMAT
 from kvcache.integrations.vllm._step import Step
 
 PREFILL_BYTES = 128 << 20
-"""Of the dequantized keys and values that one call of the dense kernel reads."""
+"""The budget for the dequantized keys and values that one call of the dense kernel reads."""
 
 
 def dense_kernel_for(head_size: int, dtype: torch.dtype) -> DenseKernel | None:
-    """vLLM's FlashAttention, where it has one for such heads. Without it, all attends in place."""
+    """Returns vLLM's FlashAttention for such heads, or None if it has none.
+
+    With None, long prefills also attend straight from the pages.
+    """
     if not current_platform.is_cuda():
         return None
     from vllm.v1.attention.backends import fa_utils
@@ -41,7 +44,7 @@ def dense_kernel_for(head_size: int, dtype: torch.dtype) -> DenseKernel | None:
 
 @dataclass(frozen=True)
 class ExactRows:
-    """`layer_name` is that of the ExactRowsLayer whose blocks hold them."""
+    """A layer's exact rows. `layer_name` names the ExactRowsLayer whose blocks hold them."""
 
     layer_name: str
     keep_first: int
@@ -49,7 +52,7 @@ class ExactRows:
 
 
 class PagedAttention(AttentionImpl):
-    """`prepare_layers` sets `coding` and `exact_rows` once the model is loaded."""
+    """One layer's attention. `prepare_layers` sets `coding` and `exact_rows` after loading."""
 
     coding: Coding
     exact_rows: ExactRows | None = None
@@ -130,7 +133,7 @@ class PagedAttention(AttentionImpl):
         return output
 
     def _pages(self, blocks: Tensor, exact: bool) -> Pages:
-        """vLLM binds other blocks after it has profiled with a few."""
+        """Returns cached views of `blocks`, remade when vLLM binds others after profiling."""
         views = self._kv_view_cache = self._kv_view_cache or {}
         if exact not in views or views[exact].blocks is not blocks:
             views[exact] = Pages(

@@ -17,7 +17,7 @@ from kvcache.integrations.vllm._pages import bytes_per_head
 from kvcache.integrations.vllm._step import ExactStepBuilder, StepBuilder
 
 ROWS_PER_TILE = 16
-"""The tuned attention kernel takes pages of a multiple of this."""
+"""The tuned attention kernel needs a page's rows to be a multiple of this."""
 ROWS_PER_BLOCK = 64
 
 
@@ -31,7 +31,7 @@ class _Backend(AttentionBackend):
 
     @staticmethod
     def get_name() -> str:
-        """It must be one of vLLM's. That slot itself stays free for another plug-in."""
+        """Returns a name that vLLM knows. Its CUSTOM slot stays free for another plug-in."""
         return "CUSTOM"
 
     @staticmethod
@@ -52,7 +52,7 @@ class _Backend(AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
-        """Those in which a layer's block is one run of bytes."""
+        """Returns the layouts in which a layer's block is one contiguous run of bytes."""
         return KVCacheLayout.LBNHC, KVCacheLayout.LBHNC
 
     @classmethod
@@ -79,12 +79,15 @@ class _Backend(AttentionBackend):
 
     @classmethod
     def supports_per_head_quant_scales(cls) -> bool:
-        """A checkpoint's scales are for vLLM's own FP8, and go unused."""
+        """Accepts a checkpoint's scales, which are for vLLM's own FP8 and go unused."""
         return True
 
     @classmethod
     def supports_kv_connector(cls) -> bool:
-        """Other connectors may cut a block by head or token, and ours are laid out in planes."""
+        """Allows only our connector.
+
+        Others may cut a block by head or by token, and our blocks are laid out in planes.
+        """
         config = get_current_vllm_config_or_none()
         transfer = None if config is None else config.kv_transfer_config
         return transfer is not None and transfer.kv_connector == _settings.CONNECTOR
@@ -111,7 +114,10 @@ class ExactRowsBackend(_Backend):
 
 
 def path_of_backend(needs: Any) -> str:
-    """`needs` is a layer's AttentionSelectorConfig. No back end of vLLM's can read our pages."""
+    """Returns the import path of our back end for `needs`, a layer's AttentionSelectorConfig.
+
+    No back end of vLLM's can read our pages, so there is no fallback.
+    """
     name = needs.kv_cache_dtype
     backends = Fp8Backend, Nvfp4Backend, Nvfp4RefinedBackend
     backend = next(one for one in backends if one.format == _settings.DTYPES[name].format)

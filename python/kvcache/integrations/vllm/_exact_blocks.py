@@ -17,7 +17,10 @@ def _first_blocks(config: Any, block_size: int) -> int:
 
 
 class ExactRowsManager(SlidingWindowManager):
-    """A prefix hit needs the first blocks and the window both, so it finds every exact row."""
+    """vLLM's manager of a sliding window, extended to keep each request's first blocks.
+
+    A prefix hit needs both the first blocks and the window, so it finds every exact row.
+    """
 
     @dataclass(frozen=True, slots=True)
     class Params(SlidingWindowManager.Params):
@@ -30,7 +33,7 @@ class ExactRowsManager(SlidingWindowManager):
 
     @classmethod
     def sliding_window_reach(cls, config: Any) -> int:
-        """No limit, or a worker would blank the first blocks in its copy of the table."""
+        """Reports no limit, or a worker would blank the first blocks in its block table."""
         return 0
 
     @classmethod
@@ -106,7 +109,7 @@ class ExactRowsManager(SlidingWindowManager):
         *others: Any,
         **keywords: Any,
     ) -> int:
-        """A cached block that nobody holds counts as free until a hit takes it."""
+        """Also counts the hit's first blocks that vLLM takes for free, since nobody holds them."""
         window = super().get_num_blocks_to_allocate(
             request_id, num_tokens, new_computed_blocks, total_computed_tokens, *others, **keywords
         )

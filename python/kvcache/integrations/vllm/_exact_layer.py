@@ -15,7 +15,7 @@ from kvcache.integrations.vllm._exact_blocks import ExactRowsManager
 
 
 class ExactRowsLayer(torch.nn.Module, AttentionLayerBase):
-    """Its `owner`, an attention layer, stores to these blocks and reads them."""
+    """Asks vLLM for the blocks of exact rows that `owner`, an attention layer, writes and reads."""
 
     def __init__(self, owner: Any, rows: ExactRows) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class ExactRowsLayer(torch.nn.Module, AttentionLayerBase):
         return ExactRowsBackend
 
     def get_kv_cache_config(self, vllm_config: Any) -> Any:
-        """All groups draw blocks of one size from one pool, so these have fewer rows."""
+        """Gives these blocks fewer rows than the owner's, since all blocks have one byte size."""
         spec = AttentionSpec(
             block_size=vllm_config.cache_config.block_size,
             num_kv_heads=self._heads,

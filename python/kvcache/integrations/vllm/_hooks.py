@@ -35,7 +35,7 @@ class _DtypeHandler:
 
 
 def install() -> None:
-    """The dtypes come last, so that none is on offer unless all the hooks are in place."""
+    """Hooks into vLLM. The dtypes come last, so none is offered unless every hook is in place."""
     if all(map(is_known_kv_cache_dtype, DTYPES)):
         return
     _wrap("get_attn_backend_cls", _choose_backend)
@@ -51,7 +51,7 @@ _Hook = Callable[[Callable[[], Any], Iterable[Any]], Any]
 
 
 def _wrap(name: str, hook: _Hook) -> None:
-    """`hook` gets vLLM's own call, ready to make, and its arguments."""
+    """Wraps a method of vLLM's platform. `hook` gets the bound original call and its arguments."""
     method = getattr(current_platform, name)
 
     @functools.wraps(method)
@@ -96,7 +96,7 @@ def _check_config(vllms_own: Callable[[], Any], arguments: Iterable[Any]) -> Any
 
 
 def _prepare_layers(vllms_own: Callable[[], Any], arguments: Iterable[Any]) -> Any:
-    """Each worker calls this once its model is loaded, and before it reports its layers' needs."""
+    """Runs in each worker once its model is loaded, before it reports its layers' needs."""
     result = vllms_own()
     if (config := _config_that_uses_us(arguments)) is not None:
         _module("_startup").prepare_layers(config)

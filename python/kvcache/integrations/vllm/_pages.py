@@ -15,7 +15,7 @@ from kvcache._selection import Selection
 
 
 def bytes_per_head(format: str, dim: int) -> int:
-    """Of one token's key and value."""
+    """Returns the bytes of one head's key and value for one token."""
     return 2 * kvcache.PageLayout(format, dim).bytes_per_token
 
 
@@ -31,7 +31,10 @@ class Coding:
 
 
 class Pages:
-    """`blocks` is a layer's [blocks, heads, rows, bytes]. We lay out each block's bytes anew."""
+    """A layer's vLLM blocks, of [blocks, heads, rows, bytes], viewed as key and value pages.
+
+    A block's bytes are in our own layout, and not in the order that this shape suggests.
+    """
 
     def __init__(self, blocks: Tensor, coding: Coding) -> None:
         count, heads, rows, _ = blocks.shape
@@ -47,7 +50,7 @@ class Pages:
     def store(
         self, slots: Tensor, keys: Tensor, values: Tensor, release_early: bool = False
     ) -> None:
-        """vLLM pads the keys and values for its graphs, but not always the slots."""
+        """Stores keys and values. vLLM pads those for its graphs, but not always the slots."""
         if len(keys) > len(slots):
             keys, values = keys[: len(slots)], values[: len(slots)]
         key_pool, value_pool = self._pools
@@ -73,7 +76,7 @@ class Pages:
         return both
 
     def source(self, table: Tensor, lengths: Tensor, **seen: Any) -> kvcache.AttentionSource:
-        """`seen` has the fields that say which rows a query sees."""
+        """Makes an AttentionSource. `seen` has its fields that say which rows a query sees."""
         keys, values = self._pools
         return kvcache.AttentionSource(
             self.layout,

@@ -15,7 +15,7 @@ from kvcache.integrations.vllm._pages import Pages
 from kvcache.integrations.vllm._prefill_plan import Pass, Rule, plan
 
 DenseKernel = Callable[..., tuple[Tensor, Tensor]]
-"""Has the keywords of vLLM's flash_attn_varlen_func."""
+"""A dense attention kernel that takes the keywords of vLLM's flash_attn_varlen_func."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Softmax:
 
 
 def _upload(values: Sequence[int], like: Tensor, dtype: torch.dtype = torch.int32) -> Tensor:
-    """From pinned memory, so that the host does not wait for the stream."""
+    """Copies ints to the device of `like`, from pinned memory so that the host does not wait."""
     on_host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=like.is_cuda)
     return on_host.to(like.device, non_blocking=True)
 
@@ -121,7 +121,7 @@ class Prefill:
         query: Tensor,
         out: Tensor,
     ) -> None:
-        """`query` and `out` have all the step's tokens."""
+        """Attends the long sequences' queries. `query` and `out` have all the step's tokens."""
         for run in self._runs:
             own_query, own_out = query[run.tokens], out[run.tokens]
             parts = []

@@ -29,7 +29,10 @@ class Rule:
 
 @dataclass(frozen=True)
 class Pass:
-    """One call. `keys` has a range of positions for each sequence, which starts on a page."""
+    """One call of the dense kernel.
+
+    `keys` has a range of positions for each sequence, and each range starts on a page boundary.
+    """
 
     keys: list[range]
     exact: bool = False
@@ -46,7 +49,11 @@ class Run:
 
 
 def plan(queries: Sequence[int], lengths: Sequence[int], rule: Rule, most_keys: int) -> list[Run]:
-    """A pass has up to `most_keys`, or else one sequence's new tokens and window, from a page."""
+    """Groups the sequences into runs, and plans each run's passes.
+
+    A pass has up to `most_keys` keys. Only a pass of one sequence can have more, and then it has
+    just the new tokens and their window, from a page boundary.
+    """
     recent = min(rule.keep_recent, rule.window or rule.keep_recent)
     far_window = None if rule.window is None else rule.window - recent
     spans = list(zip(queries, lengths, strict=True))
@@ -86,7 +93,10 @@ def _packed(sizes: Sequence[int], most: int) -> Iterator[range]:
 
 
 def _in_pieces(keys: range, queries: int, page_rows: int, most_keys: int) -> list[Pass]:
-    """Only the last piece needs a mask: every query sees all of the others."""
+    """Splits one long sequence's keys into passes.
+
+    Only the last pass needs a causal mask, since every query sees all the keys of the others.
+    """
     shared = max(keys.stop - queries, 0) // page_rows * page_rows
     size = max(most_keys // page_rows, 1) * page_rows
     pieces = [range(first, min(first + size, shared)) for first in range(0, shared, size)]

@@ -29,7 +29,7 @@ class Dtype:
         return {"search": "thorough"} if self.format.startswith("nvfp4") else {}
 
     def plain_codings(self, dim: int, rotate: bool) -> tuple[LayerCoding, LayerCoding]:
-        """For keys and for values, with no calibration."""
+        """Returns the codings of keys and of values when there is no calibration."""
         rotation = min(dim & -dim, 128) if rotate else None
         if not self.format.endswith("_static"):
             return LayerCoding(rotation=rotation), LayerCoding(rotation=rotation)
@@ -47,7 +47,7 @@ DTYPES = {dtype.name: dtype for dtype in (FP8, NVFP4, NVFP4_REFINED)}
 
 @dataclass(frozen=True)
 class Options:
-    """None leaves the choice to the dtype."""
+    """The user's options. None leaves a choice to the dtype's default."""
 
     calibration: str | None = None
     rotate: bool | None = None
@@ -56,7 +56,7 @@ class Options:
 
 
 def options_from(additional_config: Any) -> Options:
-    """Refuses what it does not know, since a misspelt option would cost accuracy unnoticed."""
+    """Reads the options, and refuses unknown ones, which would cost accuracy unnoticed."""
     given = additional_config.get("kvcache", {}) if isinstance(additional_config, Mapping) else {}
     if not isinstance(given, Mapping):
         raise ValueError(f"kvcache: got {given!r}, needs a JSON object of options")

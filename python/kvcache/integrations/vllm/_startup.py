@@ -102,7 +102,11 @@ def prepare_layers(config: Any) -> None:
 
 
 def _rows_to_keep(config: Any, dtype: Dtype, options: Options) -> tuple[int, int]:
-    """Where exact rows cannot be had, the dtype's default gives way and the user's does not."""
+    """Returns how many first and recent rows are exact.
+
+    Where exact rows are impossible, a dtype's default is dropped with a warning, and a user's own
+    option raises ValueError.
+    """
     first = dtype.keep_first if options.keep_first is None else options.keep_first
     recent = dtype.keep_recent if options.keep_recent is None else options.keep_recent
     model, scheduler, cache = config.model_config, config.scheduler_config, config.cache_config
@@ -129,7 +133,7 @@ def _rows_to_keep(config: Any, dtype: Dtype, options: Options) -> tuple[int, int
 
 
 def _without_first_rows(dtype: Dtype, options: Options) -> int:
-    """vLLM's offloading brings back a window, but no blocks behind it."""
+    """Drops the exact first rows, as vLLM's offloading restores no block behind a window."""
     if options.keep_first:
         raise ValueError(f"kvcache.keep_first: {CONNECTOR} cannot bring the first rows back")
     _log.warning_once(

@@ -22,9 +22,10 @@ _MOST_PAIRS_IN_PLACE = 64
 
 @dataclass
 class Step:
-    """vLLM puts short sequences first. Those attend in place, and the rest are long prefills.
+    """One step's sequences, split into short ones and long prefills.
 
-    The tensors are views of vLLM's persistent buffers, so a captured graph sees each later step.
+    vLLM puts the short sequences first, and they attend straight from the pages. The tensors are
+    views of vLLM's persistent buffers, so a captured graph sees each later step.
     """
 
     table: Tensor

@@ -42,7 +42,10 @@ def _with_our_spec(config: Any) -> Any:
 
 
 class KvcacheConnector(OffloadingConnector):
-    """vLLM's worker hands a tier only addresses, and a kernel that compresses needs layouts."""
+    """vLLM's OffloadingConnector, with our own worker.
+
+    vLLM's worker hands a tier only addresses, and a kernel that compresses needs layouts.
+    """
 
     connector_worker: Any
 

@@ -17,7 +17,7 @@ _cuda: Any = torch.cuda  # Its streams and events have no annotations.
 
 
 class _HostClock:
-    """In place of an event on the CPU, where a copy has ended when its call returns."""
+    """Stands in for a CUDA event on the CPU, where a copy has ended when its call returns."""
 
     def record(self) -> None:
         self._time = time.perf_counter()
@@ -66,7 +66,7 @@ class Copies:
         self._running[job] = Copy(inward, size, start, end)
 
     def precede_steps(self, jobs: Iterable[int], block: bool) -> None:
-        """Makes later steps wait for these copies. With `block`, so does this thread."""
+        """Makes later steps wait for these copies. With `block`, this thread waits instead."""
         for copy in (self._running[job] for job in jobs if job in self._running):
             if self._on_gpu:
                 (copy.end.synchronize if block else copy.end.wait)()

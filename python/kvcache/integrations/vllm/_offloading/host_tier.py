@@ -18,10 +18,10 @@ _ERA_BYTES = 16
 
 @dataclass(eq=False)
 class Lease:
-    """A request's hold on blocks. It lasts until the request has ended, and all its jobs have.
+    """A request's hold on host blocks, which lasts until the request and all its jobs have ended.
 
-    era: starts each of its keys in the index and the store.
-    copies, calls: its jobs in flight, on the device and on the store.
+    `era` is the prefix of each of its keys in the index and the store, and changes with the
+    weights. `copies` and `calls` count its jobs in flight, on the device and on the store.
     """
 
     context: Any
@@ -32,7 +32,7 @@ class Lease:
     ended: bool = False
 
     def position(self, key: bytes) -> int:
-        """The tokens up to the block's end."""
+        """Returns the number of tokens up to the end of the block that `key` names."""
         return int(self.context.get_offload_key_position(key))
 
     def named(self, keys: Iterable[bytes]) -> list[bytes]:
@@ -40,9 +40,10 @@ class Lease:
 
 
 class HostTier:
-    """Keys are vLLM's, which cover a block's tokens, adapter, salt, media and group.
+    """The OffloadIndex, addressed by vLLM's keys.
 
-    tokens_per_block: by vLLM's group.
+    Such a key covers a block's tokens, adapter, salt, media and group. `tokens_per_block` is
+    indexed by vLLM's group.
     """
 
     def __init__(
@@ -63,12 +64,12 @@ class HostTier:
         self._tokens_per_block = tokens_per_block
 
     def begin_era(self) -> None:
-        """For new weights. No key of before is found again, here or in the store."""
+        """Changes the keys' prefix for new weights, so no old block hits here or in the store."""
         self.era = os.urandom(_ERA_BYTES)
         self.index.drop_cached()
 
     def split(self, lease: Lease, keys: Iterable[bytes]) -> list[tuple[int, list[bytes]]]:
-        """Into runs of one of the pool's groups."""
+        """Splits keys into consecutive runs that are each in one of the pool's groups."""
 
         def group_of(key: bytes) -> int:
             group = get_offload_group_idx(key)
@@ -78,11 +79,11 @@ class HostTier:
 
     @staticmethod
     def in_order(lease: Lease, keys: Iterable[bytes]) -> list[bytes]:
-        """Group by group, each from its first block to its last."""
+        """Sorts keys by group, and within a group from the first block to the last."""
         return sorted(keys, key=lambda key: (get_offload_group_idx(key), lease.position(key)))
 
     def runs(self, lease: Lease, keys: Iterable[bytes]) -> list[Run]:
-        """Of keys that it holds."""
+        """Returns the runs, with their host pages, of keys that the lease holds."""
         named = ((group, lease.named(run)) for group, run in self.split(lease, keys))
         return [Run(group, run, self.index.pages_of(run)) for group, run in named]
 
@@ -90,13 +91,13 @@ class HostTier:
         return [key for key in keys if self.index.find(lease.era + key) == "ready"]
 
     def hold(self, lease: Lease, keys: Iterable[bytes]) -> None:
-        """Those that are ready."""
+        """Makes the lease hold those of the keys that are ready."""
         new = self.ready(lease, (key for key in dict.fromkeys(keys) if key not in lease.held))
         self.index.hold(lease.named(new))
         lease.held.update(new)
 
     def reserve(self, lease: Lease, keys: Iterable[bytes]) -> tuple[list[bytes], int]:
-        """Holds as many as fit. Returns those that are to be written, and how many did not fit."""
+        """Holds as many keys as fit. Returns the keys to write, and how many did not fit."""
         keys = list(keys)
         # Or one group's new blocks could evict what the request has in another.
         self.hold(lease, keys)
@@ -116,13 +117,13 @@ class HostTier:
         self.index.commit(lease.named(keys))
 
     def abort(self, lease: Lease, keys: Collection[bytes]) -> None:
-        """It lets go of them too, so they count as new when the request computes them."""
+        """Aborts and releases the keys, so they count as new when the request computes them."""
         self.index.abort(lease.named(keys))
         self.index.release(lease.named(keys))
         lease.held.difference_update(keys)
 
     def release(self, lease: Lease) -> None:
-        """In the order of their tokens, whatever the group, so that a prefix's end goes first."""
+        """Releases all the lease's keys in token order, so that a prefix's end is evicted first."""
         self.index.release(lease.named(sorted(lease.held, key=lease.position)))
         lease.held.clear()
         lease.context = None  # The two refer to each other, and the context knows every key.

@@ -76,7 +76,10 @@ def _pages_of(name: str, cache: Tensor, spec: Any, blocks: int) -> Tensor:
 
 
 def _compressible(module: Any, spec: Any, pages: Tensor, whole: bool) -> list[EngineLayer]:
-    """Empty unless the bytes are known to be keys and values. A state or an index stays exact."""
+    """Returns a layer's parts with their layouts, if its bytes are known to be keys and values.
+
+    Otherwise the list is empty, so recurrent state and an indexer's keys stay exact.
+    """
     if not isinstance(module, Attention | MLAAttention) or not isinstance(spec, AttentionSpec):
         return []
     if module.kv_cache_dtype == FP8.name:

@@ -22,7 +22,7 @@ _log = init_logger("vllm.plugins.kvcache")
 
 
 class Manager(base.OffloadingManager):
-    """It starts work once `connect` has given it the workers' pools."""
+    """The scheduler's side of the connector. It starts work once `connect` has been called."""
 
     def __init__(self, options: Options, spec: Any) -> None:
         self._options, self._spec = options, spec
@@ -34,7 +34,7 @@ class Manager(base.OffloadingManager):
         self._reported: Mapping[str, int] = {}
 
     def connect(self, shapes: list[PoolShape]) -> None:
-        """vLLM repeats the handshake when it wakes from sleep, with the same pools."""
+        """Takes the workers' pool sizes. vLLM repeats this on waking, with the same pools."""
         if self._connected:
             return
         self._connected, config = True, self._spec.config
@@ -43,7 +43,7 @@ class Manager(base.OffloadingManager):
         self._store = StoreCalls(self._host, config.parallel.world_size)
 
     def on_new_request(self, req_context: Any) -> Any:
-        """Blocks that hit on the device are offered too, which keeps a whole prefix recent."""
+        """Asks for the device's hits to be offered too, which keeps a whole prefix recent."""
         return base.RequestOffloadingContext(base.OffloadPolicy.REQUEST_LEVEL)
 
     def lookup(self, key: bytes, req_context: Any) -> LookupResult:
@@ -61,7 +61,10 @@ class Manager(base.OffloadingManager):
         return LookupResult.HIT
 
     def end_lookup(self, waits: bool) -> None:
-        """After a request's lookups. Only one that waits can evict, so a hit stays until loaded."""
+        """Ends a request's lookups.
+
+        Only a request that waits can cause an eviction, so a hit stays until it is loaded.
+        """
         self._store.end_lookup(waits)
 
     def get_load_source(self, key: bytes, req_context: Any) -> CacheHitSource:
@@ -77,7 +80,11 @@ class Manager(base.OffloadingManager):
         self._end_copy(self._lease(req_context))
 
     def prepare_store(self, keys: Collection[bytes], req_context: Any, *, trigger: Any) -> Any:
-        """What does not fit is not offered again, which would cost time in every step."""
+        """Reserves host pages for the blocks to offload.
+
+        A block that does not fit is not offered again, since retrying would cost time in every
+        step.
+        """
         lease = self._lease(req_context)
         fresh, refused = self._host.reserve(lease, keys)
         self._counts[metrics.REFUSED] += refused
@@ -121,7 +128,10 @@ class Manager(base.OffloadingManager):
         return bool(self._changed) or self._store.busy
 
     def reset_cache(self) -> None:
-        """vLLM forgets the copies in flight, so their pages stay held until it has flushed them."""
+        """Starts a new era of keys.
+
+        vLLM forgets the copies in flight, so their pages stay held until it has flushed them.
+        """
         for lease in self._leases:
             lease.ended = True
             self._before_reset.append(lease)

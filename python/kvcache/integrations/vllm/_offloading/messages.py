@@ -16,9 +16,10 @@ from vllm.v1.kv_offload.base import LoadStoreSpec
 
 @dataclass(frozen=True)
 class PoolShape(KVConnectorHandshakeMetadata):
-    """Of a worker's pool.
+    """The sizes of a worker's OffloadPool.
 
-    groups: for each group of vLLM's, the pool's group for a prompt's first block, and for the rest.
+    `groups` maps each of vLLM's groups to two of the pool's: the one for a prompt's first block,
+    and the one for its other blocks.
     """
 
     num_pages: int
@@ -44,7 +45,7 @@ class HostPages(LoadStoreSpec):
 
 @dataclass(frozen=True)
 class StoreCall:
-    """A find has no pages."""
+    """A find, fetch or save for every worker to run. The runs of a find have no pages."""
 
     kind: Literal["find", "fetch", "save"]
     runs: list[Run]
@@ -57,8 +58,10 @@ class Orders(OffloadingConnectorMetadata):
 
 @dataclass
 class Report(OffloadingWorkerMetadata):
-    """answers: a call's number and a flag for each of its keys, once from each worker.
-    counts: how far the pools' counters have risen.
+    """What the workers tell the scheduler after a step.
+
+    `answers` has, once from each worker, a store call's number and a flag for each of its keys.
+    `counts` has how far the pools' counters have risen.
     """
 
     answers: list[tuple[int, list[bool]]] = field(default_factory=list)

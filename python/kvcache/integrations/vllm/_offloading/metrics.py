@@ -41,7 +41,7 @@ def definitions() -> dict[str, Any]:
 
 
 def rise(before: Mapping[str, int], now: Mapping[str, int]) -> Counter[str]:
-    """Of the counters that have risen."""
+    """Returns how far each counter has risen, leaving out those that have not."""
     return +Counter({name: now[name] - before.get(name, 0) for name in _COUNTERS if name in now})
 
 

@@ -33,7 +33,7 @@ class Options:
         return self.store is not None or self.store_env is not None
 
     def store_url(self) -> str | None:
-        """Only a worker needs the variable."""
+        """Returns the store's URL. Only workers call this, so only they need `store_env` set."""
         if self.store_env is None:
             return self.store
         if not (url := os.environ.get(self.store_env)):
@@ -42,7 +42,7 @@ class Options:
 
 
 def options_from(given: Mapping[str, Any]) -> Options:
-    """Refuses what it does not know, since a misspelt option would cost hits unnoticed."""
+    """Reads the options, and refuses unknown ones, which would cost hits unnoticed."""
     names = [field.name for field in fields(Options)]
     for name in given:
         if name not in (*names, *_OF_VLLM):

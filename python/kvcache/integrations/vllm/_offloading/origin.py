@@ -1,4 +1,4 @@
-"""Whose records a worker's are. Servers share records only if all of this is equal."""
+"""A worker's RecordOrigin. Servers share records only if every fact in it is equal."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _digest(data: bytes) -> str:
 
 
 def _source_of(model: Any) -> list[Any]:
-    """A folder's files count too, so weights that replace others under one name are told apart."""
+    """Identifies the weights. Files' sizes and times tell apart new weights under an old name."""
     folder = Path(model.model)
     files = sorted(filter(Path.is_file, folder.iterdir())) if folder.is_dir() else [folder]
     stamps = [[f.name, f.stat().st_size, f.stat().st_mtime_ns] for f in files if f.exists()]
@@ -63,12 +63,12 @@ def _source_of(model: Any) -> list[Any]:
 
 
 def _settings_of(model: Any) -> list[Any]:
-    """Some kinds of RoPE depend on the longest context."""
+    """Lists the settings that change keys. The longest context is one, for some kinds of RoPE."""
     config = {k: v for k, v in model.hf_config.to_dict().items() if k not in _INCIDENTAL}
     media = model.multimodal_config and model.multimodal_config.mm_processor_kwargs
     return [config, model.dtype, model.quantization, model.max_model_len, media]
 
 
 def _order_of(cache: Tensor) -> list[Any]:
-    """Of the bytes within a block."""
+    """Describes the order of the bytes within a block."""
     return [cache.dtype, cache.shape[1:], cache.stride()[1:]]

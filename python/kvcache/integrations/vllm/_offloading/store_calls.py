@@ -18,7 +18,7 @@ _SHARE_OF_NEW_BLOCKS = 1 / 8
 
 @dataclass
 class _Progress:
-    """Of one request. The store is asked about each key once, so a lookup always ends."""
+    """One request's dealings with the store. Each key is asked about once, so a lookup ends."""
 
     known: dict[bytes, Literal["asked", "stored", "tried"]] = field(default_factory=dict)
     fetched: set[bytes] = field(default_factory=set)
@@ -29,7 +29,7 @@ class _Progress:
 
 @dataclass
 class _Wishes:
-    """What one lookup came across."""
+    """The keys that one request's lookup came across, by what is known of them."""
 
     lease: Lease | None = None
     ready: list[bytes] = field(default_factory=list)
@@ -64,7 +64,7 @@ class StoreCalls:
         self._wishes.ready.append(key)
 
     def look_up(self, lease: Lease, key: bytes) -> LookupResult:
-        """For a block that the host lacks."""
+        """Looks up a block that the host lacks, and notes whether to find or to fetch it."""
         self._wishes.lease = lease
         known = self._of(lease).known.get(key)
         if known is None:
@@ -75,7 +75,7 @@ class StoreCalls:
         return LookupResult.MISS if known == "tried" else LookupResult.RETRY
 
     def end_lookup(self, waits: bool) -> None:
-        """A request that does not wait has no use for what the store has."""
+        """Starts the lookup's finds and fetches, which are of use only if the request waits."""
         wishes, self._wishes = self._wishes, _Wishes()
         if not waits or (lease := wishes.lease) is None:
             return
@@ -115,7 +115,7 @@ class StoreCalls:
         return calls
 
     def answer(self, number: int, flags: list[bool]) -> Lease | None:
-        """Takes one rank's. Returns whose call it was, if that ends it."""
+        """Takes one rank's answer to a call. Returns the call's lease once all have answered."""
         call = self._pending[number]
         call.flags = [ours and theirs for ours, theirs in zip(call.flags, flags, strict=True)]
         call.ranks_left -= 1

@@ -62,7 +62,7 @@ class Worker:
         )
 
     def handle_preemptions(self, orders: Orders) -> None:
-        """Before the step, which may overwrite the blocks of the jobs to flush."""
+        """Starts offloads and store calls before the step, which may overwrite flushed blocks."""
         flushed = orders.jobs_to_flush or set()
         self._deferred |= {job: orders.store_jobs[job] for job in flushed & set(orders.store_jobs)}
         for job, entry in self._deferred.items():
@@ -81,12 +81,12 @@ class Worker:
                 self._loading[job] = entry.req_id
 
     def prepare_store_kv(self, orders: Orders) -> None:
-        """They start with the next step: sampling has then ended, and a drafter has written too."""
+        """Defers offloads to the next step, when sampling has ended and a drafter has written."""
         flushed = orders.jobs_to_flush or set()
         self._deferred |= {job: x for job, x in orders.store_jobs.items() if job not in flushed}
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
-        """No request waits for its offloads. The second set is those whose onload has ended."""
+        """Returns an empty set, as no request waits for offloads, and the requests just loaded."""
         loaded, totals = set(), self._report.transfer_stats
         for job, copy in self._copies.take_finished().items():
             self._report.mark_completed(job)
@@ -96,7 +96,7 @@ class Worker:
         return set(), loaded
 
     def take_failed_recving(self) -> set[str]:
-        """An onload reads only blocks that have arrived and been checked, so none fails."""
+        """Returns no request, since an onload reads only blocks that arrived and were checked."""
         return set()
 
     def build_connector_worker_meta(self) -> Report | None:
@@ -128,7 +128,10 @@ class Worker:
         return start(run.keys, run.pages, group=run.group)
 
     def _renew_first_blocks(self, call: StoreCall) -> None:
-        """An exact first block is in a job of its own, and a full store must lose it last."""
+        """Marks each exact first block as used, so that a full store evicts it last.
+
+        Such a block is in a job of its own, apart from the rest of its prefix.
+        """
         for run in call.runs:
             if call.kind != "find" and run.group in self._first_groups:
                 self._renewals.append(self._opened().find(run.keys, group=run.group))
