@@ -1,6 +1,8 @@
-"""SGLang's and vLLM's cache functions, with their signatures, on kvcache's kernels. Needs PyTorch.
+"""Drop-in replacements for SGLang's and vLLM's cache functions, on kvcache's kernels.
 
-docs/compat.md lists where the results differ from theirs.
+Each has the name and signature of its original, so a trial is one changed import. The module needs
+PyTorch, and its calls can be traced by `torch.compile`. docs/compat.md lists where the results
+differ from the originals'.
 """
 
 from __future__ import annotations
@@ -39,7 +41,7 @@ def _constant_layout(format: str, dim: int, heads: int, rows: int) -> kvcache.Pa
 
 
 def _layout(format: str, dim: int, heads: int, rows: int) -> kvcache.PageLayout:
-    """A traced graph is made for one layout: `index` fixes sizes that would be symbols."""
+    """Returns a cached layout. `operator.index` fixes sizes that a tracer would make symbolic."""
     layout: kvcache.PageLayout = _constant_layout(
         format, operator.index(dim), operator.index(heads), operator.index(rows)
     )
@@ -49,7 +51,10 @@ def _layout(format: str, dim: int, heads: int, rows: int) -> kvcache.PageLayout:
 def _indexer_pages(
     kv_cache: torch.Tensor, format: str, dim: int
 ) -> tuple[kvcache.PageLayout, torch.Tensor]:
-    """vLLM shapes its pages [blocks, block_size, dim + 4], but lays them out in planes as we do."""
+    """Views vLLM's indexer cache as our pages.
+
+    Its shape is [blocks, block_size, dim + 4], but its bytes are in planes, as ours are.
+    """
     if kv_cache.dim() != 3:
         raise ValueError(f"kv_cache: got shape {list(kv_cache.shape)}, needs three axes")
     blocks, rows, width = kv_cache.shape
@@ -66,9 +71,19 @@ def fused_store_index_k_cache(
     dcp_size: int = 1,
     dcp_rank: int = 0,
 ) -> None:
-    """SGLang: quantizes indexer keys of [..., 128] into FP8 pages.
+    """Quantizes DeepSeek's indexer keys into `fp8` pages, as SGLang's function does.
 
-    With decode context parallelism, slot `s` is slot `s // dcp_size` of rank `s % dcp_size`.
+    Args:
+        key: Floats of `[..., 128]`, with a row for each token.
+        index_k_with_scale: The pages, as uint8 `[num_pages, page_bytes]`, written in place.
+        out_cache_loc: Each token's slot. A negative slot is skipped.
+        page_size: The number of tokens in a page.
+        dcp_size: The number of ranks in decode context parallelism. Slot `s` is slot
+            `s // dcp_size` of rank `s % dcp_size`.
+        dcp_rank: This rank, which stores only its own slots.
+
+    Raises:
+        ValueError: Unless `dcp_rank` is from 0 to `dcp_size - 1`.
     """
     if not 0 <= dcp_rank < dcp_size:
         raise ValueError(f"dcp_rank: got {dcp_rank}, needs 0 or more and under dcp_size {dcp_size}")
@@ -87,9 +102,19 @@ def indexer_k_quant_and_cache(
     quant_block_size: int,
     kv_cache_dtype: str,
 ) -> None:
-    """vLLM: the same, with power-of-two scales if `kv_cache_dtype` is "ue8m0" or "mxfp8".
+    """Quantizes DeepSeek's indexer keys into FP8 pages, as vLLM's function does.
 
-    With "mxfp8", which vLLM uses on sm_100, a scale is stored as four equal E8M0 bytes.
+    Args:
+        k: Floats of `[tokens, dim]`. Rows past the length of `slot_mapping` are ignored.
+        kv_cache: The pages, as bytes of `[blocks, block_size, dim + 4]`, written in place.
+        slot_mapping: Each token's slot. A negative slot is skipped.
+        quant_block_size: The number of values that share a scale, which must be `dim`.
+        kv_cache_dtype: "ue8m0" or "mxfp8" for scales that are powers of two, and anything else for
+            free float32 scales. With "mxfp8", which vLLM uses on sm_100, a scale is stored as four
+            equal E8M0 bytes.
+
+    Raises:
+        ValueError: If `quant_block_size` is not `dim`, or `kv_cache` does not have three axes.
     """
     dim = k.shape[-1]
     if quant_block_size != dim:
@@ -113,7 +138,17 @@ def cp_gather_indexer_k_quant_cache(
     block_table: torch.Tensor,
     cu_seq_lens: torch.Tensor,
 ) -> None:
-    """vLLM: gathers whole sequences' codes, FP8 or FP4, and their scales as [tokens, 4] bytes."""
+    """Gathers whole sequences' indexer keys, still quantized, as vLLM's function does.
+
+    Rows of the outputs that no sequence fills stay as they are.
+
+    Args:
+        kv_cache: The pages, as bytes of `[blocks, block_size, width + 4]`.
+        dst_k: The output for the FP8 or FP4 codes, as bytes of `[tokens, width]`.
+        dst_scale: The output for the scales, as bytes of `[tokens, 4]`.
+        block_table: Each sequence's page ids, as `[sequences, pages]`.
+        cu_seq_lens: The sequences' cumulative lengths, as `[sequences + 1]`.
+    """
     tokens, dim = dst_k.shape
     kvcache.gather(
         *_indexer_pages(kv_cache, "fp8", dim),
@@ -133,7 +168,22 @@ def reshape_and_cache_flash(
     k_scale: torch.Tensor,
     v_scale: torch.Tensor,
 ) -> None:
-    """vLLM: stores to caches of [blocks, block_size, heads, dim], with NHD or HND strides."""
+    """Stores keys and values in FlashAttention's paged caches, as vLLM's function does.
+
+    Args:
+        key: Floats of `[tokens, heads, dim]`. Rows past the length of `slot_mapping` are ignored.
+        value: The values, in the same form as `key`.
+        key_cache: `[blocks, block_size, heads, dim]` with NHD or HND strides, written in place.
+        value_cache: The values' cache, in the same form as `key_cache`.
+        slot_mapping: Each token's slot. A negative slot is skipped.
+        kv_cache_dtype: "fp8" or "fp8_e4m3" to quantize. "auto", "bfloat16" or "float16" stores
+            floats of the cache's own dtype.
+        k_scale: The keys' FP8 scale, as float32 with one value or one for each head.
+        v_scale: The values' FP8 scale, in the same form. A cache of floats uses neither scale.
+
+    Raises:
+        ValueError: For any other `kv_cache_dtype`, such as E5M2 or NVFP4.
+    """
     quantized = kv_cache_dtype in ("fp8", "fp8_e4m3")
     if quantized:
         format = "fp8_static"
@@ -161,11 +211,18 @@ def reshape_and_cache_flash(
 
 
 class KVFP4QuantizeUtil:
-    """SGLang: E2M1 codes with an E8M0 scale for each 16."""
+    """SGLang's FP4 KV quantizer, with E2M1 codes and an E8M0 scale for each 16 values.
+
+    This is the format `kvfp4`.
+    """
 
     @staticmethod
     def batched_quantize(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """[B, M, N] to codes of [B, M, N / 2] and scales of [B, M * N / 16]."""
+        """Quantizes floats of `[B, M, N]`.
+
+        Returns:
+            The uint8 codes of `[B, M, N / 2]`, and the uint8 scales of `[B, M * N / 16]`.
+        """
         b, m, n = tensor.shape
         planes = kvcache.quantize(tensor if n % 16 == 0 else tensor.view(b, m * n), "kvfp4").planes
         return planes["codes"].view(b, m, n // 2), planes["block_scales"].view(b, m * n // 16)
@@ -174,36 +231,59 @@ class KVFP4QuantizeUtil:
     def batched_dequantize(
         quant_tensor: torch.Tensor, scale_factors: torch.Tensor, dtype: torch.dtype = torch.bfloat16
     ) -> torch.Tensor:
-        """The inverse."""
+        """Decodes the codes and scales of `batched_quantize` to `[B, M, N]` floats of `dtype`."""
         b, m, half = quant_tensor.shape
         planes = {"codes": quant_tensor.reshape(b, m * half), "block_scales": scale_factors}
         rows: torch.Tensor = kvcache.Quantized("kvfp4", planes).dequantize(dtype=dtype)
         return rows.view(b, m, 2 * half)
 
 
-FP4MXBlock16KVQuantizeUtil = KVFP4QuantizeUtil  # Its name in later releases of SGLang.
+FP4MXBlock16KVQuantizeUtil = KVFP4QuantizeUtil
+"""The name of `KVFP4QuantizeUtil` in later releases of SGLang."""
 
 
 def _as_blocks(tensor: torch.Tensor, block: int) -> torch.Tensor:
-    """SGLang's blocks run across rows, so a width that they do not divide is reshaped."""
+    """Reshapes to rows of one block if `block` does not divide the width.
+
+    SGLang's blocks run on from one row to the next.
+    """
     return tensor if tensor.shape[-1] % block == 0 else tensor.reshape(-1, block)
 
 
 class MXFP4QuantizeUtil:
-    """SGLang: E2M1 codes with an E8M0 scale for each block."""
+    """SGLang's MXFP4 quantizer, with E2M1 codes and an E8M0 scale for each block of values.
+
+    An instance holds the codes of one tensor, as `quantize` returns them.
+
+    Args:
+        original_shape: The tensor's shape before it was quantized.
+        original_dtype: The tensor's dtype before it was quantized.
+        quantized_data: The tensor's codes.
+    """
 
     def __init__(
         self, original_shape: torch.Size, original_dtype: torch.dtype, quantized_data: torch.Tensor
     ) -> None:
         self.original_shape = original_shape
+        """The tensor's shape before it was quantized."""
         self.original_dtype = original_dtype
+        """The tensor's dtype before it was quantized."""
         self.quantized_data = quantized_data
+        """The uint8 codes, two to a byte, so the last axis is half as long as the tensor's."""
 
     @classmethod
     def quantize(
         cls, input: torch.Tensor, block_size: int | None
     ) -> tuple[MXFP4QuantizeUtil, torch.Tensor]:
-        """The codes, in `quantized_data`, and the scales as [blocks, 1]."""
+        """Quantizes a tensor of floats to MXFP4.
+
+        Args:
+            input: The tensor, in any shape.
+            block_size: How many values share a scale: 16, 32, 64 or 128. None means 32.
+
+        Returns:
+            An instance with the codes in `quantized_data`, and the uint8 scales of `[blocks, 1]`.
+        """
         block = 32 if block_size is None else block_size
         planes = kvcache.quantize(_as_blocks(input, block), "mxfp4", block_size=block).planes
         codes = planes["codes"].view(*input.shape[:-1], input.shape[-1] // 2)
@@ -217,7 +297,14 @@ class MXFP4QuantizeUtil:
         scale: torch.Tensor,
         block_sizes: Mapping[int, int] | list[int] | tuple[int, ...],
     ) -> torch.Tensor:
-        """The inverse. The block size is `block_sizes[-1]`."""
+        """Decodes the result of `quantize` to floats of the original shape.
+
+        Args:
+            quantized_data: The codes, or the instance that holds them.
+            dtype: The result's dtype.
+            scale: The scales that `quantize` returned.
+            block_sizes: A list, tuple or dict in which `block_sizes[-1]` is the block size.
+        """
         if isinstance(quantized_data, MXFP4QuantizeUtil):
             quantized_data = quantized_data.quantized_data
         block = block_sizes[-1]
@@ -233,7 +320,17 @@ class MXFP4QuantizeUtil:
 def fusedQuantizeNv(  # noqa: N802
     a: torch.Tensor, b: torch.Tensor, global_scale: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """vLLM: rotates `a` by `b`, and gives NVFP4 codes and linear scales padded to whole tiles."""
+    """Rotates rows and quantizes them to NVFP4 in one kernel, as vLLM's function does.
+
+    Args:
+        a: Floats of `[..., dim]`.
+        b: The square rotation matrix, such as Hadamard's, of size 16, 32, 64 or 128.
+        global_scale: A float32 tensor of one value, which is the reciprocal of the static scale.
+
+    Returns:
+        The uint8 codes of `[..., dim / 2]`, and the E4M3 block scales of `[rows, dim / 16]`. The
+        scales are not tiled, but are padded with zeros to multiples of 128 rows and 4 columns.
+    """
     *leading, dim = a.shape
     rows = a.reshape(-1, dim)
     codes = a.new_empty((rows.shape[0], dim // 2), dtype=torch.uint8)
@@ -251,7 +348,15 @@ def fusedQuantizeNv(  # noqa: N802
 def to_blocked(
     input_matrix: torch.Tensor, backend: Literal["torch", "triton"] = "triton"
 ) -> torch.Tensor:
-    """vLLM: scales in Blackwell's layout, flat. Either back end runs the same kernel here."""
+    """Rearranges block scales into Blackwell's tiled layout, as vLLM's function does.
+
+    Args:
+        input_matrix: One-byte scales of `[rows, columns]`.
+        backend: "torch" or "triton". Both run the kernel of `kvcache.tile_scales`.
+
+    Returns:
+        The padded tiles as a flat tensor, in the dtype of `input_matrix`.
+    """
     if backend not in ("torch", "triton"):
         raise ValueError(f"backend: got {backend!r}, needs torch or triton")
     tiled: torch.Tensor = kvcache.tile_scales(input_matrix)
@@ -267,7 +372,17 @@ def cutlass_scaled_fp4_mm(
     out_dtype: torch.dtype,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """vLLM: alpha * a @ b.T + bias for NVFP4 codes with tiled scales."""
+    """Computes `alpha * a @ b.T + bias` from NVFP4 matrices, as vLLM's function does.
+
+    Args:
+        a: The uint8 codes of an `[m, k]` matrix, as `[m, k / 2]`.
+        b: The uint8 codes of an `[n, k]` matrix, as `[n, k / 2]`.
+        block_scale_a: The block scales of `a`, in the tiled layout.
+        block_scale_b: The block scales of `b`, in the tiled layout.
+        alpha: A float32 tensor of one value, into which the global scales are folded.
+        out_dtype: The dtype of the `[m, n]` result.
+        bias: A tensor to add, after the product has been rounded to `out_dtype`.
+    """
     left, right = (
         kvcache.Quantized("nvfp4_static", {"codes": codes, "block_scales": scales}, tiled=True)
         for codes, scales in ((a, block_scale_a), (b, block_scale_b))

@@ -1,7 +1,13 @@
-"""Import this, and torch.compile, torch.export and make_fx trace kvcache's operations whole.
+"""Makes kvcache's kernel calls traceable by `torch.compile`, `torch.export` and `make_fx`.
 
-Each operation is an operator in torch.ops.kvcache, whose schema says which tensors it writes. When
-nothing is tracing, calls still go straight to the kernels.
+Importing the module is all that is needed. It registers each kernel call as an operator in
+`torch.ops.kvcache`, whose schema says which tensors the call writes. Keep calling kvcache's own
+functions, since the schemas are not API. When nothing is tracing, calls still go straight to the
+kernels.
+
+Bookkeeping, such as `Cache.reserve` and `Cache.commit`, stays outside the graph, and so does
+`measure_error`. A graph names its `FaultRecord` by a number that holds only in this process, so
+pass none in a program that you export to a file.
 """
 
 from __future__ import annotations
@@ -171,7 +177,7 @@ def _register(name: str, operands: tuple[Operand, ...]) -> None:
 
 
 def _detached(value: Any) -> Any:
-    """Nothing takes part in autograd."""
+    """Detaches a tensor, or a list of them, since no operator takes part in autograd."""
     if isinstance(value, list):
         return [_detached(item) for item in value]
     return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
@@ -188,7 +194,7 @@ class _Tracer:
 
     @staticmethod
     def trace(name: str, arguments: tuple[Any, ...]) -> bool:
-        """Returns True if it gave the call to an operator, which needs PyTorch's tensors."""
+        """Hands a call to its operator and returns True, unless it has no PyTorch tensor."""
         flat = {}
         for operand, argument in zip(_OPERATIONS[name], arguments, strict=True):
             for field, value in operand.flatten(argument).items():

@@ -1,4 +1,10 @@
-"""Prefixes that outlive a process or are shared between machines. See docs/tiers.md."""
+"""Cached prefixes that outlive a process, or are shared between machines.
+
+A **store** keeps bytes by key, in a directory, Valkey, Redis, Mooncake Store or your own
+`RecordStore`. A **record** is one block or checkpoint of the prefix cache, after a header of
+`RECORD_HEADER_BYTES` (96) bytes that identifies it and holds its checksum. Start from `StoreTier`,
+which saves a cache's records to a store and fetches them back. docs/tiers.md is the guide.
+"""
 
 from kvcache._core import RECORD_HEADER_BYTES, has_valkey
 from kvcache.stores._mooncake import MooncakeStore

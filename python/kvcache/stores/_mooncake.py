@@ -1,3 +1,5 @@
+"""Mooncake Store as a RecordStore."""
+
 from __future__ import annotations
 
 import importlib
@@ -25,7 +27,14 @@ _DEFAULTS = {
 
 
 class MooncakeStore(RecordStore):
-    """Mooncake Store, through a mooncake.store.MooncakeDistributedStore that you have set up."""
+    """A `RecordStore` on Mooncake Store, where each key gets the prefix `kvcache:`.
+
+    Use `from_url`, or wrap a client of your own.
+
+    Args:
+        client: A `mooncake.store.MooncakeDistributedStore` whose `setup` has been called.
+        name: The store's name in logs.
+    """
 
     def __init__(self, client: Any, name: str = "mooncake") -> None:
         self._client = client
@@ -33,7 +42,20 @@ class MooncakeStore(RecordStore):
 
     @classmethod
     def from_url(cls, url: str) -> MooncakeStore:
-        """mooncake://MASTER[:PORT], with the settings of Mooncake's `setup` as its options."""
+        """Makes a Mooncake client, and joins it to the master that a URL names.
+
+        Args:
+            url: `mooncake://MASTER[:PORT][?NAME=VALUE&...]`, where the port is 50051 by default.
+                The options are those of Mooncake's `setup`: `local_hostname`, `metadata_server`,
+                `global_segment_size`, `local_buffer_size`, `protocol` and `rdma_devices`. By
+                default the client lends no memory to the store, so another client must.
+
+        Raises:
+            ValueError: If the URL is malformed, has an unknown option, or has an `@` in an option.
+                Mooncake logs its settings, so they must hold no credential.
+            ImportError: If `mooncake-transfer-engine` is not installed.
+            ConnectionError: If the client cannot join the master.
+        """
         match = _URL.fullmatch(url.strip())
         if match is None:
             raise ValueError("url: needs mooncake://HOST[:PORT][?NAME=VALUE&...]")
@@ -57,9 +79,15 @@ class MooncakeStore(RecordStore):
 
     @property
     def name(self) -> str:
+        """The store's name in logs. From a URL, it has the master's address and no option."""
         return self._name
 
     def put(self, keys: Sequence[str], values: Sequence[bytes]) -> list[Answer]:
+        """Sets each key to its value, one key at a time.
+
+        A value must fit in `local_buffer_size`. Once an RPC has failed or timed out, the remaining
+        keys get the same answer without being tried.
+        """
         # Mooncake's put keeps an old value, and its batched upsert has one status for all keys.
         answers: list[Answer] = []
         for key, value in zip(_named(keys), values, strict=True):
@@ -71,6 +99,11 @@ class MooncakeStore(RecordStore):
         return answers + answers[-1:] * (len(keys) - len(answers))
 
     def get(self, keys: Sequence[str], max_bytes: int) -> list[Answer]:
+        """Returns each key's value, from one batched call. `max_bytes` is not used.
+
+        A key that exists but could not be transferred is `FAILED`. All the values of one call must
+        fit in `local_buffer_size`.
+        """
         buffers = self._client.batch_get_buffer(_named(keys))
         values = [None if buffer is None else memoryview(buffer).tobytes() for buffer in buffers]
         # It does not say why a key gave nothing.
@@ -84,6 +117,7 @@ class MooncakeStore(RecordStore):
         return [next(reasons) if value is None else Answer(KeyStatus.OK, value) for value in values]
 
     def exists(self, keys: Sequence[str]) -> list[Answer]:
+        """Answers `OK` or `MISSING` for each key, and renews the leases of those that exist."""
         found = {0: Answer(KeyStatus.MISSING), 1: Answer(KeyStatus.OK)}
         codes = self._client.batch_is_exist(_named(keys)) if keys else []
         return [found[code] if code in found else _answer(code) for code in codes]

@@ -1,3 +1,5 @@
+"""The interface of a store, the built-in stores, and the queue that makes one asynchronous."""
+
 from __future__ import annotations
 
 import abc
@@ -13,44 +15,70 @@ _PUT, _GET, _EXISTS = range(3)
 
 
 class KeyStatus(enum.IntEnum):
+    """The outcome of a store's call for one key."""
+
     OK = 0
+    """The value was put or got, or the key exists."""
     MISSING = 1
+    """The store does not have the key."""
     FULL = 2
+    """The store had no room for the value, or a `StoreQueue` had none for the request."""
     TIMED_OUT = 3
+    """No answer came in time. A put may still take effect."""
     FAILED = 4
+    """The call failed in any other way, which `Answer.error` describes."""
 
 
 class Answer(NamedTuple):
-    """What became of one key. `error` is logged, so it must hold no credential."""
+    """A store's result for one key."""
 
     status: KeyStatus
+    """Whether the call succeeded for the key."""
     value: bytes = b""
+    """The key's value after a successful get, and otherwise empty."""
     error: str = ""
+    """Why the call failed. It is logged, so it must hold no credential."""
 
 
 class RecordStore(abc.ABC):
-    """Keeps bytes by key. Subclass it for a back end of your own.
+    """A place that keeps bytes by key. Subclass it for a back end of your own.
 
-    Each method answers every key, in order. Calls block, come from several threads at once, and
-    must return in the end. A store may forget any key at any time. An exception fails the batch.
+    Each method returns an `Answer` for every key, in order. Keys have up to 128 letters, digits,
+    hyphens and underscores. Calls may block and come from several threads at once. A time-out
+    cannot interrupt a call, so each must return in the end. An exception fails every key of its
+    call.
+
+    A store may forget any key at any time. If it evicts, it should lose the least recently used
+    keys first. Every call is a use, and within a call later keys count as more recent.
     """
 
     @property
     def name(self) -> str:
-        """For logs, and so with no credential."""
+        """The store's name in logs, which must hold no credential. The default is the class's."""
         return type(self).__name__
 
     @abc.abstractmethod
     def put(self, keys: Sequence[str], values: Sequence[bytes]) -> Sequence[Answer]:
-        """Replaces each value. A reader sees all of one or none."""
+        """Sets each key to its value, replacing any old one.
+
+        A reader must see the whole of a value or none of it, and `exists` must see the key once
+        this call has returned.
+        """
 
     @abc.abstractmethod
     def get(self, keys: Sequence[str], max_bytes: int) -> Sequence[Answer]:
-        """The caller has no use for a value longer than `max_bytes`."""
+        """Returns each key's value in an `Answer`, or the status `MISSING`.
+
+        The caller has no use for a value longer than `max_bytes`. The directory and Valkey stores
+        answer `FAILED` for one.
+        """
 
     @abc.abstractmethod
     def exists(self, keys: Sequence[str]) -> Sequence[Answer]:
-        """It should count as a use of each key: a tier does not put again what exists."""
+        """Answers `OK` for each key that the store has, and `MISSING` for each other.
+
+        It should count as a use of each key, since a `StoreTier` does not put again what exists.
+        """
 
     def __repr__(self) -> str:
         return f"<RecordStore {self.name}>"
@@ -75,9 +103,20 @@ class _BuiltIn(RecordStore):
 
 
 def open_store(url: str) -> RecordStore:
-    """Opens file:///PATH, valkey[s]://[USER:PASSWORD@]HOST[:PORT][/DB] or mooncake://HOST[:PORT].
+    """Opens a built-in store by its URL.
 
-    docs/tiers.md has the options. No error repeats the URL.
+    The URL has one of these forms, and docs/tiers.md lists the options of each:
+
+    - `file:///PATH` is a directory with a file for each record.
+    - `valkey://[USER:PASSWORD@]HOST[:PORT][/DB]` is Valkey or Redis, and `valkeys://` adds TLS.
+      `redis://` and `rediss://` mean the same. The server is not contacted until the first call.
+    - `mooncake://HOST[:PORT]` is Mooncake Store, as `MooncakeStore.from_url` opens it.
+
+    No error message repeats the URL, which may hold a password.
+
+    Raises:
+        ValueError: If the URL is invalid.
+        RuntimeError: If the URL is Valkey's and `has_valkey()` is False.
     """
     _arrays.expect("url", url, (str,), "a str")
     if url.strip().lower().startswith("mooncake://"):
@@ -88,25 +127,35 @@ def open_store(url: str) -> RecordStore:
 
 
 class StoreRequest:
-    """A call in the background."""
+    """A store's call that a `StoreQueue` runs in the background. Dropping it does not cancel it."""
 
     def __init__(self, native: _core.Request, /) -> None:
         self._native = native
 
     def done(self) -> bool:
-        """True once the call has ended or its time is up."""
+        """Returns whether the call has ended or timed out, without blocking."""
         return self._native.done()
 
     def wait(self) -> list[Answer]:
-        """Blocks until done. If time ran out, a put may still take effect."""
+        """Blocks until `done`, and returns an `Answer` for each key.
+
+        If the time ran out, every key is `TIMED_OUT`, but a put may still take effect.
+        """
         return _answers(self._native.wait())
 
 
 class StoreQueue:
-    """Makes a store, or the URL of one, asynchronous.
+    """Runs a store's blocking calls on background threads.
 
-    No method blocks: with `max_waiting` requests not yet started, every key of the next is FULL.
-    `timeout` seconds after its submission, every key of an unfinished request is TIMED_OUT.
+    `put`, `get` and `exists` never block, and any thread may call them. As a context manager, the
+    queue closes on exit.
+
+    Args:
+        store: A `RecordStore`, or a URL for `open_store`.
+        threads: The number of threads that call the store.
+        max_waiting: How many requests may wait for a thread. Every key of a further one is `FULL`.
+        timeout: The seconds from a request's submission after which, if it is unfinished, every key
+            is `TIMED_OUT`.
     """
 
     def __init__(
@@ -121,25 +170,31 @@ class StoreQueue:
         self._native = _core.Queue(native_store(store), options)
 
     def put(self, keys: Sequence[str], values: Sequence[bytes]) -> StoreRequest:
+        """Submits `RecordStore.put`, which sets each key to its value."""
         return StoreRequest(self._native.submit(*_checked(_PUT, keys, values)))
 
     def get(self, keys: Sequence[str], max_bytes: int) -> StoreRequest:
+        """Submits `RecordStore.get`. A key whose value is longer than `max_bytes` is `FAILED`."""
         return StoreRequest(self._native.submit(*_checked(_GET, keys, max_bytes=max_bytes)))
 
     def exists(self, keys: Sequence[str]) -> StoreRequest:
+        """Submits `RecordStore.exists`, which asks which of the keys the store has."""
         return StoreRequest(self._native.submit(*_checked(_EXISTS, keys)))
 
     def close(self) -> None:
         """Fails the requests that have not started, and waits for the others.
 
-        After Ctrl-C, or from inside the store's own call, the closing ends in the background.
+        After Ctrl-C, or when called from inside the store's own call, the closing finishes in the
+        background. Later requests raise `ValueError`.
         """
         self._native.close()
 
     def __enter__(self) -> StoreQueue:
+        """Returns the queue."""
         return self
 
     def __exit__(self, *exception: object) -> None:
+        """Calls `close`."""
         self.close()
 
 
