@@ -1,9 +1,37 @@
-"""Paged, quantized KV cache for LLM servers.
+"""A paged, quantized KV cache for LLM servers.
 
-Arrays are PyTorch, CuPy or NumPy ones, and are never copied or converted. GPU work goes on their
-library's current stream, and results are arrays of the same library.
+Start from `Cache`, which owns pages, page tables and a prefix cache. An engine with its own block
+manager needs only a `PageLayout` and the kernels, such as `store_kv` and `attend`.
 
-Later releases may add fields to the dataclasses here, so read and give fields by name.
+The reference uses these terms:
+
+- A **row** is one head of one token, `dim` values wide. A **page** holds the rows of
+  `rows_per_page` tokens, and a **slot** is `page * rows_per_page + row`.
+- A **plane** is one part of every row, such as its quantized codes or its scales.
+- A **group** is a set of layers that share a layout, a pool of pages and a page table.
+- A **step** is one forward pass, from `Cache.reserve` to `Cache.commit`. A **draft** is a
+  speculative token, which the commit may reject.
+- A **block** is the shortest run of tokens that fills whole pages in every group, and is the unit
+  of prefix caching. A **checkpoint** is what the groups with a sliding window or a recurrent state
+  need in order to continue from the end of a block.
+- **Exact rows** are a second copy of a sequence's first and latest rows, in a wider format.
+
+These rules hold for every call:
+
+- Arrays are PyTorch, CuPy or NumPy arrays, and are never copied or converted. Results are arrays of
+  the same library, and take no part in autograd. Index arrays, such as slots and page tables, are
+  int32 or int64.
+- GPU work is enqueued on the current stream of the arrays' library. A kernel call does not wait for
+  the device, and can be captured in a CUDA graph.
+- A negative slot, position or page id is padding. Stores and attention skip it, and reads give
+  zeros for it.
+- An index past the end never touches memory. The CPU raises `ValueError`. A GPU skips the row, and
+  counts it in the `FaultRecord` given as `faults`.
+- An argument of the wrong type or an unknown keyword raises `TypeError`, and any other bad argument
+  raises `ValueError`. A refused call changes nothing. Running out of memory raises `MemoryError`,
+  and a CUDA error raises `RuntimeError`.
+
+Later releases may add fields to the dataclasses, so read and pass fields by name.
 """
 
 import typing as _typing
@@ -66,7 +94,7 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """These load on first use: compat needs PyTorch, and hf Transformers too."""
+        """Imports a submodule on first use, since compat needs PyTorch and hf Transformers too."""
         import importlib
 
         if name in ("compat", "hf", "offload", "stores"):
@@ -75,6 +103,7 @@ else:
 
 
 __version__ = _version()
+"""The library's version, as a string."""
 
 __all__ = [
     "FORMATS",

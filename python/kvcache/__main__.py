@@ -1,6 +1,6 @@
 """Runs the `kvcache` command, which is a native program inside the package.
 
-`calibrate` runs a model, so it is written in Python.
+The `calibrate` subcommand runs a model, so it alone is written in Python.
 """
 
 import os
@@ -11,6 +11,7 @@ from kvcache import _calibrate_command, _core
 
 
 def main() -> None:
+    """Runs `calibrate` here, or replaces this process with the native command."""
     words = sys.argv[1:]
     if [word for word in words if word != "--json"][:1] == ["calibrate"]:
         words.remove("calibrate")

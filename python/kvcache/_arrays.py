@@ -1,4 +1,4 @@
-"""What differs between PyTorch, CuPy and NumPy. None is imported until it is needed."""
+"""What differs between PyTorch, CuPy and NumPy. Each is imported only when it is needed."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 Array: TypeAlias = Any
-"""A PyTorch, CuPy or NumPy array. Any other that speaks DLPack works as an argument too."""
+"""A PyTorch, CuPy or NumPy array. Any other DLPack array also works as an argument."""
 
 LIBRARIES = ("torch", "cupy", "numpy")
 
@@ -34,7 +34,10 @@ def shape_of(name: str, array: Array) -> tuple[int, ...]:
 
 
 def expect(name: str, value: _T, kinds: tuple[type, ...], needed: str) -> _T:
-    """For arguments that Python code would otherwise compare or iterate, whatever they are."""
+    """Returns `value`, or raises TypeError unless it is an instance of one of `kinds`.
+
+    Use it on an argument that Python code would otherwise compare or iterate without a check.
+    """
     if not isinstance(value, kinds):
         raise TypeError(f"{name}: got {type(value).__name__}, needs {needed}")
     return value
@@ -49,7 +52,7 @@ def planes_of(name: str, planes: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def dtype_name(dtype: Any) -> str:
-    """Takes a name, or any library's dtype or scalar type."""
+    """Returns a dtype's name, given the name or any library's dtype or scalar type."""
     if isinstance(dtype, type):
         return dtype.__name__
     if isinstance(dtype, str) or any("dtype" in c.__name__.lower() for c in type(dtype).__mro__):
@@ -64,7 +67,7 @@ def _dtype_in(library: str, name: str) -> Any:
 
 
 def size(name: str, value: int) -> int:
-    """A length of a result's axis. While PyTorch traces, it may be a symbol."""
+    """Checks the length of a result's axis, which may be a symbol while PyTorch traces."""
     if type(value).__name__ != "SymInt" and not 0 <= integer(name, value) < 2**31:
         raise ValueError(f"{name}: got {value}, needs 0 to {2**31 - 1}")
     return value
@@ -91,7 +94,10 @@ def is_on_gpu(array: Array) -> bool:
 
 
 def scratch(name: str, like: Array, size: int) -> Array:
-    """Bytes for one call. The library reuses them in stream order, and PyTorch in a graph too."""
+    """Borrows `size` bytes for one call from the allocator of `like`'s library.
+
+    The library reuses them in stream order. PyTorch also does so safely inside a captured graph.
+    """
     if library_of(like) == "cupy":
         stream = sys.modules["cupy"].cuda.get_current_stream(like.device.id)
         if stream.ptr and stream.is_capturing():
@@ -118,7 +124,7 @@ def output(out: Array | None, name: str, like: Array, shape: Sequence[int], dtyp
 
 
 def _export_torch(name: str, tensor: Array) -> tuple[Any, str]:
-    """Not by `__dlpack__`, which refuses a tensor on any GPU but the current one."""
+    """Exports a tensor without `__dlpack__`, which refuses any GPU but the current one."""
     torch = sys.modules["torch"]
     no_memory = f"{name}: got a tensor with no plain memory, needs a dense one"
     dtype = dtype_name(tensor.dtype)
@@ -135,7 +141,7 @@ def _export_torch(name: str, tensor: Array) -> tuple[Any, str]:
 
 
 def export(name: str, array: Array) -> tuple[Any, str]:
-    """A DLPack capsule of an array, and the dtype that it stands for if not its own."""
+    """Returns an array's DLPack capsule, and its real dtype if it is exported as integers."""
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{name}: got {type(array).__name__}, needs an array")
     library = library_of(array)

@@ -1,3 +1,5 @@
+"""The cache that owns its pages, page tables and prefixes."""
+
 from __future__ import annotations
 
 import os
@@ -33,16 +35,50 @@ def _calibrated(
 
 
 class Cache(Bookkeeping, Layers):
-    """Owns many layers of pages, and the page tables of the sequences in them.
+    """A KV cache that owns many layers of pages, their page tables and a prefix cache.
 
-    Give a layout with `num_pages` and any other fields of a CacheGroup, or a list of
-    CacheGroup. `memory` is your own uint8 array of `bytes_needed`, and sets the device. `eviction`,
-    `checkpoint_tokens`, `max_events` and `detailed_events` are PageAllocator's. `calibration`, or
-    its file, gives the codings of a cache of one group.
+    Add each request with `add_sequence`. For each step, call `reserve`, then `store_kv` and
+    `attend` for every layer, and then `commit`. End a request with `release`.
 
-    Its arrays are those of `library`: "torch", "cupy" or "numpy". The default is that of `memory`;
-    else NumPy for "cpu", and PyTorch for a torch.device or a GPU, unless only CuPy is imported.
-    Each array keeps the cache's memory alive. Messages go to the "kvcache" logger.
+    One thread at a time may change the cache, and any thread may launch kernels on its layers. A
+    call that raises has changed nothing, and a sequence id that was released or never added raises
+    `ValueError`. Each array that the cache returns keeps the cache's memory alive. Log messages go
+    to the "kvcache" logger.
+
+    A cache of one group takes a `PageLayout` and that group's fields as keywords. With a list of
+    groups, those keywords raise `TypeError`.
+
+    Args:
+        layout: The layout of the keys, or a list of up to 16 `CacheGroup`.
+        num_pages: The number of pages that each layer has on the device.
+        values: The layout of the values. Leave it out if a layer has one kind of row, as in MLA.
+        layers: The number of layers.
+        host_pages: The number of pages in the host tier, which holds evicted prefixes and suspended
+            sequences.
+        key_coding: The keys' `LayerCoding` for all layers, or a list with one for each layer.
+        value_coding: The values' `LayerCoding`, in the same forms.
+        device: "cpu", "cuda", "cuda:N" or a `torch.device`. The default is the device of `memory`,
+            or else the CPU.
+        library: "torch", "cupy" or "numpy", whose arrays the cache returns and whose current stream
+            it uses. The default is the library of `memory`. With no `memory` it is NumPy for "cpu",
+            and otherwise PyTorch, unless the device is a GPU and only CuPy is imported.
+        memory: Your own contiguous uint8 array for the pages, of at least `bytes_needed` and
+            aligned to 16 bytes. By default the cache allocates its own.
+        max_batch_sequences: The most sequences in a step.
+        max_batch_tokens: The most new tokens in a step.
+        max_sequence_tokens: The greatest length of a sequence.
+        eviction: The policy for cached blocks, "adaptive" or "lru". See `PageAllocator`.
+        checkpoint_tokens: A growing sequence with a window, exact rows or a recurrent state leaves
+            one checkpoint in each run of this many tokens.
+        max_events: How many events may wait for `take_events`. With 0, none is recorded.
+        keep_first: How many of a sequence's first rows have an exact copy. See `CacheGroup`.
+        keep_recent: How many of a sequence's latest rows have an exact copy.
+        keep_format: The format of the exact copy.
+        keep_pages: The number of the exact copy's pages. With 0, the cache chooses.
+        calibration: A `Calibration` or the path of its file, in place of `key_coding` and
+            `value_coding`. With several groups, call `Calibration.apply` on each instead.
+        detailed_events: Whether events carry token ids and the adapter, and report when the whole
+            cache was cleared. An `EventPublisher` needs this.
     """
 
     _native: _core.Cache
@@ -112,6 +148,7 @@ class Cache(Bookkeeping, Layers):
             )
         _arrays.expect("layout", layout, (list, tuple), "a PageLayout or a list of CacheGroup")
         self.groups = _checks.tuple_of("groups", layout, CacheGroup)
+        """The tuple of `CacheGroup`, calibrated if asked, without the groups of exact rows."""
         if calibration is not None:
             self.groups = _calibrated(self.groups, calibration)
         if device is None:
@@ -138,6 +175,7 @@ class Cache(Bookkeeping, Layers):
         self._native = _core.Cache(self.groups, codings, self.device, memory, options)
         self._latest: Extent | None = None
         self.faults = FaultRecord._of(self._native.faults(), self.device, self.library)
+        """The `FaultRecord` to which the cache's kernel calls report by default."""
         whole = self._native.batch(max_batch_sequences, max_batch_tokens)
         self._shared, *self._by_group = (
             {name: self._adopt(array) for name, array in arrays.items()}
@@ -147,13 +185,23 @@ class Cache(Bookkeeping, Layers):
 
     @staticmethod
     def bytes_needed(groups: Sequence[CacheGroup]) -> int:
-        """For the pages: exactly layers x num_pages x page_bytes, over parts and groups."""
+        """Returns the device memory that the pages of these groups take, in bytes.
+
+        It is exactly `layers * num_pages * page_bytes`, summed over keys, values and groups,
+        including the groups of exact rows. The batch arrays and attention's workspace are extra.
+        """
         return _core.bytes_needed(_checks.tuple_of("groups", groups, CacheGroup))
 
     def take_over(self, other: Cache) -> None:
-        """Takes all the sequences, prefixes and pages of a cache with no more pages, under the same
-        ids, and waits for the copy. This one must be unused. `other` needs the same device and
-        fingerprint and no open step, and serves no step afterwards."""
+        """Moves all the sequences, cached prefixes and pages of a smaller cache into this one.
+
+        This is how a cache grows. Sequence ids and page ids carry over, and the call waits for the
+        copy. `other` serves no step afterwards, so make its graphs and store tiers anew.
+
+        Raises:
+            ValueError: Unless this cache has never been used, and `other` has no open step, the
+                same device and `fingerprint`, and no more pages.
+        """
         self._native.take_over(_arrays.expect("other", other, (Cache,), "a Cache")._native)
         if other._latest is not None:
             other._latest.outdated = True
@@ -167,15 +215,32 @@ class Cache(Bookkeeping, Layers):
         drafts: Integers | None = None,
         parents: Integers | None = None,
     ) -> Batch:
-        """Opens a step that lengthens every sequence, or raises OutOfPagesError.
+        """Opens a step, which lengthens every sequence of the batch in every group, or none.
 
-        Do the step's work on the current stream, and then `commit` or `abort`, all three outside
-        graph capture. With `by_layer` you promise `await_layer` before each use of a layer.
+        It enqueues, on the current stream, the batch's arrays, the clearing of new pages and the
+        copying of shared ones. Do the step's work on that stream, and then `commit` or `abort`.
+        Call all three outside graph capture. Up to 8 steps may be open. A sequence may be in
+        several, but not in one that follows an open step with its drafts.
 
-        batch: {sequence: tokens} or {sequence: (tokens, drafts)}, or a list of such tuples.
-        tokens, drafts: an int, or one for each sequence. `batch` is then just the sequences.
-        parents: for drafts that branch. For each draft of the batch in order, the index among its
-            sequence's new tokens of the one that it follows, or -1 for the token before the step.
+        Args:
+            batch: The new tokens of each sequence, as `{sequence: tokens}` or
+                `{sequence: (tokens, drafts)}`, or as a list of `(sequence, tokens)` or
+                `(sequence, tokens, drafts)`. With `tokens`, it is just a list or CPU array of
+                sequences.
+            by_layer: Whether the step starts before its pages have arrived from the host tier. You
+                must then call `await_layer` before each use of a layer.
+            tokens: The number of new tokens, as one int for all or one for each sequence.
+            drafts: How many of the last of `tokens` are drafts, in the same form.
+            parents: For drafts that branch, each draft's parent, in the batch's order. A parent is
+                an index among its sequence's new tokens, or -1 for the token before the step.
+
+        Returns:
+            The step's `Batch`, whose arrays overwrite those of the previous one.
+
+        Raises:
+            OutOfPagesError: If any group has too few free pages.
+            ValueError: If the batch is past one of the cache's limits, if a sequence is unknown,
+                suspended, repeated or has drafts in an open step, or if 8 steps are open.
         """
         growths = growths_of(batch, tokens, drafts)
         extent = Extent(
@@ -187,42 +252,78 @@ class Cache(Bookkeeping, Layers):
         return Batch(self._shared, self._by_group, extent)
 
     def await_layer(self, layer: int | Site, *, group: int = 0) -> None:
-        """Makes the current stream wait until a layer has what the step needs from the host."""
+        """Makes the current stream wait until a layer's pages have arrived from the host tier.
+
+        Call it before each use of a layer in a step that was reserved with `by_layer`. A CUDA graph
+        cannot capture the wait.
+        """
         self._native.await_layer(*place_of(layer, group), self._stream())
 
     def padded_batch(self, sequences: int, tokens: int, *, trees: bool = False) -> Batch:
-        """The batch arrays at a fixed size, for a graph. Past the latest batch they are padding.
+        """Returns the batch arrays at a fixed size, to capture in a CUDA graph.
 
-        A graph that is to serve trees of drafts, and chains too, needs `trees`.
+        The arrays keep their addresses, and each `reserve` fills them, so one graph serves every
+        step that fits. Whatever lies past the latest batch is padding.
+
+        Args:
+            sequences: The number of sequences, up to `max_batch_sequences`.
+            tokens: The number of new tokens, up to `max_batch_tokens`.
+            trees: Whether `attend` reads `Batch.tree_mask`. A graph needs this to serve trees of
+                drafts, and then serves chains too.
         """
         extent = Extent(**self._native.padded_extent(sequences, tokens, trees))
         return Batch(self._shared, self._by_group, extent)
 
     @property
     def fingerprint(self) -> int:
-        """Of every group's layouts, layers, ratio, window, state, codings and exact rows.
+        """A 64-bit hash of what gives the pages' bytes their meaning.
 
-        It is equal in every release.
+        It covers every group's layouts, layers, ratio, window, state, codings and exact rows. It is
+        the same on every machine and in every release.
         """
         return self._native.fingerprint()
 
     def payload_bytes(self, kind: EntryKind = "block") -> int:
-        """The size of an entry's pages, or 0 if the model has no entries of the kind."""
+        """Returns the size of one entry's pages, or 0 if the cache has no entries of that kind.
+
+        `kind` is "block" or "checkpoint".
+        """
         return self._native.payload_bytes(is_second("kind", kind, KINDS))
 
     def export_payloads(self, entries: Sequence[Entry], out: Array) -> None:
-        """Copies entries' pages, as stored, on the current stream.
+        """Enqueues copying the entries' pages, as stored, on the current stream.
 
-        out: uint8 [entries, at least payload_bytes], on the cache's device or pinned.
+        A payload has no header or checksum. `kvcache.stores.export_records` adds both.
+
+        Args:
+            entries: The blocks and checkpoints to copy.
+            out: uint8 `[entries, at least payload_bytes]`, on the cache's device or in pinned host
+                memory. Its address and row stride are multiples of 16.
+
+        Raises:
+            ValueError: If an entry is not on the device.
         """
         self._native.export_payloads(entries, out, self._stream())
 
     def import_payloads(self, entries: Sequence[Entry], payloads: Array) -> None:
-        """Adds exported entries to the prefix cache, or raises OutOfPagesError. Prefixes first."""
+        """Adds exported entries to the prefix cache, and enqueues the copy on the current stream.
+
+        Args:
+            entries: The blocks and checkpoints, each after those of its prefix. Any that the device
+                already has is skipped.
+            payloads: A row for each entry, as `export_payloads` wrote it in a cache with the same
+                `fingerprint`. The contents are not checked.
+
+        Raises:
+            OutOfPagesError: If the entries do not all fit. None is then added.
+        """
         self._native.import_payloads(entries, payloads, self._stream())
 
     def memory(self, tier: Tier = "device") -> Array:
-        """All of a tier's pages as one uint8 array, to register with a transport."""
+        """Returns all of a tier's pages as one uint8 array, to register with an RDMA transport.
+
+        `tier` is "device" or "host". A CuPy cache returns its host tier as a NumPy array.
+        """
         host = is_second("tier", tier, TIERS)
         library = "numpy" if host and self.library == "cupy" else self.library
         return _arrays.adopt(library, self._native.memory(host))

@@ -125,7 +125,7 @@ def _fit(arguments: argparse.Namespace, text: str) -> tuple[dict[str, Tensor], T
 
 
 def _replace(path: Path, contents: bytes) -> None:
-    """A reader finds the old file or the new one, even after a crash."""
+    """Writes a file atomically, so a reader finds the old or the new one, even after a crash."""
     path = path.resolve()
     draft = path.with_name(f".kvcache-{os.getpid()}.partial")
     try:
@@ -175,7 +175,7 @@ def _fail(status: int, message: str, as_json: bool) -> int:
 
 
 def main(words: Sequence[str]) -> int:
-    """Returns the exit status, which means what it does for the native subcommands."""
+    """Runs the subcommand, and returns an exit status with the native subcommands' meaning."""
     as_json = "--json" in words
     try:
         report = _run(_parse(words))

@@ -16,10 +16,20 @@ _TABLES = ("key_offset", "key_scale", "value_offset", "value_scale")
 
 
 class Calibration:
-    """A checked copy of a model's channel tables. It needs neither PyTorch nor Transformers.
+    """An offset and a scale for each channel of a model's keys and values.
 
-    tables: key_offset, key_scale, value_offset and value_scale, as `kvcache.hf.calibrate` gives
-        them: contiguous float arrays of [layers, heads, dim], on any device.
+    The tables even out outlier channels before rows are quantized. Pass a calibration to `Cache`,
+    or call `apply` on each group. It holds a checked copy of the tables, can be pickled, and needs
+    neither PyTorch nor Transformers.
+
+    Args:
+        tables: "key_offset", "key_scale", "value_offset" and "value_scale", as
+            `kvcache.hf.calibrate` returns them. Each is a contiguous float array of
+            `[layers, heads, dim]`, on any device.
+
+    Raises:
+        ValueError: If a table is missing or has the wrong shape, an offset's magnitude is over
+            1e30, or a scale is not from 1e-30 to 1e30.
     """
 
     def __init__(self, tables: Mapping[str, Array]) -> None:
@@ -31,9 +41,11 @@ class Calibration:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Calibration:
-        """From a safetensors file, as `kvcache calibrate` writes.
+        """Reads a safetensors file, as the command `kvcache calibrate` writes it.
 
-        A missing file raises FileNotFoundError, and any other bad one ValueError.
+        Raises:
+            FileNotFoundError: If there is no such file.
+            ValueError: If the file is not a valid calibration.
         """
         _arrays.expect("path", path, (str, os.PathLike), "a path")
         os.stat(path)
@@ -43,20 +55,26 @@ class Calibration:
 
     @property
     def tables(self) -> dict[str, Array]:
-        """New copies of the four tables, as float32 NumPy arrays."""
+        """New copies of the four tables by name, as float32 NumPy arrays."""
         return _with_copies(self._native.tables())
 
     def apply(
         self, group: CacheGroup, *, layers: Sequence[int] | None = None, first_head: int = 0
     ) -> CacheGroup:
-        """`group` with its key_coding and value_coding replaced.
+        """Returns a copy of `group` whose `key_coding` and `value_coding` use this calibration.
 
-        Each layer gets its channel tables, a scale of 1 if the format has a static one, and for
-        keys a Hadamard rotation. Pages of bf16, fp16 or fp32 get no coding.
+        Each layer gets its channel tables, and a scale of 1 if its format has a static one. Keys
+        also get a Hadamard rotation, over the largest power of two up to 128 that divides `dim`.
+        Pages of `bf16`, `fp16` or `fp32` get no coding.
 
-        layers: the model's layer for each of the group's, as in ModelGroup. By default the group
-            must have them all.
-        first_head: the group's heads are the model's from this one on.
+        Args:
+            group: The group to calibrate.
+            layers: The model's index of each of the group's layers, as in `ModelGroup.layers`. By
+                default the group must have all the model's layers.
+            first_head: The model's index of the group's first head, for a tensor-parallel rank.
+
+        Raises:
+            ValueError: If the group's layers, heads or widths do not fit the tables.
         """
         _arrays.expect("group", group, (CacheGroup,), "a CacheGroup")
         chosen = []
@@ -73,6 +91,7 @@ class Calibration:
         return replace(group, **codings)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the calibration as its tables."""
         return type(self), (self.tables,)
 
     def __repr__(self) -> str:
@@ -82,7 +101,7 @@ class Calibration:
 
 
 def calibration_from(given: Calibration | str | os.PathLike[str]) -> Calibration:
-    """For the argument `calibration`."""
+    """Returns the Calibration for an argument `calibration`, which may be a path."""
     _arrays.expect("calibration", given, (Calibration, str, os.PathLike), "a Calibration or a path")
     return given if isinstance(given, Calibration) else Calibration.load(given)
 

@@ -11,23 +11,24 @@ from kvcache._group import CacheGroup
 
 @dataclass(frozen=True)
 class Capacity:
-    """Groups for a Cache, and what they hold.
-
-    bytes_per_token: with its share of the checkpoints.
-    fixed_bytes: for the running sequences and their batch.
-    live_bytes_per_token: the rows that a token has as long as it is cached.
-    checkpoint_bytes: the checkpoints of one conversation of `context_tokens`.
-    conversations: how many of those can take turns and still hit.
-    """
+    """The groups that `fit` has sized, and how much they hold."""
 
     groups: list[CacheGroup]
+    """The groups with their numbers of pages set, to pass to `Cache`."""
     tokens: int
+    """How many tokens the device holds, in conversations of `context_tokens`."""
     host_tokens: int
+    """How many tokens the host tier holds."""
     bytes_per_token: float
+    """The device memory of one cached token, including its share of the checkpoints."""
     fixed_bytes: int
+    """The device memory set aside for the windows and states of the running sequences."""
     live_bytes_per_token: float = 0.0
+    """The bytes of the rows that a token has for as long as it is cached."""
     checkpoint_bytes: int = 0
+    """The bytes of the checkpoints of one conversation of `context_tokens`."""
     conversations: int = 0
+    """How many conversations of `context_tokens` can take turns and all still hit."""
 
 
 def fit(
@@ -41,13 +42,24 @@ def fit(
     context_tokens: int = 2048,
     drafts: int = 0,
 ) -> Capacity:
-    """Shares memory among groups: a count of bytes, or a size such as "60GiB".
+    """Divides a budget of memory among groups, and so chooses each group's number of pages.
 
-    sequences, batch_tokens: windows, exact rows and state take room for each running sequence, and
-        for each token of a step.
-    context_tokens: a typical conversation's length. Each conversation needs checkpoints of its own,
-        so shorter ones lose hits before the cache holds its stated tokens.
-    drafts: for each sequence in a step. Each takes a slot of recurrent state.
+    Groups with a window, exact rows or a recurrent state need room for the running sequences, and
+    for each cached conversation's checkpoints. The other groups need room for every token.
+
+    Args:
+        groups: The groups, whose own numbers of pages are ignored.
+        memory: The device memory for pages, in bytes or as a size such as "60GiB".
+        host_memory: The memory for the host tier, in the same forms. With 0 there is none.
+        sequences: The most sequences that run at once.
+        batch_tokens: The most new tokens in a step.
+        checkpoint_tokens: The `checkpoint_tokens` that the cache will have.
+        context_tokens: A typical conversation's length. Each conversation needs checkpoints of its
+            own, so shorter ones lose hits before the cache holds `Capacity.tokens`.
+        drafts: The most drafts of one sequence in a step. Each takes a slot of recurrent state.
+
+    Raises:
+        ValueError: If not even one block fits. The message says how much memory would do.
     """
     given = _checks.tuple_of("groups", groups, CacheGroup)
     budget = {

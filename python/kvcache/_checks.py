@@ -1,4 +1,4 @@
-"""Arguments that are not arrays."""
+"""Checks and conversions of the arguments that are not arrays."""
 
 import numbers
 from collections.abc import Mapping, Sequence

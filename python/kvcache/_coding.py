@@ -14,16 +14,25 @@ _FIELDS = ("scale", "rotation", "channel_offset", "channel_scale")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LayerCoding:
-    """A layer's static scale, rotation and channel tables. Each is as in DecodeOptions."""
+    """The static scale, rotation and channel tables with which a layer's rows are stored.
+
+    Pages do not record these, and every read needs them. Give a coding to a `CacheGroup`, and the
+    cache applies it in each store, read and attention. On your own pages, give it to an
+    `AttentionSource`. `DecodeOptions` has the full rules for each field.
+    """
 
     scale: float | Array | None = None
+    """The static formats' scale, as a number or as float32 with one value or one for each head."""
     rotation: int | Array | None = None
+    """The size of a Hadamard rotation (16, 32, 64 or 128), or your own orthogonal matrix."""
     channel_offset: Array | None = None
+    """The float32 `[dim]` or `[heads, dim]` offsets that a store subtracts."""
     channel_scale: Array | None = None
+    """The float32 `[dim]` or `[heads, dim]` scales that a store divides by."""
 
 
 Codings: TypeAlias = "LayerCoding | Sequence[LayerCoding | None] | None"
-"""None, one for all layers, or one for each."""
+"""No coding, one coding for all of a group's layers, or a list with one for each layer."""
 
 
 def options_of(name: str, coding: LayerCoding | None) -> dict[str, Any]:

@@ -1,3 +1,5 @@
+"""The description of a cache's groups of layers."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
@@ -12,13 +14,12 @@ from kvcache._layout import PageLayout
 
 @dataclass(frozen=True)
 class StateTensor:
-    """One of the tensors of a layer's recurrent state, for one sequence.
-
-    dtype: a name, or a dtype of PyTorch or NumPy, which then becomes its name.
-    """
+    """One of the tensors of a layer's recurrent state, for `CacheGroup.recurrent`."""
 
     shape: tuple[int, ...]
+    """The tensor's shape for one sequence."""
     dtype: Any = "float32"
+    """The name of the tensor's dtype. A PyTorch or NumPy dtype is converted to its name."""
 
     def __post_init__(self) -> None:
         sizes = _arrays.expect("shape", self.shape, (list, tuple), "a tuple of ints")
@@ -28,36 +29,57 @@ class StateTensor:
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """Layers that share a layout and a page table. Give `values` if a layer has K and V.
+    """Layers of a `Cache` that share a layout, a pool of pages and a page table.
 
-    ratio: tokens to a row. window: a Window, or a count of tokens.
-    host_pages: for the host tier, in all groups or none.
-    key_coding, value_coding: a LayerCoding for all layers, or a list with one for each. A Cache
-        copies their arrays from any device. Its stores, reads and attention then use them.
-    keep_first, keep_recent: exact rows. The query at position p reads the first `keep_first` rows,
-        and those in (p - keep_recent, p], from a second copy in `keep_format`.
-    keep_pages, keep_host_pages: that copy's pools. By default each is as `fit` makes it for its
-        default budget, and holds no more tokens than this group's.
-    state, recurrence: those of a group made by `recurrent`.
+    A page id names one page in each of the group's layers. `Model` makes the groups of a known
+    architecture, and `fit` chooses their numbers of pages.
+
+    With `keep_first` or `keep_recent`, the group keeps exact rows, which are a second copy of those
+    tokens in `keep_format`. Attention reads those tokens from the copy. This needs `values` and a
+    `ratio` of 1.
     """
 
     keys: PageLayout
+    """The layout of the key pages, or of a layer's only rows if it has no `values`."""
     _: KW_ONLY
     values: PageLayout | None = None
+    """The layout of the value pages. None if a layer has one kind of row, as in MLA."""
     layers: int = 1
+    """The number of layers."""
     num_pages: int = 0
+    """The number of pages that each layer has on the device."""
     ratio: int = 1
+    """The number of tokens in a row, for a compressor's entries. A window needs a ratio of 1."""
     window: Window | int | None = None
+    """A sliding window, as a `Window` or a number of tokens. By default every row is kept."""
     host_pages: int = 0
+    """The number of pages in the host tier. Give some to every group or to none."""
     key_coding: Codings = None
+    """The keys' `LayerCoding` for all layers, or a list with one for each layer.
+
+    A `Cache` copies the coding's arrays from any device. Its stores, reads and attention then apply
+    the coding, and refuse options that bring another.
+    """
     value_coding: Codings = None
+    """The values' `LayerCoding`, in the same forms as `key_coding`."""
     keep_first: int = 0
+    """How many of a sequence's first rows every query reads from the exact copy."""
     keep_recent: int = 0
+    """The query at position `p` reads the rows in `(p - keep_recent, p]` from the exact copy."""
     keep_format: str = "bf16"
+    """The format of the exact copy, which may be any that has no static scale."""
     keep_pages: int = 0
+    """The number of the exact copy's pages on the device.
+
+    With 0, the pool is as `fit` sizes it for its default budget, but holds no more tokens than the
+    group itself.
+    """
     keep_host_pages: int = 0
+    """The number of the exact copy's pages in the host tier, with 0 as for `keep_pages`."""
     state: tuple[StateTensor, ...] = ()
+    """The tensors of each layer's recurrent state. Empty unless `recurrent` made the group."""
     recurrence: Recurrence | None = None
+    """The options of the recurrent state. None unless `recurrent` made the group."""
 
     def __post_init__(self) -> None:
         vars(self)["state"] = _checks.tuple_of("state", self.state, StateTensor)
@@ -75,8 +97,20 @@ class CacheGroup:
         snapshot_tokens: int = 64,
         in_place: bool = False,
     ) -> CacheGroup:
-        """Layers that each keep these tensors in place of rows. A page, or slot, is one sequence's
-        state, and `keys` is the layout of its bytes. The last two options are Recurrence's."""
+        """Makes a group whose layers keep a recurrent state, such as Mamba's, in place of rows.
+
+        A page of the group, also called a slot, holds one sequence's state, and `keys` is the
+        layout of its bytes. The cache chooses the slots, and your kernels update them through
+        `Cache.state`.
+
+        Args:
+            state: The 1 to 16 tensors of one layer, of up to 1 GiB together.
+            layers: The number of layers.
+            num_pages: The number of slots on the device, of which slot 0 is padding.
+            host_pages: The number of slots in the host tier.
+            snapshot_tokens: The number of tokens of which prefix hits are a multiple.
+            in_place: Whether a step writes the slot that it reads. See `Recurrence.in_place`.
+        """
         tensors = _checks.tuple_of("state", state, StateTensor)
         return cls(
             PageLayout(**_core.state_page(tensors)),
@@ -89,7 +123,7 @@ class CacheGroup:
 
     @property
     def pool(self) -> PoolSpec:
-        """For a scheduler that runs a PageAllocator apart from the pages."""
+        """The group's `PoolSpec`, for a scheduler that runs its own `PageAllocator`."""
         return PoolSpec(
             self.num_pages,
             rows_per_page=self.keys.rows_per_page,
@@ -101,7 +135,7 @@ class CacheGroup:
 
 
 def group_from(fields: Mapping[str, Any]) -> CacheGroup:
-    """From the extension's fields."""
+    """Builds a CacheGroup from the extension's fields."""
     nested = {
         "keys": PageLayout(**fields["keys"]),
         "values": fields["values"] and PageLayout(**fields["values"]),
@@ -113,8 +147,11 @@ def group_from(fields: Mapping[str, Any]) -> CacheGroup:
 
 
 def with_exact_groups(groups: Sequence[CacheGroup]) -> tuple[CacheGroup, ...]:
-    """The groups as a Cache numbers them: those given, and then, in their order, the window group
-    that holds the exact rows of each that keeps some."""
+    """Returns all the groups of a `Cache` made from `groups`, in the order that numbers them.
+
+    The given groups come first. For each that keeps exact rows, a window group follows that holds
+    them. A scheduler with its own `PageAllocator` needs the `pool` of every one.
+    """
     given = _checks.tuple_of("groups", groups, CacheGroup)
     return *given, *map(group_from, _core.exact_groups(given))
 
@@ -125,7 +162,10 @@ def window_of(group: CacheGroup) -> Window | None:
 
 
 def window_for(group: CacheGroup, index: int, wanted: int | None, longest: int) -> int | None:
-    """The window that attention has over a group, in a batch with that `max_length`."""
+    """Returns attention's window over a group, in a batch whose `max_length` is `longest`.
+
+    `wanted` is the caller's window, and `index` is the group's number, for messages.
+    """
     kept = window_of(group)
     if kept is not None and (group.ratio != 1 or kept.stride != 1 or kept.tail_only):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""The forms that a batch can take."""
+"""The forms in which `reserve` and `dry_run` take a batch."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from kvcache import _integers
 from kvcache._integers import Integers
 
 Growths: TypeAlias = Mapping[int, int | tuple[int, int]] | Sequence[tuple[int, ...]]
-"""{sequence: tokens}, or a list of (sequence, tokens). After the tokens may come how many of the
-last of them are drafts."""
+"""How many new tokens each sequence gets in a step.
+
+It is `{sequence: tokens}` or `{sequence: (tokens, drafts)}`, or a list of `(sequence, tokens)` or
+`(sequence, tokens, drafts)`. `drafts` is how many of the last tokens are drafts.
+"""
 
 
 def growths_of(batch: Growths | Integers, tokens: Integers | None, drafts: Integers | None) -> Any:
-    """What the extension takes. With `tokens`, the batch is only the sequences."""
+    """Converts a batch for the extension. With `tokens`, `batch` lists only the sequences."""
     if tokens is not None:
         return _columns(batch, tokens=tokens, drafts=0 if drafts is None else drafts)
     if drafts is not None:

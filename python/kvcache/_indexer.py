@@ -1,9 +1,4 @@
-"""DeepSeek's lightning indexer: it scores the entries that each query may see, and chooses k.
-
-`lengths` counts each sequence's tokens, and `ratio` the tokens to an entry. Of a sequence's n
-queries, query j is at position p = length - n + j, and may see the first (p + 1) // ratio entries.
-`offsets` is [sequences + 1], as in `attend`. With none, the sequences share the queries equally.
-"""
+"""DeepSeek's lightning indexer, which scores each query's visible entries and chooses the top k."""
 
 from __future__ import annotations
 
@@ -49,11 +44,29 @@ def index_scores(
     out: Array | None = None,
     **options: Unpack[LaunchOptions],
 ) -> Array:
-    """For each entry that a query may see, the sum over heads of weight * relu(query . key).
+    """Computes the scores of DeepSeek's lightning indexer, straight from quantized pages.
 
-    query: [tokens, heads, dim]. weights: [tokens, heads].
-    out: float32 [tokens, entries], of which only those scores are written. Without it the result is
-        as wide as the page table reaches, and the rest is -infinity, which costs a pass.
+    An entry is the indexer's key for `ratio` tokens. Its score is the sum over query heads of
+    `weight * relu(dot(query, key))`. Of a sequence's `n` queries, query `j` is at position
+    `p = length - n + j`, and sees the first `(p + 1) // ratio` entries. An entry with a negative
+    page id scores -infinity.
+
+    Args:
+        layout: The keys' layout, with one head and any format that has no static scale.
+        pages: The keys' pages, as uint8 `[num_pages, page_bytes]`.
+        page_table: `[sequences, pages]`.
+        query: Floats of `[tokens, heads, dim]`.
+        weights: Floats of `[tokens, heads]`.
+        lengths: `[sequences]`, in tokens, including the queries' own.
+        offsets: `[sequences + 1]`, where each sequence's queries start. By default the sequences
+            share the queries equally.
+        ratio: The number of tokens in an entry.
+        out: float32 `[tokens, entries]`. Only the scores that a query sees are written.
+        **options: The keys of `LaunchOptions`.
+
+    Returns:
+        `out`, or a new array as wide as the page table reaches. A new array is first filled with
+        -infinity, which costs a pass over it.
     """
     if out is None:
         _arrays.expect("layout", layout, (PageLayout,), "a kvcache.PageLayout")
@@ -77,9 +90,25 @@ def top_positions(
     out: Array | None = None,
     **options: Unpack[LaunchOptions],
 ) -> Array:
-    """int32 [tokens, k]: each query's best entries in rising order, and -1 where it has fewer.
+    """Chooses each query's `k` best entries, from the scores of `index_scores`.
 
-    k is at most 2,048. Of equal scores the lower position wins, and NaN counts as -infinity.
+    Of a sequence's `n` queries, query `j` is at position `p = length - n + j`, and only its first
+    `(p + 1) // ratio` scores are read. Of equal scores the lower position wins, and NaN counts as
+    -infinity.
+
+    Args:
+        scores: float32 `[tokens, entries]`.
+        k: How many entries to choose, from 1 to 2,048.
+        lengths: `[sequences]`, in tokens, including the queries' own.
+        offsets: `[sequences + 1]`, where each sequence's queries start. By default the sequences
+            share the queries equally.
+        ratio: The number of tokens in an entry.
+        out: The int32 `[tokens, k]` array to fill.
+        **options: The keys of `LaunchOptions`.
+
+    Returns:
+        `out` or a new int32 `[tokens, k]`. A row has the chosen positions in rising order, and then
+        -1 if the query sees fewer than `k` entries.
     """
     out = _chosen(scores, k, out)
     batch = {"lengths": lengths, "offsets": offsets, "ratio": ratio}
@@ -100,7 +129,25 @@ def top_slots(
     out: Array | None = None,
     **options: Unpack[LaunchOptions],
 ) -> Array:
-    """`top_positions` and then `slots_of`, in one kernel. The pages are those to be attended to."""
+    """Does `top_positions` and then `slots_of`, in one kernel.
+
+    Args:
+        layout: The layout of the pages that attention will read, and not of the indexer's own.
+        pages: The pages that attention will read. This call does not read their contents.
+        page_table: Their `[sequences, pages]` table.
+        scores: float32 `[tokens, entries]`, from `index_scores`.
+        k: How many entries to choose, from 1 to 2,048.
+        lengths: `[sequences]`, in tokens, including the queries' own.
+        offsets: `[sequences + 1]`, where each sequence's queries start. By default the sequences
+            share the queries equally.
+        ratio: The number of tokens in an entry.
+        out: The int32 `[tokens, k]` array to fill.
+        **options: The keys of `LaunchOptions`.
+
+    Returns:
+        `out` or a new int32 `[tokens, k]`, for `AttentionSource.slots`. A row ends in -1 if the
+        query sees fewer than `k` entries.
+    """
     out = _chosen(scores, k, out)
     batch = {"lengths": lengths, "offsets": offsets, "ratio": ratio}
     launch("top_slots", layout, pages, page_table, scores, out, batch, options)
@@ -117,9 +164,21 @@ def slots_of(
     out: Array | None = None,
     **options: Unpack[LaunchOptions],
 ) -> Array:
-    """int32 [tokens, k]: the slots of those positions of each token's sequence.
+    """Translates positions to slots, through the page table of each token's sequence.
 
-    A slot is -1 for a negative position or page id, and for a token outside the offsets.
+    Args:
+        layout: The pages' layout.
+        pages: The pages that the slots will index. This call does not read their contents.
+        page_table: `[sequences, pages]`.
+        positions: `[tokens, k]`, as from `top_positions`.
+        offsets: `[sequences + 1]`, where each sequence's tokens start. By default the sequences
+            share the tokens equally.
+        out: The int32 `[tokens, k]` array to fill.
+        **options: The keys of `LaunchOptions`.
+
+    Returns:
+        `out` or a new int32 `[tokens, k]`. A slot is -1 for a negative position or page id, and for
+        a token outside `offsets`.
     """
     if out is None:
         out = _arrays.empty("positions", positions, _two_axes("positions", positions), "int32")

@@ -9,7 +9,7 @@ Integers: TypeAlias = Any
 
 
 def array_of(name: str, values: Integers, dtype: str, axes: tuple[int, ...] = (1,)) -> Any:
-    """A NumPy array of that dtype, which has one of these numbers of axes."""
+    """Converts `values` to a NumPy array of `dtype`, whose number of axes must be in `axes`."""
     import numpy as np  # Not at the top, so that importing kvcache stays quick.
 
     shape = "one axis" if axes == (1,) else f"{' or '.join(map(str, axes))} axes"
@@ -37,7 +37,10 @@ def bytes_of(name: str, values: Integers, dtype: str) -> bytes:
 
 
 def rows_of(name: str, values: Integers) -> Any:
-    """int32 [sequences, width]. Uneven lists are padded with -1, and one axis is a width of 1."""
+    """Converts `values` to int32 [sequences, width].
+
+    Uneven lists are padded with -1, and a single axis becomes a width of 1.
+    """
     if isinstance(values, list | tuple) and all(isinstance(row, list | tuple) for row in values):
         width = max(map(len, values), default=0)
         values = [[*row, *[-1] * (width - len(row))] for row in values]

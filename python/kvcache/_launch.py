@@ -1,4 +1,4 @@
-"""The one way from the package's functions to the kernels."""
+"""The single path from the package's functions to the kernels, or to a tracer's operators."""
 
 import importlib
 import sys

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Part = Literal["keys", "values"]
+"""Which of a layer's two sets of pages a call works on."""
 
 _QUANTIZING = (
     *("scale", "rotation", "channel_offset", "channel_scale"),
@@ -30,25 +31,37 @@ _QUANTIZING = (
 
 @dataclass(frozen=True)
 class Site:
-    """A layer of a group, as Model.site_of gives it. A Cache takes one in place of a layer."""
+    """A layer's place in a `Cache`, as `Model.site_of` returns it.
+
+    Every method of a cache that takes `layer` and `group` takes a site in place of both.
+    """
 
     layer: int
+    """The layer's index within its group, which need not be its index in the model."""
     _: KW_ONLY
     group: int = 0
+    """The group's index in the cache."""
 
 
 @dataclass(frozen=True, eq=False)
 class CacheSource:
-    """One of the sources of Cache.attend_sources. The other fields are as in AttentionSource.
-
-    window: the group's by default, and at most that.
-    """
+    """One layer of a cache, as a source for `Cache.attend_sources`."""
 
     site: int | Site
+    """The layer, as a `Site` or as an index in group 0."""
     _: KW_ONLY
     slots: Array | None = None
+    """For sparse attention, the `[tokens, k]` slots that each query sees, as from `top_slots`.
+
+    A negative slot is padding.
+    """
     window: int | None = None
+    """The size of a sliding window. The group's own is the default, and the most allowed."""
     value_dim: int | None = None
+    """If the keys are also the values, how many of a key's first channels are its value.
+
+    The default is all of them.
+    """
 
 
 class _Layer(NamedTuple):
@@ -73,16 +86,24 @@ def is_second(name: str, value: str, choices: Sequence[str]) -> bool:
 
 
 def _for_exact_rows(options: Mapping[str, Any]) -> Any:
-    """Exact rows take the steps that make a key, and none of those that only quantizing needs."""
+    """Keeps the options that exact rows also need, such as RMSNorm and RoPE.
+
+    The options that only serve quantization are dropped.
+    """
     return {name: value for name, value in options.items() if name not in _QUANTIZING}
 
 
 class Layers:
-    """A cache's layers. It sets the attributes below, and then calls `_adopt_layers`."""
+    """The base of Cache for kernel calls. Cache sets these attributes and calls `_adopt_layers`."""
 
     groups: tuple[CacheGroup, ...]
     device: str
+    """The full name of the device that has the pages.
+
+    It is "cpu" or "cuda:N".
+    """
     library: str
+    """The library whose arrays the cache returns, which is "torch", "cupy" or "numpy"."""
     faults: FaultRecord
     _native: _core.Cache
     _shared: dict[str, Array]
@@ -110,8 +131,14 @@ class Layers:
         }
 
     def state(self, layer: int | Site, *, group: int = 0) -> tuple[Array, ...]:
-        """A recurrent layer's tensors, each [num_pages, *shape], for your kernels to read and write
-        at a batch's `read_slots` and `write_slots`."""
+        """Returns views of a recurrent layer's tensors, each `[num_pages, *shape]`.
+
+        Your kernels read them at `BatchGroup.read_slots`, and write them at
+        `BatchGroup.write_slots`.
+
+        Raises:
+            ValueError: If the layer is not in a recurrent group.
+        """
         layer, group = place_of(layer, group)
         if (layer, group) not in self._states:
             raise ValueError(
@@ -120,15 +147,21 @@ class Layers:
         return self._states[layer, group]
 
     def exact_group_of(self, group: int = 0) -> int | None:
-        """The group that holds this one's exact rows. Such groups are numbered after `groups`."""
+        """Returns the index of the group that holds `group`'s exact rows, or None if it has none.
+
+        Such groups are numbered after those of `groups`.
+        """
         return self._exact_groups.get(_arrays.integer("group", group))
 
     def pages(self, layer: int | Site, *, part: Part = "keys", group: int = 0) -> Array:
-        """A layer's uint8 [num_pages, page_bytes]."""
+        """Returns a view of a layer's key or value pages, as uint8 `[num_pages, page_bytes]`."""
         return self._layer(layer, part, group).pages
 
     def planes(self, layer: int | Site, *, part: Part = "keys", group: int = 0) -> dict[str, Array]:
-        """A view of each plane of a layer's pages. Planes of one-byte values are uint8."""
+        """Returns a view of each plane of a layer's key or value pages, by the plane's name.
+
+        A view is `[num_pages, *plane.shape]`. Planes of one-byte values are uint8.
+        """
         layer, group = place_of(layer, group)
         return {
             plane.name: self._adopt(self._native.plane(layer, part == "values", group, plane.name))
@@ -145,13 +178,23 @@ class Layers:
         group: int = 0,
         **options: Unpack[EncodeOptions],
     ) -> None:
-        """kvcache.store on a layer.
+        """Quantizes rows into a layer's key or value pages, as `kvcache.store` does.
 
-        Here and below, faults go to `self.faults` by default. A layer that has a coding uses it,
-        and refuses a scale, a rotation or channels.
+        If the group keeps exact rows, the store writes that copy too.
 
-        slots: a Batch stands for its slots in this group. Where the group keeps exact rows, a store
-            writes those too, and takes only a Batch or, unless traced, a view of its slots.
+        Args:
+            layer: The layer's index in `group`, or a `Site`.
+            slots: Each token's slot, or a `Batch` to stand for its slots in this group. A group
+                with exact rows takes only the batch or, when nothing is tracing, a view of its
+                slots.
+            rows: Floats of `[*slots.shape, heads, dim]`. With one head, that axis may be left out.
+            part: "keys" or "values".
+            group: The group's index.
+            **options: The keys of `EncodeOptions`. `faults` is `Cache.faults` by default.
+
+        Raises:
+            ValueError: If the cache has no such layer, or the layer has a `LayerCoding` and the
+                options bring a scale, a rotation or channel tables.
         """
         options.setdefault("faults", self.faults)
         layer, group = place_of(layer, group)
@@ -173,7 +216,26 @@ class Layers:
         value_options: EncodeOptions | None = None,
         **options: Unpack[LaunchOptions],
     ) -> None:
-        """kvcache.store_kv on a layer. `slots` are as in `store`."""
+        """Quantizes keys and values into a layer's pages, as `kvcache.store_kv` does.
+
+        If the group keeps exact rows, the store writes that copy too.
+
+        Args:
+            layer: The layer's index in `group`, or a `Site`.
+            slots: Each token's slot, or a `Batch` to stand for its slots in this group. A group
+                with exact rows takes only the batch or, when nothing is tracing, a view of its
+                slots.
+            keys: Floats of `[*slots.shape, heads, dim]`.
+            values: Floats of `[*slots.shape, heads, dim]`, with the width of the values' layout.
+            group: The group's index.
+            key_options: A dict of `EncodeOptions` for the keys.
+            value_options: A dict of `EncodeOptions` for the values.
+            **options: The keys of `LaunchOptions`. `faults` is `Cache.faults` by default.
+
+        Raises:
+            ValueError: If the cache has no such layer with values, or the layer has a `LayerCoding`
+                and the options bring a scale, a rotation or channel tables.
+        """
         options.setdefault("faults", self.faults)
         layer, group = place_of(layer, group)
         self._layer(layer, "values", group)
@@ -209,7 +271,23 @@ class Layers:
         head_axis: bool = False,
         **options: Unpack[LaunchOptions],
     ) -> dict[str, Array]:
-        """kvcache.gather on a layer."""
+        """Copies a layer's rows out as they are stored, as `kvcache.gather` does.
+
+        It reads only the given group, and not the copy that holds its exact rows.
+
+        Args:
+            layer: The layer's index in `group`, or a `Site`.
+            slots: An array of slots, or a `PaddedSequences`, `PackedSequences` or `Positions`.
+            part: "keys" or "values".
+            group: The group's index.
+            out: An array for each plane, by name. By default new ones are allocated.
+            skip_padding: Whether to leave the padding's rows of `out` as they are.
+            head_axis: Whether new planes have a head axis even when there is only one head.
+            **options: The keys of `LaunchOptions`. `faults` is `Cache.faults` by default.
+
+        Returns:
+            A dict of "codes" and each other plane that the format has.
+        """
         options.setdefault("faults", self.faults)
         layout, pages, _ = self._layer(layer, part, group)
         return _paged.gather(
@@ -228,7 +306,28 @@ class Layers:
         head_axis: bool = False,
         **options: Unpack[DecodeOptions],
     ) -> Array:
-        """kvcache.dequantize on a layer."""
+        """Decodes a layer's rows to floats, as `kvcache.dequantize` does.
+
+        The layer's `LayerCoding`, if it has one, is undone. The call reads only the given group,
+        and not the copy that holds its exact rows.
+
+        Args:
+            layer: The layer's index in `group`, or a `Site`.
+            slots: An array of slots, or a `PaddedSequences`, `PackedSequences` or `Positions`.
+            part: "keys" or "values".
+            group: The group's index.
+            out: The array to fill.
+            dtype: bfloat16, float16 or float32 (the default), for a new result.
+            head_axis: Whether a new result has a head axis even when there is only one head.
+            **options: The keys of `DecodeOptions`. `faults` is `Cache.faults` by default.
+
+        Returns:
+            `out` or a new array, of `[*tokens, heads, dim]`.
+
+        Raises:
+            ValueError: If the cache has no such layer, or the layer has a `LayerCoding` and the
+                options bring a scale, a rotation or channel tables.
+        """
         options.setdefault("faults", self.faults)
         layout, pages, coding = self._layer(layer, part, group)
         coded = with_coding(coding, options)
@@ -254,13 +353,37 @@ class Layers:
         max_splits: int = 0,
         **options: Unpack[LaunchOptions],
     ) -> Array:
-        """kvcache.attend for the batch's new tokens, which the layer has already stored.
+        """Computes one layer's causal attention for a batch's new tokens, as `kvcache.attend` does.
 
-        query: [tokens, query_heads, dim]. The result has its dtype.
-        window: the query at position p sees the keys in (p - window, p]. It is the group's by
-            default, and at most that.
-        tree_mask: the batch's by default, if it has trees.
-        workspace: `attention_workspace()` by default. A traced graph has its own.
+        Store the tokens' keys and values first. The cache supplies the page tables, the layer's
+        coding and any exact rows.
+
+        Args:
+            layer: The layer's index in `group`, or a `Site`.
+            batch: This cache's latest batch, or a padded one.
+            query: bfloat16, float16 or float32 `[tokens, query_heads, dim]`.
+            softmax_scale: What the scores are multiplied by. The default is `dim ** -0.5`.
+            window: The query at position `p` sees the keys in `(p - window, p]`. The group's own
+                window is the default, and the most allowed.
+            softcap: A soft cap, by which a scaled score `s` becomes `softcap * tanh(s / softcap)`.
+            sink_logits: Floats of `[query_heads]`, a score that joins each softmax with a value of
+                zero.
+            out: The array to fill.
+            lse: A float32 `[tokens, query_heads]` output for each softmax's log-sum-exp.
+            group: The group's index.
+            tree_mask: int64 `[tokens]`. The default is the batch's own, if it has trees of drafts.
+            workspace: Scratch memory. The default is `attention_workspace()`, except that a traced
+                graph has its own.
+            max_splits: The most thread blocks, or CPU threads, that share the work. 0 fills the
+                device.
+            **options: The keys of `LaunchOptions`. `faults` is `Cache.faults` by default.
+
+        Returns:
+            `out`, or a new `[tokens, query_heads, value width]` array of the query's dtype.
+
+        Raises:
+            ValueError: If the batch is outdated or another cache's, if a static format's layer has
+                no `LayerCoding`, or if the group is chunked and the batch reaches past one chunk.
         """
         layer, group = place_of(layer, group)
         return self.attend_sources(
@@ -294,10 +417,15 @@ class Layers:
         max_splits: int = 0,
         **options: Unpack[LaunchOptions],
     ) -> Array:
-        """`attend` over several layers in one softmax, as of DeepSeek-V4's window and entries.
+        """Computes attention over several layers' rows in one softmax.
 
-        A group gives its ratio, and where it has no values its keys are the values. The default
-        workspace serves two sources, and exact rows count as one.
+        A DeepSeek-V4 layer uses this for its sliding window and its compressed entries. Each source
+        takes its group's `ratio`, and in a group with no values the keys are also the values. The
+        arguments after `sources`, the result and the errors are those of `attend`.
+
+        Args:
+            sources: Up to four `CacheSource`. A group's exact rows count as one more. With more
+                sources than `attention_workspace` serves, pass your own `workspace`.
         """
         options.setdefault("faults", self.faults)
         given = _checks.tuple_of("sources", sources, CacheSource)
@@ -322,9 +450,11 @@ class Layers:
         )
 
     def attention_workspace(self) -> Array:
-        """What `attend` uses by default, so such calls must be ordered, as on one stream.
+        """Returns the scratch memory that `attend` and `attend_sources` use by default.
 
-        It is allocated at its first use, even during a capture, and never moves.
+        Calls that share it must be ordered, as on one stream. It serves two sources if the cache
+        has several groups, counting those of exact rows, and otherwise one. It is allocated at its
+        first use, even during graph capture, and never moves.
         """
         if self._workspace is None:
             self._workspace = self._adopt(self._native.attention_workspace())
@@ -351,7 +481,7 @@ class Layers:
         return [(group, slots), (exact, self._adopt(self._native.exact_slots(group, slots)))]
 
     def _sources(self, given: CacheSource, batch: Batch) -> list[_attention.AttentionSource]:
-        """Those of Cache::AttendSources, made here so that a tracer can follow."""
+        """Builds Cache::AttendSources' sources in Python, so that a tracer can follow."""
         layer, group = place_of(given.site, 0)
         parts = [("key_coding", "keys")]
         if (layer, "values", group) in self._layers:

@@ -1,3 +1,5 @@
+"""The arrangement of a page's bytes, and the shapes of quantized planes."""
+
 from __future__ import annotations
 
 import json
@@ -12,37 +14,62 @@ from kvcache._arrays import Array
 # For each format, its bits a code and the values at a row's end that stay bf16.
 FORMAT_ROWS = {row["name"]: (row["code_bits"], row["tail"]) for row in _core.formats()}
 FORMATS = tuple(FORMAT_ROWS)
-"""The names of the formats."""
+"""The names of all formats, as `PageLayout` and `quantize` take them."""
 
 
 @dataclass(frozen=True)
 class Plane:
-    """One part of every row of a page. The offset is in bytes, and the strides in elements."""
+    """One part of every row of a page, described as a strided array."""
 
     name: str
+    """One of "codes", "block_scales", "row_scales", "refinement" and "tail"."""
     dtype: str
+    """The name of the elements' dtype, such as "float8_e4m3fn". FP4 codes are two to a uint8."""
     offset: int
+    """The plane's distance from the start of its page, in bytes."""
     shape: tuple[int, ...]
+    """Rows and heads in the layout's `head_order`, then the width unless it is "row_scales"."""
     strides: tuple[int, ...]
+    """The stride of each axis, in elements."""
 
 
 @dataclass(frozen=True)
 class PageLayout:
-    """Where every byte of a page is. A slot is `page * rows_per_page + row`.
+    """The position of every byte in a page.
 
-    A row is one head of one token, `dim` values wide. DeepSeek's formats know their own width.
+    A row is one head of one token, `dim` values wide. A page holds the rows of `rows_per_page`
+    tokens, and a token's slot is `page * rows_per_page + row`. The constructor takes `format`,
+    `dim`, `heads`, `rows_per_page` and `head_order`, and computes the other fields. A layout is
+    immutable, hashable and picklable.
+
+    Kernels take pages as uint8 `[num_pages, page_bytes]`, with an address and a page stride that
+    are multiples of 16. If a format's only plane is its codes, kernels that work on rows also take
+    that plane itself, as a typed `[num_pages, *plane.shape]` array with your own strides.
+
+    Raises:
+        ValueError: If the format is unknown or does not take that width, or a page would be over 1
+            GiB.
     """
 
     format: str = "fp8"
+    """How rows are quantized, as one of the names in `FORMATS`."""
     dim: int = 0
+    """The number of values in a row. With 0, each of DeepSeek's formats takes its only width."""
     _: KW_ONLY
     heads: int = 1
+    """The number of KV heads, and so of rows, that each token has."""
     rows_per_page: int = 64
+    """The number of tokens in a page, which vLLM calls the block size."""
     head_order: Literal["NHD", "HND"] = "NHD"
+    """The order of a plane's axes. "NHD" is `[rows, heads, ...]`, and "HND" has heads first."""
     page_bytes: int = field(init=False, compare=False)
+    """The size of one page, with the padding at its end."""
     bytes_per_token: int = field(init=False, repr=False, compare=False)
+    """The bytes of one token over all its heads, without the page's padding."""
     fingerprint: int = field(init=False, repr=False, compare=False)
+    """A 64-bit hash that is equal for equal layouts, on every machine and in every release."""
     planes: tuple[Plane, ...] = field(init=False, repr=False, compare=False)
+    """The parts of a page, such as its codes and its scales."""
     _native: _core.Layout = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -60,26 +87,30 @@ class PageLayout:
         )
 
     def offset_of(self, slot: int, head: int = 0, plane: str = "codes") -> int:
-        """Of a row's part of a plane, in bytes from the first of contiguous pages."""
+        """Returns where one row's part of a plane starts, in bytes from the start of page 0.
+
+        The pages are taken to be contiguous, and `plane` is the name of one of `planes`.
+        """
         return self._native.offset_of(slot, head, plane)
 
     def to_json(self) -> str:
-        """The layout, its sizes and its planes."""
+        """Returns the layout, its sizes, its fingerprint and its planes as a JSON object."""
         return self._native.to_json()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the layout as its constructor's arguments."""
         return layout_from, tuple(spec_of(self).values())
 
 
 def spec_of(layout: PageLayout) -> dict[str, Any]:
-    """The keywords that make it."""
+    """Returns the keyword arguments that construct `layout`."""
     _arrays.expect("layout", layout, (PageLayout,), "a kvcache.PageLayout")
     names = ("format", "dim", "heads", "rows_per_page", "head_order")
     return {name: getattr(layout, name) for name in names}
 
 
 def layout_from(format: str, dim: int, heads: int, rows_per_page: int, order: Any) -> PageLayout:
-    """Pickles name this function."""
+    """Constructs a layout from positional arguments. Pickles refer to this function by name."""
     return PageLayout(format, dim, heads=heads, rows_per_page=rows_per_page, head_order=order)
 
 

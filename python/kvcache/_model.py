@@ -19,51 +19,80 @@ if TYPE_CHECKING:
 
 
 class ModelOptions(TypedDict, total=False):
-    """format: by default what FlashMLA reads for DeepSeek's models, and else fp8.
-    value_format, window_format: for values, and for a sliding window's keys; `format` by default.
-    indexer_format: fp8_pow2 by default.
-    state_dtype: that of the compressors' inputs, and of recurrent matrices; float32 by default.
-    tensor_parallel: each rank has its share of the heads, and at least one.
-    keep_first, keep_recent, keep_format: exact rows, as in CacheGroup.
-    rows_per_page: of the groups with a row for each token; 64 by default. Recurrent state has
-        snapshots as far apart.
-    draft_layers: also the layers that predict drafts (MTP), numbered on from the model's last.
-    state_in_place: as in Recurrence.
+    """The keyword options of `Model.preset` and `Model.from_config`.
+
+    The keys are:
+
+    - `format`, `value_format`, `window_format`, `indexer_format`: the formats of the rows.
+    - `state_dtype`: the dtype of recurrent matrices, and of the compressors' inputs.
+    - `tensor_parallel`: the number of ranks, of which the groups are one rank's.
+    - `keep_first`, `keep_recent`, `keep_format`: exact rows, as in `CacheGroup`.
+    - `rows_per_page`: the tokens in a page, and between snapshots of recurrent state.
+    - `draft_layers`: adds the layers that predict drafts.
+    - `state_in_place`: makes a step write the slot of recurrent state that it reads.
     """
 
     format: str | None
+    """The format of the rows.
+
+    The default is the format that FlashMLA reads for DeepSeek's models, and otherwise `fp8`.
+    """
     value_format: str | None
+    """The format of the values. The default is `format`."""
     window_format: str | None
+    """The format of a sliding window's keys. The default is `format`."""
     indexer_format: str | None
+    """The format of the keys of a sparse-attention indexer. The default is `fp8_pow2`."""
     state_dtype: Any
+    """The dtype of recurrent matrices and of the compressors' inputs, float32 by default."""
     tensor_parallel: int
+    """The number of ranks, 1 by default. Each has its share of the heads, and at least one."""
     keep_first: int
+    """How many of a sequence's first rows have an exact copy, as in `CacheGroup`."""
     keep_recent: int
+    """How many of a sequence's latest rows have an exact copy, as in `CacheGroup`."""
     keep_format: str
+    """The format of the exact copy. The default is `bf16`."""
     rows_per_page: int
+    """The tokens in a page, in the groups that have a row for each token. The default is 64.
+
+    Snapshots of recurrent state are the same distance apart.
+    """
     draft_layers: bool
+    """Whether to add the multi-token prediction (MTP) layers, numbered after the model's last."""
     state_in_place: bool
+    """Whether a step writes the slot of state that it reads, as `Recurrence.in_place` does."""
 
 
 @dataclass(frozen=True)
 class ModelGroup:
-    """name: "kv", "window", "recurrent", "indexer", "csa", "hca", or one of the last three with
-        "_state". V4.1 has "entries_2", "entries_2_state", "indexer_2", "entries_1" and "indexer_1".
-        Where layers of one kind differ in shape, several groups have the same name.
-    group: with no pages.
-    layers: the model's layer for each of the group's.
-    """
+    """One of a model's cache groups, with its role and the model's layers that are in it."""
 
     name: str
+    """What the group holds, as `Model.site_of` takes it.
+
+    - "kv" has every token's keys and values, or MLA's latent row.
+    - "window" has the same for a sliding window, or for chunked attention.
+    - "recurrent" has recurrent state.
+    - "indexer" has the keys by which sparse attention chooses its rows.
+    - "csa" and "hca" have DeepSeek-V4's compressed entries. "csa_state", "hca_state" and
+      "indexer_state" have the state pages of its compressors.
+    - DeepSeek-V4.1 has "entries_2", "entries_2_state", "indexer_2", "entries_1" and "indexer_1",
+      which are named by their ratio.
+
+    Where layers of one kind differ in shape, several groups have the same name.
+    """
     group: CacheGroup
+    """The group itself, with no pages yet. `Model.fit` gives it some."""
     layers: tuple[int, ...]
+    """The model's index of each of the group's layers."""
 
 
 class Model:
-    """A model's cache groups. Make one with `preset` or `from_config`.
+    """The cache groups that a model's architecture needs.
 
-    assumptions: what the reader had to guess, and which keys it did not understand, as sentences.
-        It is empty for an architecture that the reader knows.
+    Make one with `preset` or `from_config`, and not with the constructor. `fit` then sizes the
+    groups for a `Cache`, and `site_of` finds each of the model's layers in them.
     """
 
     def __init__(self, native: _core.Model, /) -> None:
@@ -72,17 +101,44 @@ class Model:
             ModelGroup(named["name"], group_from(named["group"]), tuple(named["layers"]))
             for named in native.groups()
         )
+        """The model's groups, as a tuple of `ModelGroup` in the order that a cache numbers them."""
         self.assumptions = tuple(native.assumptions())
+        """Sentences that say what was guessed from the config, and which keys were unknown.
+
+        The tuple is empty for a known architecture with its usual keys. Otherwise read it before
+        you trust the groups.
+        """
 
     @classmethod
     def preset(cls, name: str, **options: Unpack[ModelOptions]) -> Model:
-        """llama-3-8b, deepseek-v3.2, deepseek-v4-flash, deepseek-v4-pro or deepseek-v4.1-flash."""
+        """Returns a built-in model.
+
+        Args:
+            name: "llama-3-8b" (or "gqa"), "deepseek-v3.2", "deepseek-v4-flash", "deepseek-v4-pro"
+                or "deepseek-v4.1-flash".
+            **options: The keys of `ModelOptions`.
+
+        Raises:
+            ValueError: If there is no such preset.
+        """
         _arrays.expect("name", name, (str,), "a str")
         return cls(_make(True, _checks.encoded("name", name), options))
 
     @classmethod
     def from_config(cls, config: Any, **options: Unpack[ModelOptions]) -> Model:
-        """From a Transformers config, its dict, or the path of a config.json or its folder."""
+        """Reads a model's groups from its Hugging Face config.
+
+        An unknown architecture is read by general rules, and `assumptions` says what was guessed.
+
+        Args:
+            config: A Transformers config, its dict, or the path of a `config.json` or its folder.
+            **options: The keys of `ModelOptions`.
+
+        Raises:
+            ValueError: If the config is invalid, or shows state that the groups would leave out,
+                such as cross attention or an unknown recurrent layer.
+            OSError: If the file cannot be read.
+        """
         if isinstance(config, str | os.PathLike):
             return cls(_from_file(Path(config), options))
         values = config.to_dict() if hasattr(config, "to_dict") else config
@@ -92,10 +148,18 @@ class Model:
         )
 
     def site_of(self, layer: int, name: str) -> Site:
-        """Where a layer of the model is in the group of that name.
+        """Returns the place in the cache of one of the model's layers.
 
-        V4.1's layers share sites: the first layer that has one writes it, and later ones only read
-        it. A layer with entries and no indexer takes the latest choice.
+        Layers may share a site, as DeepSeek-V4.1's do. The first layer that has the site writes it,
+        and later layers only read it. A layer with compressed entries and no indexer attends to the
+        slots that the latest indexer chose.
+
+        Args:
+            layer: The layer's index in the model.
+            name: The `ModelGroup.name` of the group to look in.
+
+        Raises:
+            ValueError: If the layer has no site in a group of that name.
         """
         return Site(**self._native.site_of(layer, name))
 
@@ -110,7 +174,11 @@ class Model:
         context_tokens: int = 2048,
         drafts: int = 0,
     ) -> Capacity:
-        """kvcache.fit on the model's groups."""
+        """Divides a budget of memory among the model's groups.
+
+        This is `kvcache.fit` on those groups, with the same arguments and errors. Pass the result's
+        `groups` to `Cache`.
+        """
         return fit(
             [named.group for named in self.groups],
             memory,

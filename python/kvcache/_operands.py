@@ -1,4 +1,4 @@
-"""How an operation's arguments become the flat ones of a torch.library schema, and come back."""
+"""Converts an operation's arguments to the flat ones of a torch.library schema, and back."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Operand:
         return dict(value)
 
     def rebuild(self, fields: dict[str, Any]) -> Any:
-        """`fields` has those that are not None."""
+        """Undoes `flatten`. `fields` has only the flat fields that are not None."""
         return fields
 
 

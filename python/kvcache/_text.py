@@ -17,7 +17,10 @@ def read_text(path: Path) -> str:
 
 
 def windows_of(tokenizer: Any, path: Path, text: str, window: int, needed: int) -> Tensor:
-    """All whole windows, of which there must be `needed`. Each starts as a prompt would."""
+    """Tokenizes a text into whole windows of `window` tokens, of which there must be `needed`.
+
+    Each window starts as a prompt would, with the BOS token if the tokenizer adds one.
+    """
     import torch
 
     ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids

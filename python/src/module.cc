@@ -14,11 +14,13 @@ NB_MODULE(_core, module) {  // NOLINT
     exception.attr("__module__") = "kvcache";  // For tracebacks and pickles.
   };
   publish(nb::exception<OutOfPagesError>(module, "OutOfPagesError", PyExc_RuntimeError),
-          "A call needs more pages than are free, and changed nothing.\n\n"
-          "shortfall: how many pages each group lacked.");
+          "A call needed more pages than were free, and changed nothing.\n\n"
+          "A scheduler can release or suspend a sequence, and try again. The attribute\n"
+          "`shortfall` is a tuple of how many pages each group lacked.");
   module.attr("OutOfPagesError").attr("shortfall") = nb::tuple();
   publish(nb::exception<FaultError>(module, "FaultError", PyExc_RuntimeError),
-          "A fault record holds faults.");
+          "`FaultRecord.check` found that kernels met bad input.\n\n"
+          "The message describes each kind of fault, and `FaultRecord.read` gives the counts.");
   Define(
       module, "parse_byte_size", +[](Text<"text"> text, Text<"name"> name) {
         return Check(kvcache::ParseByteSize(Cast<std::string_view>(*name, text.value), *name));
