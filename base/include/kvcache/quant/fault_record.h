@@ -1,5 +1,8 @@
 #pragma once
 
+/// @file
+/// `FaultRecord`, in which kernels report bad input without making the host wait.
+
 #include <utility>
 
 #include "absl/status/statusor.h"
@@ -12,21 +15,30 @@ namespace internal {
 struct FaultAccess;
 }
 
-// Counters in device memory that operations add to. The address never changes, so a captured graph
-// keeps reporting here. It must outlive the work that was given it.
+/// Owns a `FaultCounts` in device memory. Pass the record in `Launch::faults`, and an operation
+/// adds the bad input that it finds, such as a slot past the end.
+///
+/// The counters' address never changes, so a captured CUDA graph keeps reporting here. The record
+/// must outlive all work that was given it.
 class KVCACHE_API FaultRecord {
  public:
+  /// Allocates zeroed counters on `device`, and waits for its default stream. Fails with
+  /// `kUnavailable` if memory runs out, and with `kFailedPrecondition` for a GPU that does not
+  /// exist.
   static absl::StatusOr<FaultRecord> Create(Device device);
 
-  // Waits for `stream`, and returns the counts since creation or the last Reset.
+  /// Blocks until `stream` has finished, and returns the counts since creation or the last `Reset`.
   absl::StatusOr<FaultCounts> Read(Stream stream = nullptr) const;
 
-  // As Read, but any fault is an error that describes them all.
+  /// Blocks until `stream` has finished, and returns `kDataLoss` if any fault has been counted. The
+  /// message lists each kind of fault with its count. Clipped values are not faults, and the
+  /// counters are not reset.
   absl::Status Check(Stream stream = nullptr) const;
 
-  // Only enqueues.
+  /// Enqueues zeroing all counters on `stream`, without waiting.
   absl::Status Reset(Stream stream = nullptr);
 
+  /// Returns the device of the counters. Only operations on that device can use the record.
   Device device() const { return counts_.view().device; }
 
  private:
