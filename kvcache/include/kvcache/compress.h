@@ -1,11 +1,8 @@
 #pragma once
 
-// DeepSeek-V4's compressor. Entry i pools tokens [i * ratio, (i + 1) * ratio), channel by channel,
-// under a softmax of the gate. It then goes through the norm, rope (at position i * ratio) and
-// rotation of EncodeOptions, and is quantized. All of it is one kernel.
-//
-// `kv` and `gate` are [tokens, width] of one float dtype, with any row stride; on a GPU their rows
-// are aligned to 16 bytes. The width is an entry's, at most 4096, or twice that with overlap.
+/// @file
+/// DeepSeek-V4's compressor, which pools each run of tokens into one row, called an entry. Pooling,
+/// RMSNorm, RoPE, rotation and quantizing are all one kernel. See docs/compressor.md.
 
 #include <optional>
 
@@ -14,53 +11,90 @@
 
 namespace kvcache {
 
+/// The settings of one layer's compressor.
+///
+/// Entry `i` pools the `kv` rows of its window, the tokens `[i * ratio, (i + 1) * ratio)`, channel
+/// by channel under a softmax of `gate`. The entry then goes through the norm, RoPE (at position
+/// `i * ratio`) and rotation of `EncodeOptions`, and is quantized.
+///
+/// `kv` and `gate` are `[tokens, width]` of one dtype: bf16, fp16 or fp32. Their rows are
+/// contiguous with any stride between them, and aligned to 16 bytes on a GPU. `width` is an entry's
+/// `dim`, or twice that with `overlap`. `dim` is a multiple of 16, up to 4096.
 struct Compressor {
-  int ratio = 0;  // 1 to 256: 4 for CSA, 128 for HCA.
-  // CSA: the softmax also takes the first half of the previous window's columns, and only the
-  // second half of this window's.
+  /// Tokens per entry, from 1 to 256. It is 4 for compressed sparse attention (CSA), and 128 for
+  /// heavily compressed attention (HCA).
+  int ratio = 0;
+  /// Whether windows overlap, as in CSA. An entry then pools the first half of the columns of the
+  /// previous window, together with the second half of the columns of its own.
   bool overlap = false;
-  std::optional<TensorView> bias{};  // [ratio, width], added to the gate.
+  /// bf16, fp16 or fp32 `[ratio, width]`, added to the gate by each token's place in its window.
+  std::optional<TensorView> bias{};
 };
 
-// One sequence from its start, to `out` of [tokens / ratio, dim]. Later tokens are left out.
+/// Compresses one sequence, from its first token, into unquantized entries. It enqueues on
+/// `launch.stream`, on the device of `kv`. `Compressor` describes `kv` and `gate`.
+///
+/// `out` is bf16, fp16 or fp32 `[tokens / ratio, dim]`. Tokens after the last whole window are left
+/// out. Fails with `kInvalidArgument` if the tensors do not match, or if `options` has channels, a
+/// clip mask, RoPE positions or `RopePairing::kHalves`.
 KVCACHE_API absl::Status Compress(const TensorView& kv, const TensorView& gate,
                                   const Compressor& compressor, const TensorView& out,
                                   const Launch& launch = {}, const EncodeOptions& options = {});
+
+/// Compresses one sequence, from its first token, into quantized entries. It enqueues on
+/// `launch.stream`, on the device of `kv`. `Compressor` describes `kv` and `gate`.
+///
+/// `out` has the planes of a `[tokens / ratio, dim]` tensor. Tokens after the last whole window are
+/// left out. Fails with `kInvalidArgument` if the tensors do not match, or if `options` has
+/// channels, a clip mask, RoPE positions or `RopePairing::kHalves`.
 KVCACHE_API absl::Status Compress(const TensorView& kv, const TensorView& gate,
                                   const Compressor& compressor, const Quantized& out,
                                   const Launch& launch = {}, const EncodeOptions& options = {});
 
-// Pages with a page table of [sequences, pages].
+/// Pages together with the page table of a batch, as the compressor and the indexer take them. It
+/// owns nothing.
 struct PagedRows {
-  const PageLayout& layout;
-  TensorView pages;
-  TensorView page_table;
+  const PageLayout& layout;  ///< The pages' layout, which must outlive this struct.
+  TensorView pages;       ///< uint8 `[num_pages, page_bytes]`, or the typed form in `PageLayout`.
+  TensorView page_table;  ///< int32 or int64 `[sequences, pages]`, on the pages' device.
 };
 
-// The layout of the raw rows that wait between calls: kv and gate as two heads, in the inputs'
-// dtype.
+/// Returns the layout of the state pages of `CompressStore`, where raw rows wait between calls
+/// until their window is complete. It holds `kv` and `gate` as two heads, unquantized.
+///
+/// `dim` is an entry's width, and `dtype` is that of `kv` and `gate`. Fails with `kInvalidArgument`
+/// unless `dim` is a positive multiple of 16 and `dtype` is bf16, fp16 or fp32.
 KVCACHE_API absl::StatusOr<LayoutSpec> StateLayoutOf(const Compressor& compressor, int64_t dim,
                                                      DType dtype, int64_t rows_per_page = 64);
 
-// The first position whose raw row a sequence of this length still needs. Pages wholly before it
-// can be given back.
+/// Returns the first token position whose raw row `CompressStore` still needs, for a sequence of
+/// `length` tokens. State pages wholly before that position can be freed.
 KVCACHE_API int64_t FirstStatePosition(const Compressor& compressor, int64_t length);
 
-// A ragged batch of at most 4096 sequences, as int32 or int64 on the device.
+/// A ragged batch of at most 4096 sequences for `CompressStore`. Its tensors are int32 or int64, on
+/// the pages' device. `Batch::compress` makes one for a cache's step.
 struct CompressBatch {
-  TensorView offsets;  // [sequences + 1]: sequence i has rows [offsets[i], offsets[i + 1]) of kv.
-  TensorView starts;   // [sequences]: the position of the first of them.
-  // [sequences]: how many of the last tokens a later call may go back over, such as drafts. Enough
-  // state is kept to go on from any of them: to roll back, pass a smaller start next time.
+  /// `[sequences + 1]`: sequence `i` has rows `[offsets[i], offsets[i + 1])` of `kv` and `gate`.
+  TensorView offsets;
+  TensorView starts;  ///< `[sequences]`: the position of each sequence's first new token.
+  /// `[sequences]`: how many of a sequence's last tokens a later call may go back over, such as
+  /// speculative drafts. Enough state is kept to resume from any of them: to roll back, pass a
+  /// smaller start in the next call. With none, every token is final.
   std::optional<TensorView> unsettled{};
 };
 
-// Stores every entry that the batch completes, at position i of its sequence in `entries`. `state`
-// goes by token position, as a sliding-window cache does: the call reads the earlier rows that it
-// needs, and writes only those that a later call can need. The bytes stored do not depend on how a
-// sequence is cut into calls.
-//
-// A needed state row that has no page is a fault, like any index past the end.
+/// Compresses a batch's new tokens, and stores every entry that they complete. Entry `i` of a
+/// sequence goes to its row `i` in `entries`, whose layout has one head. It enqueues on
+/// `launch.stream`. `Compressor` describes `kv` and `gate`.
+///
+/// `state` has the layout from `StateLayoutOf`, and is indexed by token position like a
+/// sliding-window cache. The call reads the earlier raw rows that it needs from there, and writes
+/// only those that a later call can need. The stored entries do not depend on how a sequence is cut
+/// into calls.
+///
+/// For an index past the end, or a needed state row that has no page, the CPU returns `kOutOfRange`
+/// and a GPU counts a fault. Fails with `kInvalidArgument` if the tensors or layouts do not match,
+/// or if `options` has channels, a clip mask, RoPE positions or `RopePairing::kHalves`.
 KVCACHE_API absl::Status CompressStore(const PagedRows& entries, const PagedRows& state,
                                        const TensorView& kv, const TensorView& gate,
                                        const Compressor& compressor, const CompressBatch& batch,
