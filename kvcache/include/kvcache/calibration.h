@@ -1,6 +1,8 @@
 #pragma once
 
-// Each channel's offset and scale for a model's keys and values, and the codings that use them.
+/// @file
+/// A model's calibration: an offset and a scale for each channel of its keys and values, which even
+/// out outlier channels before quantizing. See docs/calibration.md.
 
 #include <array>
 #include <span>
@@ -11,37 +13,48 @@
 
 namespace kvcache {
 
-// Each is [layers, heads, dim] for the whole model, with at most 2^24 values. Keys and values may
-// differ in heads and dim. Offsets are in [-1e30, 1e30], and scales in [1e-30, 1e30].
+/// Views of a calibration's four tables. A store quantizes `(x - offset) / scale`.
+///
+/// Each table is `[layers, heads, dim]` for the whole model, with at most 2^24 values. Keys and
+/// values have the same layers, but may differ in heads and dim.
 struct CalibrationTables {
-  TensorView key_offset;
-  TensorView key_scale;
-  TensorView value_offset;
-  TensorView value_scale;
+  TensorView key_offset;    ///< `[layers, heads, dim]`: the keys' offsets, in `[-1e30, 1e30]`.
+  TensorView key_scale;     ///< `[layers, heads, dim]`: the keys' scales, in `[1e-30, 1e30]`.
+  TensorView value_offset;  ///< `[layers, heads, dim]`: the values' offsets, in `[-1e30, 1e30]`.
+  TensorView value_scale;   ///< `[layers, heads, dim]`: the values' scales, in `[1e-30, 1e30]`.
 };
 
-// Owns a checked copy of the tables, which never changes. Any thread may use it.
+/// Owns a validated host copy of a model's `CalibrationTables`, and turns them into the codings of
+/// a `CacheGroup`. It never changes, so any thread may use it.
 class KVCACHE_API Calibration {
  public:
-  // Reads a .safetensors file, as `kvcache calibrate` writes, whose float tensors have the names of
-  // CalibrationTables' fields. Other tensors are ignored. A file that is missing or is not such a
-  // one is kInvalidArgument, with its path and the cause.
+  /// Reads a .safetensors file, such as `kvcache calibrate` writes. Its float tensors have the
+  /// names of the fields of `CalibrationTables`, and other tensors are ignored.
+  ///
+  /// Fails with `kInvalidArgument` if the file is missing, is of another kind, or has invalid
+  /// tables. The message has the path and the cause.
   static absl::StatusOr<Calibration> Load(const std::string& path);
 
-  // Copies contiguous tables of bf16, fp16 or float32 from any device, on the default stream.
+  /// Copies contiguous tables of bf16, fp16 or fp32 from any device. It copies on the default
+  /// stream, and blocks until done. Fails with `kInvalidArgument` for a shape or a value that
+  /// `CalibrationTables` does not allow.
   static absl::StatusOr<Calibration> Create(const CalibrationTables& tables);
 
-  // Contiguous float32 on the host, valid for the calibration's life.
+  /// Returns views of the tables, as contiguous float32 on the host. They are valid for the
+  /// calibration's life.
   CalibrationTables tables() const;
 
-  // `group` with its key_coding and value_coding replaced. Each layer gets its channel tables, a
-  // scale of 1 if the format has a static one, and for keys a Hadamard rotation over the largest
-  // power of two up to 128 that divides dim. Pages of bf16, fp16 or fp32 get no coding.
-  //
-  // `layers` is the model's layer for each of the group's, as in ModelGroup. With none, the group
-  // must have all of the model's. The group's heads are the model's from `first_head` on.
-  //
-  // The codings view this calibration, which must live until Cache::Create has copied them.
+  /// Returns a copy of `group` with its `key_coding` and `value_coding` replaced.
+  ///
+  /// Each layer gets its channel tables, and a scale of 1 if the format needs a static one. Keys
+  /// also get a Hadamard rotation, whose size is the largest power of two up to 128 that divides
+  /// `dim`. Pages of bf16, fp16 or fp32 get no coding. The codings point into this calibration,
+  /// which must live until `Cache::Create` has copied them.
+  ///
+  /// `layers` gives the model's layer for each of the group's, as `ModelGroup::layers` does. If it
+  /// is empty, the group must have all of the model's layers. The group's heads are the model's
+  /// from `first_head` on, as on a tensor-parallel rank. Fails with `kInvalidArgument` if the
+  /// group's layers, heads or widths do not fit the tables.
   absl::StatusOr<CacheGroup> Apply(const CacheGroup& group, std::span<const int> layers = {},
                                    int64_t first_head = 0) const;
 

@@ -1,6 +1,8 @@
 #pragma once
 
-// The whole C++ API.
+/// @file
+/// Includes the whole C++ API. Start from `Cache` for managed pages and prefix reuse, or from
+/// `PageLayout`, `Store` and `Attend` to run the kernels on pages of your own.
 
 #include "kvcache/attention.h"
 #include "kvcache/byte_size.h"
