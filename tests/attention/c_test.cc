@@ -199,6 +199,45 @@ BACKEND_TEST("C scores a cache's entries, chooses some, and attends to them", "[
   CHECK(std::abs(last() - 1) < 1e-4);
 }
 
+TEST_CASE("Any of a C call's sources may give the tree mask and the longest length",
+          "[attention][c]") {
+  Structs c;
+  const kvcache_window chunk{.size = sizeof chunk, .tokens = 64, .chunked = 1};
+  const kvcache_cache_group group{
+      .size = sizeof group, .keys = c.Layout("fp32", 16, 4), .num_pages = 4, .window = &chunk};
+  const kvcache_cache_group* groups = &group;
+  const kvcache_cache_config config{
+      .size = sizeof config, .groups = &groups, .group_count = 1, .device = KVCACHE_CPU};
+  kvcache_cache* cache = nullptr;
+  Ok(kvcache_cache_create(&config, &cache));
+  const std::shared_ptr<kvcache_cache> owner(cache, kvcache_cache_destroy);
+  kvcache_growth growth{.tokens = 2};
+  Ok(kvcache_add_sequence(kvcache_cache_allocator(cache), nullptr, &growth.sequence));
+  const Step step(cache, growth);
+
+  // A query of zeros gives the mean of what it sees: 3 under this mask, and 2 without it.
+  Floats values(16, 1);
+  values.resize(32, 3);
+  const Tensor rows = UploadFloats(values, DType::kFp32, {2, 1, 16}, Device::Cpu());
+  const Tensor zeros = Must(Tensor::Zeros(DType::kFp32, {2, 1, 16}));
+  Ok(kvcache_cache_store(cache, 0, 0, KVCACHE_PART_KEYS, step.batch.slots, c(rows), nullptr,
+                         nullptr));
+  std::array<int64_t, 2> only_itself{0b01, 0b10};
+  int64_t length = 2;
+  kvcache_tensor_view mask =
+      kvcache_tensor_view_of(only_itself.data(), KVCACHE_INT64, KVCACHE_CPU, 1, &length);
+  kvcache_batch whole = step.batch;
+  whole.tree_mask = &mask;
+  whole.max_length = &length;
+  const kvcache_cache_source with{.size = sizeof with, .batch = &whole};
+  const kvcache_cache_source without{.size = sizeof without, .batch = &step.batch};
+  for (const auto& sources : {std::array{&with, &without}, std::array{&without, &with}}) {
+    const Tensor out = Poisoned(DType::kFp32, {2, 1, 16}, Device::Cpu());
+    Ok(kvcache_cache_attend_sources(cache, sources.data(), 2, c(zeros), c(out), nullptr, nullptr));
+    CHECK(std::abs(Download<float>(out).back() - 3) < 1e-4);
+  }
+}
+
 BACKEND_TEST("A C model's cache keeps exact rows, and a larger one takes it over",
              "[attention][c]") {
   Structs c;

@@ -11,10 +11,10 @@ using internal::Invalid;
 namespace {
 
 template <class Call>
-kvcache_status MakeSequence(kvcache_page_allocator* allocator, uint64_t* sequence,
+kvcache_status MakeSequence(kvcache_page_allocator* allocator, const char* name, uint64_t* sequence,
                             const Call& call) {
   return Guard([&] {
-    uint64_t& out = Required("sequence", sequence);
+    uint64_t& out = Required(name, sequence);
     out = static_cast<uint64_t>(Change(allocator, call));
   });
 }
@@ -130,19 +130,19 @@ kvcache_status kvcache_take_over(kvcache_page_allocator* allocator, kvcache_page
 
 kvcache_status kvcache_add_sequence(kvcache_page_allocator* allocator, const kvcache_prompt* prompt,
                                     uint64_t* sequence) {
-  return MakeSequence(allocator, sequence,
+  return MakeSequence(allocator, "sequence", sequence,
                       [&](auto& self) { return self.AddSequence(PromptFrom(prompt)); });
 }
 
 kvcache_status kvcache_pin(kvcache_page_allocator* allocator, const kvcache_prompt* prompt,
                            uint64_t* sequence) {
-  return MakeSequence(allocator, sequence,
+  return MakeSequence(allocator, "sequence", sequence,
                       [&](auto& self) { return self.Pin(PromptFrom(prompt)); });
 }
 
 kvcache_status kvcache_fork(kvcache_page_allocator* allocator, uint64_t sequence, int64_t length,
                             uint64_t* child) {
-  return MakeSequence(allocator, child, [&](auto& self) {
+  return MakeSequence(allocator, "child", child, [&](auto& self) {
     return length == -1 ? self.Fork(SequenceId{sequence}) : self.Fork(SequenceId{sequence}, length);
   });
 }

@@ -84,12 +84,13 @@ kvcache_status Reserve(kvcache_cache* cache, int32_t loads, uint64_t* step, cons
 // The caller's own mask, or else the cache's if the latest batch has trees.
 void AddTreeMask(const kvcache_cache& cache, const kvcache_batch& batch, const TensorView& query,
                  Batch& views) {
-  views.has_trees =
-      batch.tree_mask != nullptr || (cache.latest.has_value() && cache.latest->has_trees);
-  if (!views.has_trees) return;
-  views.tree_mask = batch.tree_mask != nullptr
-                        ? From("tree_mask", batch.tree_mask)
-                        : Check(cache.cache.PaddedBatch(0, query.shape[0])).tree_mask;
+  if (batch.tree_mask != nullptr) {
+    views.tree_mask = From("tree_mask", batch.tree_mask);
+    views.has_trees = true;
+  } else if (!views.has_trees && cache.latest.has_value() && cache.latest->has_trees) {
+    views.tree_mask = Check(cache.cache.PaddedBatch(0, query.shape[0])).tree_mask;
+    views.has_trees = true;
+  }
 }
 
 }  // namespace
@@ -234,7 +235,8 @@ kvcache_status kvcache_cache_attend_sources(const kvcache_cache* cache,
                                             const kvcache_launch* launch,
                                             const kvcache_attention_options* options) {
   return Guard([&] {
-    Batch views;
+    Batch views;  // The sources are of one step, so any of them may give its optional parts.
+    views.max_length = PageAllocator::kMaxLength;
     const auto convert = [&](const kvcache_cache_source* source) {
       const kvcache_cache_source given = Read("sources", source);
       const Site site{.layer = given.layer, .group = given.group};
@@ -243,8 +245,7 @@ kvcache_status kvcache_cache_attend_sources(const kvcache_cache* cache,
       views.lengths = From("lengths", batch.lengths);
       views.offsets = From("offsets", batch.offsets);
       AddTreeMask(*cache, batch, From("query", query), views);
-      views.max_length =
-          batch.max_length != nullptr ? *batch.max_length : PageAllocator::kMaxLength;
+      if (batch.max_length != nullptr) views.max_length = *batch.max_length;
       const std::optional<int> exact = From(cache).ExactGroupOf(site.group);
       views.groups.resize(std::max<size_t>(views.groups.size(), exact.value_or(site.group) + 1));
       const TensorView& table = views.groups[site.group].page_table =

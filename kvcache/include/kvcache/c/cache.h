@@ -175,7 +175,10 @@ typedef struct {
    * In a recurrent group, the slot in `write_slots` and then that of each later draft.
    */
   kvcache_tensor_view* page_table;
-  /** `[sequences]`: each length in rows, which is its tokens over the group's ratio. */
+  /**
+   * `[sequences]`: each length in rows, which is its tokens over the group's ratio. In a recurrent
+   * group, it is the number of state slots that the sequence has in this step.
+   */
   kvcache_tensor_view* rows;
   /**
    * `[sequences + 1]`: where each sequence's pages start in `csr_pages`. The two are the page table
@@ -397,8 +400,7 @@ typedef struct {
   int32_t layer;
   /**
    * This group's batch, with the fields that `kvcache_cache_attend` needs. All the sources' batches
-   * must be of one step. `max_length` and `tree_mask` are taken from the last source's batch, so
-   * set them alike in all.
+   * must be of one step. `max_length` and `tree_mask` serve all sources, whichever batch has them.
    */
   const kvcache_batch* batch;
   /**
