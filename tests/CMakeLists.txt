@@ -123,6 +123,14 @@ target_link_libraries(store_tests PRIVATE tier_cases)
 kvcache_add_tests(memory_tests memory/no_memory_test.cc support/failing_new.cc)
 target_link_libraries(memory_tests PRIVATE test_support)
 
+# It links the runtime's wrapper to a pretended driver, since no test machine has an old card.
+if(KVCACHE_HAS_CUDA)
+  kvcache_add_tests(card_tests base/card_test.cc)
+  target_link_libraries(card_tests PRIVATE kvcache_base kvcache_errors CUDA::cudart_static)
+  target_link_options(card_tests PRIVATE
+    LINKER:--wrap=cudaGetDeviceCount,--wrap=cudaDriverGetVersion,--wrap=cudaDeviceGetAttribute)
+endif()
+
 # It sees the released headers, and none of today's.
 add_executable(released_c_program abi/released.c)
 kvcache_configure(released_c_program)

@@ -47,6 +47,7 @@ absl::StatusOr<Report> Run(const CLI::App& parsed, const Arguments& arguments) {
   KVCACHE_ASSIGN_OR_RETURN(const Device device, arguments.device == "auto"
                                                     ? DefaultDevice()
                                                     : ParseDevice(arguments.device));
+  KVCACHE_RETURN_IF_ERROR(CheckDevice(device));
   if (command == "demo") return Demo({arguments.path, arguments.tensor, spec.format, device});
   if (command == "eval") return Eval({arguments.path, arguments.tensor, device});
   if (command == "bench") return Bench(arguments.filter, device);

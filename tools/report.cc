@@ -49,7 +49,8 @@ std::string ByteSize(int64_t bytes) {
 
 absl::StatusOr<std::string> BackEndName(Device device) {
   if (device.is_cuda()) return ProductName(device);
-  return CudaDeviceCount() == 0 ? "the CPU back end (no GPU found)" : "the CPU back end";
+  const absl::Status gpu = CheckDevice(Device::Cuda());
+  return gpu.ok() ? "the CPU back end" : absl::StrCat("the CPU back end (", gpu.message(), ")");
 }
 
 Progress::Progress(std::string label, int64_t total)

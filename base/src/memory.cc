@@ -20,7 +20,11 @@ size_t BytesOf(const TensorView& tensor) { return tensor.elements() * SizeOf(ten
 
 int CudaDeviceCount() { return cuda::DeviceCount(); }
 
-Device DefaultDevice() { return CudaDeviceCount() > 0 ? Device::Cuda() : Device::Cpu(); }
+absl::Status CheckDevice(Device device) {
+  return device.is_cuda() ? cuda::CheckCard(device.cuda_index) : absl::OkStatus();
+}
+
+Device DefaultDevice() { return CheckDevice(Device::Cuda()).ok() ? Device::Cuda() : Device::Cpu(); }
 
 absl::StatusOr<std::string> ProductName(Device device) try {
   if (!device.is_cuda()) return "CPU";

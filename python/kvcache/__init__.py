@@ -56,6 +56,7 @@ from kvcache._dense import (
     tile_scales,
     untile_scales,
 )
+from kvcache._device import check_device, default_device
 from kvcache._faults import FaultCounts, FaultRecord
 from kvcache._group import CacheGroup, StateTensor, with_exact_groups
 from kvcache._indexer import index_scores, slots_of, top_positions, top_slots
@@ -155,11 +156,13 @@ __all__ = [
     "Window",
     "attend",
     "attention_workspace_bytes",
+    "check_device",
     "clear_pages",
     "compress",
     "compress_store",
     "copy_pages",
     "cuda_device_count",
+    "default_device",
     "dequantize",
     "first_state_position",
     "fit",

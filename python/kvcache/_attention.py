@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kvcache import _arrays, _checks, _core
 from kvcache._arrays import Array
 from kvcache._coding import LayerCoding, options_of
+from kvcache._device import device_name
 from kvcache._launch import launch
 from kvcache._layout import PageLayout
 from kvcache._options import LaunchOptions
@@ -128,8 +129,7 @@ def attention_workspace_bytes(device: Any, sources: int = 1) -> int:
     The size does not depend on the call's shapes, and is 0 for the CPU. `device` is "cpu", "cuda",
     "cuda:N" or a `torch.device`.
     """
-    name = str(device) if type(device).__name__ == "device" else device  # PyTorch's.
-    return _core.attention_workspace_bytes(name, sources)
+    return _core.attention_workspace_bytes(device_name(device), sources)
 
 
 def attend(

@@ -28,6 +28,11 @@ NB_MODULE(_core, module) {  // NOLINT
   module.def("version", kvcache_version);
   module.def("cuda_device_count", kvcache::CudaDeviceCount,
              "The number of GPUs: 0 with no driver, or in a build without CUDA.");
+  module.def("default_device", [] { return Name(kvcache::DefaultDevice()); });
+  Define(
+      module, "check_device", +[](Text<"device"> device) {
+        Check(kvcache::CheckDevice(Check(kvcache::ParseDevice(*device))));
+      });
   Define(
       module, "device_of",
       +[](Object<"memory"> array) { return Name(Arrays().In("memory", *array).device); });

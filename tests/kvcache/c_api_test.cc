@@ -248,5 +248,13 @@ TEST_CASE("C structs can grow, and null or unsized ones are refused", "[c]") {
   kvcache_fault_record_destroy(faults);
 }
 
+TEST_CASE("C gives the default device, and says why another cannot be used", "[c]") {
+  CHECK(kvcache_default_device() == DefaultDevice().cuda_index);
+  Ok(kvcache_check_device(kvcache_default_device()));
+  Fails(kvcache_check_device(99), KVCACHE_UNSUPPORTED,
+        std::string(CheckDevice(Device::Cuda(99)).message()));
+  Fails(kvcache_check_device(-2), KVCACHE_INVALID_ARGUMENT, "device: got -2");
+}
+
 }  // namespace
 }  // namespace kvcache::test

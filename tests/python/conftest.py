@@ -43,7 +43,7 @@ class Library:
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and kvcache.cuda_device_count() == 0:
+    if item.get_closest_marker("gpu") and kvcache.default_device() == "cpu":
         if os.environ.get("KVCACHE_REQUIRE_GPU"):
             pytest.fail("KVCACHE_REQUIRE_GPU is set, and there is no GPU")
         pytest.skip("no GPU")

@@ -12,7 +12,7 @@
 namespace kvcache::test {
 
 Device Gpu() {
-  if (CudaDeviceCount() > 0) return Device::Cuda();
+  if (DefaultDevice().is_cuda()) return Device::Cuda();
   if (std::getenv("KVCACHE_REQUIRE_GPU") != nullptr) {
     FAIL("KVCACHE_REQUIRE_GPU is set, and there is no GPU");
   }

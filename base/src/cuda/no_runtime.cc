@@ -13,6 +13,10 @@ absl::Status NoCuda() {
 }  // namespace
 
 int DeviceCount() { return 0; }
+absl::Status CheckCard(int) {
+  return internal::Error(absl::StatusCode::kFailedPrecondition,
+                         "this kvcache was built without CUDA");
+}
 absl::StatusOr<std::string> ProductName(int) { return NoCuda(); }
 absl::Status ToStatus(int) { return NoCuda(); }
 absl::StatusOr<Entered> Enter(int) { return NoCuda(); }

@@ -38,6 +38,13 @@ cudaError_t BesideCapture(const Call& call) {
   return result;
 }
 
+constexpr int kLeastMajorCapability = 8;  // Ampere brought bf16 tensor cores and cp.async.
+
+template <class... Parts>
+absl::Status Unusable(const Parts&... parts) {
+  return internal::Error(absl::StatusCode::kFailedPrecondition, parts...);
+}
+
 }  // namespace
 
 absl::Status ToStatus(int error) {
@@ -50,13 +57,37 @@ absl::Status ToStatus(int error) {
       code == cudaErrorInvalidDevice || code == cudaErrorNoKernelImageForDevice) {
     kind = absl::StatusCode::kFailedPrecondition;
   }
+  const char* advice = code == cudaErrorNoKernelImageForDevice
+                           ? ". kvcache needs sm_80 or later, and a build for that architecture"
+                           : "";
   return internal::Error(kind, "CUDA: ", cudaGetErrorString(code), " (", cudaGetErrorName(code),
-                         ")");
+                         ")", advice);
 }
 
 int DeviceCount() {
   int count = 0;
   return ToStatus(cudaGetDeviceCount(&count)).ok() ? count : 0;
+}
+
+absl::Status CheckCard(int index) {
+  const int count = DeviceCount();
+  if (count == 0) {
+    int driver = 0;  // Stays 0 with no driver. Any minor version serves its major one.
+    cudaDriverGetVersion(&driver);
+    if (driver == 0 || driver / 1000 >= CUDART_VERSION / 1000) return Unusable("no GPU found");
+    return Unusable("the NVIDIA driver supports CUDA ", driver / 1000,
+                    ", and this build of kvcache needs CUDA ", CUDART_VERSION / 1000);
+  }
+  if (index >= count) return Unusable("cuda:", index, " not found: the last is cuda:", count - 1);
+  int major = 0;
+  int minor = 0;
+  KVCACHE_RETURN_IF_ERROR(
+      ToStatus(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index)));
+  KVCACHE_RETURN_IF_ERROR(
+      ToStatus(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index)));
+  if (major >= kLeastMajorCapability) return absl::OkStatus();
+  return Unusable("cuda:", index, " is sm_", major, minor, ", and kvcache needs sm_",
+                  kLeastMajorCapability, "0 or later");
 }
 
 absl::StatusOr<std::string> ProductName(int index) {

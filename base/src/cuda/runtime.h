@@ -17,6 +17,8 @@ namespace kvcache::cuda {
 using Event = CUevent_st*;
 
 int DeviceCount();
+// Fails, and says why, unless that GPU exists and is new enough for the kernels.
+absl::Status CheckCard(int index);
 absl::StatusOr<std::string> ProductName(int index);
 
 // `error` is a cudaError_t.

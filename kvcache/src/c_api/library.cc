@@ -13,6 +13,16 @@ int32_t kvcache_cuda_device_count() {
   return count;
 }
 
+int32_t kvcache_default_device() {
+  int32_t device = KVCACHE_CPU;
+  Guard([&] { device = DefaultDevice().cuda_index; });
+  return device;
+}
+
+kvcache_status kvcache_check_device(int32_t device) {
+  return Guard([&] { Check(CheckDevice(DeviceFrom(device))); });
+}
+
 const char* kvcache_format_name(int32_t index) {
   return index >= 0 && index < std::ssize(kFormats) ? Terminated(kFormats[index].name) : nullptr;
 }

@@ -20,6 +20,11 @@ KVCACHE_API int CudaDeviceCount();
 /// Returns the first GPU if it has compute capability 8.0 (sm_80) or later, and otherwise the CPU.
 KVCACHE_API Device DefaultDevice();
 
+/// Whether kvcache can run on `device`. The CPU always passes. A GPU gives `kFailedPrecondition`,
+/// with the reason, if it does not exist, if it is older than sm_80, if the driver is too old for
+/// this build, or if the build has no CUDA. Call it to learn why `DefaultDevice` chose the CPU.
+KVCACHE_API absl::Status CheckDevice(Device device);
+
 /// Returns the device's product name, such as "NVIDIA H100 80GB HBM3" or "CPU". Fails with
 /// `kFailedPrecondition` for a GPU that does not exist, and for any GPU in a build without CUDA.
 KVCACHE_API absl::StatusOr<std::string> ProductName(Device device);

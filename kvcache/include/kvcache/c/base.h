@@ -78,6 +78,16 @@ const char* kvcache_version(void);
 /** Returns the number of CUDA devices: 0 with no driver, no card, or a build without CUDA. */
 int32_t kvcache_cuda_device_count(void);
 
+/** Returns 0, the first GPU, if it passes `kvcache_check_device`, and otherwise `KVCACHE_CPU`. */
+int32_t kvcache_default_device(void);
+
+/**
+ * Checks that kvcache can run on `device`, which is a CUDA index or `KVCACHE_CPU`. A GPU gives
+ * `KVCACHE_UNSUPPORTED`, with the reason in `kvcache_last_error`, if it does not exist, if it is
+ * older than sm_80, if the driver is too old for this build, or if the build has no CUDA.
+ */
+kvcache_status kvcache_check_device(int32_t device);
+
 /**
  * Lists the formats that rows can be stored in. Returns the name of format number `index`, such as
  * "fp8" or "nvfp4", as a static string. Counts from 0, and returns null for any index outside the
