@@ -2,9 +2,9 @@
 # that depends on the card. With sm_90a built whole, these are left:
 #
 #   sm_80    no FP8 conversions, PDL, clusters, bulk copies or wgmma
-#   sm_100a  E2M1 conversions
+#   sm_100f  E2M1 conversions
 #
-# sm_89, sm_120a and the PTX of sm_90 only combine those paths in other ways.
+# sm_89, sm_120f and the PTX of sm_90 only combine those paths in other ways.
 if(NOT KVCACHE_HAS_CUDA)
   return()
 endif()
@@ -26,6 +26,6 @@ kvcache_cover(80 attend_kernels.cu row_kernels.cu ${PROJECT_SOURCE_DIR}/quant/sr
               ${PROJECT_SOURCE_DIR}/kvcache/src/attention/indexer/tuned_scores.cu
               ${PROJECT_SOURCE_DIR}/kvcache/src/attention/latent/attend.cu
               ${PROJECT_SOURCE_DIR}/kvcache/src/compress/compress.cu)
-if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
-  kvcache_cover(100a row_kernels.cu)
+if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.9)
+  kvcache_cover(100f row_kernels.cu)
 endif()
