@@ -23,7 +23,7 @@ def main() -> None:
     ids = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt").input_ids
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     with torch.no_grad():
-        cache = model(ids[:, : args.tokens], use_cache=True).past_key_values
+        cache = model(ids[:, : args.tokens], use_cache=True).cache
     keys = cache.layers[args.layer].keys[0].transpose(0, 1)  # [tokens, heads, dim], after RoPE.
     np.save(args.out, np.ascontiguousarray(keys.numpy(), dtype=np.float16))
     print(f"{args.out}: float16{list(keys.shape)}")

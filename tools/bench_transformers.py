@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from kvcache.hf import PagedCache
+from kvcache.hf._model import cache_argument
 
 # The shapes of Llama-3-8B and of SmolLM2-135M, each with its sequences and their length.
 _CASES: dict[str, tuple[dict[str, Any], int, int]] = {
@@ -54,9 +55,10 @@ def step_seconds(model: Any, cache: Any, rows: int, tokens: int) -> list[float]:
     ids = torch.zeros((rows, 1), dtype=torch.long, device=device)
     seconds = []
     for _ in range(_STEPS):
+        given = cache_argument(model, cache)
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
-        logits = model(ids, past_key_values=cache).logits
+        logits = model(ids, **given).logits
         torch.get_device_module(device).synchronize()
         seconds.append(time.perf_counter() - start)
     if not logits.isfinite().all():

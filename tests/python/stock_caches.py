@@ -41,6 +41,14 @@ _SLIDES = {"use_sliding_window": True, "sliding_window": 12}
 _WINDOW = {"sliding_window": 12}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
 _GEMMA4 = {"global_head_dim": 48, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_QWEN4 = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 48,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 2,
+}
+_NGRAMS = {"ple_layer_ids": [2], "ple_embed_dim": 32, "ngram_vocab_size_base": 50}
 
 # What a type needs to run at these sizes, or to have each of its kinds of layer.
 _CHANGES = {
@@ -121,16 +129,9 @@ _CHANGES = {
     "qwen2_moe": _SLIDES,
     "qwen3": _SLIDES,
     "qwen3_moe": _SLIDES,
-    "qwen4_exp_text": {
-        "indexer_n_heads": 2,
-        "indexer_kv_heads": 1,
-        "indexer_head_dim": 48,
-        "indexer_budget": 8,
-        "indexer_compress_ratio": 2,
-        "ple_layer_ids": [2],
-        "ple_embed_dim": 32,
-        "ngram_vocab_size_base": 50,
-    },
+    "qwen4_exp_text": _QWEN4 | _NGRAMS,
+    "qwen4_moe_text": _QWEN4 | _NGRAMS,
+    "qwen4_text": _QWEN4,
     "smollm3": _SLIDES,
     "starcoder2": _WINDOW,
     "xlstm": {"hidden_size": 256, "embedding_dim": 256},
@@ -188,7 +189,7 @@ def _state_of(cached, config):
     sizes = []
     for index, inputs in enumerate(_tensors(getattr(cached, "conv_states", None))):
         # Most keep the newest input too, which the next step does not need.
-        exact = config.model_type == "zaya" or (config.model_type == "qwen4_exp_text" and index > 0)
+        exact = config.model_type == "zaya" or (config.model_type.startswith("qwen4") and index > 0)
         sizes.append(math.prod(inputs.shape[:-1]) * (inputs.shape[-1] - (not exact)))
     return (*sizes, *(one.numel() for one in _tensors(getattr(cached, "recurrent_states", None))))
 
@@ -209,8 +210,8 @@ def _layer_of(cached, config, index):
             layer.rows = (1, sum(layer.rows[1:]), None)
         elif "kv_lora_rank" in config.to_dict():  # Expanded for each head, which we never keep.
             layer.rows = (1, config.kv_lora_rank + config.qk_rope_head_dim, None)
-    for name in "indexer_keys", "idx_keys":
-        for keys in _tensors(getattr(cached, name, None)):
+    if config.model_type != "deepseek_v4":  # Whose compressors test_hf_v4.py checks.
+        for keys in _tensors(getattr(cached, "compressed_states", None)):
             layer.indexer = keys.shape[-1]
     return layer
 
@@ -226,14 +227,14 @@ def stock_layers(kind):
         model = getattr(transformers, name)(config)
     given = {}
     if kind == "recurrent_gemma":  # It does not return its cache.
-        given["past_key_values"] = transformers.DynamicCache(config=config)
+        given["cache"] = transformers.DynamicCache(config=config)
     with torch.no_grad():
         output = model.eval()(torch.ones(1, 3, dtype=torch.long), use_cache=True, **given)
     if kind == "rwkv":
         state = tuple(tensor[..., 0].numel() for tensor in output.state)
         return [Layer(state=state) for _ in range(output.state[0].shape[-1])]
     held = given | dict(output)
-    cache = next(held[key] for key in ("past_key_values", "cache_params", "cache") if key in held)
+    cache = held["cache"]
     if kind == "xlstm":
         return [Layer(state=tuple(map(torch.numel, one))) for one in cache.rnn_state.values()]
     cache = getattr(cache, "self_attention_cache", cache)

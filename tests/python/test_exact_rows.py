@@ -174,7 +174,7 @@ def test_both_caches_load_a_calibration_file(tmp_path):
     cache = kvcache.Cache(layout, values=layout, layers=2, num_pages=2, calibration=str(path))
     cache.pages(0)[:] = paged[0].cache.pages(0)[:2]
     with torch.no_grad():
-        keys = model(ids).past_key_values.layers[0].keys[0].transpose(0, 1).contiguous()
+        keys = model(ids)[1].layers[0].keys[0].transpose(0, 1).contiguous()
     assert kvcache.measure_error(keys.numpy(), cache.dequantize(0, np.arange(32))).cosine > 0.99
     with pytest.raises(ValueError, match="beside a key_coding"):
         kvcache.Cache(cache.groups, calibration=path)

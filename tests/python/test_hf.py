@@ -161,7 +161,6 @@ def test_calibration_mends_outlier_channels(device):
         ({"config": {}}, TypeError, "config: got dict"),
         ({"config": transformers.T5Config()}, ValueError, "decoder-only"),
         ({"config": transformers.DeepseekV4Config()}, ValueError, "heavily_compressed"),
-        ({"config": transformers.DeepseekV4Config()}, ValueError, "compressed"),
         ({"config": transformers.MambaConfig()}, ValueError, "config: got mamba"),
         ({"format": "int4"}, ValueError, "format: got 'int4'"),
         ({"value_format": ""}, ValueError, "value_format: got ''"),

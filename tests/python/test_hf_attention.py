@@ -11,6 +11,7 @@ from tiny_models import generate, left_padded, logits, random_ids, tiny_model
 
 import kvcache
 from kvcache.hf import PagedCache
+from kvcache.hf._model import cache_argument
 
 SLIDING = {"sliding_window": 24, "head_dim": 32, "tie_word_embeddings": False}
 MODELS = [
@@ -115,7 +116,7 @@ def test_the_first_rows_are_those_after_the_padding(device):
                 inputs["attention_mask"],
             )
             with torch.no_grad():
-                out = model(new, attention_mask=mask[:, :end], past_key_values=cache)
+                out = model(new, attention_mask=mask[:, :end], **cache_argument(model, cache))
         return out.logits[0, -1], pages_in_use(cache)[0]
 
     alone, _ = last_logits(left_padded([ids], device), [60])
@@ -131,8 +132,8 @@ def test_a_mask_that_is_not_causal_is_obeyed(device):
     mask[0, 10:15] = 0
     cache = PagedCache(model.config, "fp32", keep_recent=17, keep_format="fp32")
     with torch.no_grad():
-        model(ids[:, :29], attention_mask=mask[:, :29], past_key_values=cache)
-        got = model(ids[:, 29:], attention_mask=mask, past_key_values=cache).logits
+        model(ids[:, :29], attention_mask=mask[:, :29], **cache_argument(model, cache))
+        got = model(ids[:, 29:], attention_mask=mask, **cache_argument(model, cache)).logits
         expected = model(ids, attention_mask=mask).logits[:, 29:]
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
 

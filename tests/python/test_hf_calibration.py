@@ -97,7 +97,7 @@ def test_bad_options_are_refused(samples, options, error, words):
 
 
 def test_a_model_whose_attention_cannot_be_watched_is_sent_to_the_backward_fit():
-    model, ids = tiny_model(kind="gptj", rotary_dim=16), random_ids(1, 16)
-    with pytest.raises(ValueError, match=r"got gptj, .* needs the backward fit"):
+    model, ids = tiny_model(kind="xglm"), random_ids(1, 16)
+    with pytest.raises(ValueError, match=r"got xglm, .* needs the backward fit"):
         calibrate(model, ids, backward=False)
     assert calibrate(model, ids)["key_scale"].shape == (2, 4, 32)

@@ -9,6 +9,7 @@ from tiny_models import generate, left_padded, logits, random_ids, tiny_model
 
 import kvcache
 from kvcache.hf import PagedCache
+from kvcache.hf._model import cache_argument
 
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 16}
 HYBRIDS = {
@@ -57,7 +58,7 @@ def assert_stock_logits(model, inputs, cache, **options):
             output_logits=True,
             return_dict_in_generate=True,
         )
-        for given in ({"past_key_values": cache}, {})
+        for given in (cache_argument(model, cache), {})
     )
     assert ours.sequences.equal(stock.sequences)
     torch.testing.assert_close(ours.logits, stock.logits, atol=1e-3, rtol=0)

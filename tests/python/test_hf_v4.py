@@ -11,6 +11,7 @@ from transformers import masking_utils
 from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
 import kvcache
+from kvcache.hf._model import cache_argument
 
 PREFILL = 141
 DECODE_STEPS = 300
@@ -122,7 +123,7 @@ def judge():
     stock = transformers.DynamicCache(config=model.config)
     for tokens in [PREFILL] + [1] * DECODE_STEPS:
         steps.append(Step(tokens, *({} for _ in Step._fields[1:])))
-        model(torch.randint(100, (1, tokens)), past_key_values=stock, use_cache=True)
+        model(torch.randint(100, (1, tokens)), **cache_argument(model, stock), use_cache=True)
         steps[-1].held.update({site: held_by(stock, *site) for site in modules})
     return model, steps
 

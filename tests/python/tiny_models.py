@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+from kvcache.hf._model import cache_argument
+
 VOCABULARY = 200
 
 _SHARED = {
@@ -42,10 +44,10 @@ def left_padded(rows, device="cpu"):
 
 def generate(model, inputs, cache=None, tokens=20, **options):
     """With the stock cache by default."""
-    given = {} if cache is None else {"past_key_values": cache}
+    given = {} if cache is None else cache_argument(model, cache)
     return model.generate(**inputs, max_new_tokens=tokens, **given, **options).tolist()
 
 
 @torch.no_grad()
 def logits(model, ids, cache=None):
-    return model(ids.to(model.device), past_key_values=cache).logits
+    return model(ids.to(model.device), **cache_argument(model, cache)).logits

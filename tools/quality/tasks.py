@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
+from kvcache.hf._model import cache_argument
+
 _NAMES = (
     *("Alice", "Bruno", "Carla", "David", "Elena", "Frank", "Grace", "Henry"),
     *("Irene", "James", "Karen", "Louis", "Maria", "Oscar", "Peter", "Susan"),
@@ -36,7 +38,10 @@ class Prediction(NamedTuple):
 def _run(model: PreTrainedModel, ids: Tensor, cache: Cache, last: int) -> Tensor:
     """The log probabilities after each of the `last` tokens."""
     out = model(
-        ids[None].to(model.device), past_key_values=cache, use_cache=True, logits_to_keep=last
+        ids[None].to(model.device),
+        **cache_argument(model, cache),
+        use_cache=True,
+        logits_to_keep=last,
     )
     logits: Tensor = out.logits[0, -last:]
     return logits.float().log_softmax(-1)

@@ -35,21 +35,34 @@ def _keeping(first: int, recent: int, format: str) -> Keeping:
 
 
 class PagedCache(transformers.Cache):
-    """Keeps a model's keys and values in quantized pages. Pass it as `past_key_values`.
+    """Keeps a model's keys and values in quantized pages. Pass it to the model as `cache`.
 
     After `model.set_attn_implementation("kvcache")`, decoding reads the pages in place, and sliding
     layers give theirs back. `copy.deepcopy` gives a cache that shares the pool and the pages. A
     hybrid model's recurrent state is kept too, and `prefill` reuses snapshots of it.
 
-    max_tokens: the pool's size, over all rows and beams, in pages of 16 tokens. It is allocated by
-        the first forward pass, on the device of the keys. With None it grows as needed.
-    value_format: that of the values, if it differs from `format`.
-    rotate: whether quantized keys take a Hadamard rotation. It can harm fp8 keys that have a large
-        bias, unless they are calibrated.
-    search: how hard the nvfp4 formats look for block scales.
-    calibration: from `calibrate`, or a Calibration or its file. Four-bit keys need it.
-    keep_first, keep_recent: each query reads this many of its row's first and latest tokens from a
-        second copy, in `keep_format`. They need the "kvcache" attention.
+    Transformers before 5.24 calls the model's argument `past_key_values`.
+
+    Args:
+        config: The model's own `config` object, from which the cache learns its layers and which
+            attention is in use.
+        format: The format of the keys, and by default of the values.
+        max_tokens: The pool's size, over all rows and beams, in pages of 16 tokens. The first
+            forward pass allocates it, on the device of the keys. With None it grows as needed.
+        value_format: The format of the values, if it differs from `format`.
+        rotate: Whether quantized keys take a Hadamard rotation. It can harm `fp8` keys that have a
+            large bias, unless they are calibrated.
+        search: How hard the NVFP4 formats look for block scales: "none", "quick" or "thorough".
+        calibration: The result of `calibrate`, a `kvcache.Calibration`, or the path of its file.
+            Four-bit keys need it to be accurate.
+        keep_first: Each query reads this many of its row's first tokens from a second copy, in
+            `keep_format`. It needs the "kvcache" attention.
+        keep_recent: Each query reads this many of its row's latest tokens from that copy too.
+        keep_format: The format of the second copy.
+
+    Raises:
+        ValueError: An argument is out of range, or the model is not decoder-only, has no attention
+            layers, or has layers of a kind that this cache cannot serve.
     """
 
     def __init__(
@@ -120,14 +133,17 @@ class PagedCache(transformers.Cache):
         return max((index for index in paged if index < layer_idx), default=paged[0])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
+        """How many tokens each row holds, padding included."""
         return int(super().get_seq_length(self._attention_layer_for(layer_idx)))
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        """The length and the offset of the keys that a layer's attention mask must cover."""
         length, offset = super().get_mask_sizes(query_length, self._attention_layer_for(layer_idx))
         return length, offset
 
     @property
     def is_croppable(self) -> bool:
+        """Whether `crop` works, which it does unless the model has recurrent layers."""
         return not self._is_hybrid
 
     def _refuse_going_back(self, what: str) -> None:
@@ -177,7 +193,11 @@ class PagedCache(transformers.Cache):
         return hits
 
     def activate_past_recording(self, **kwargs: Any) -> None:
-        """Assisted decoding calls this, and then runs the whole prompt whatever the cache holds."""
+        """Keeps enough rows for `crop` to undo a pass of any length.
+
+        Assisted decoding calls this, and then runs the whole prompt whatever the cache holds. So
+        it raises ValueError if the cache holds tokens, unless `prefill` put them there.
+        """
         self._refuse_going_back("assisted decoding")
         # Later releases pause around a first pass that has no drafts, and call again after it.
         resumes = self._recording_paused
@@ -216,18 +236,22 @@ class PagedCache(transformers.Cache):
             self._states.select(rows)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Makes row i a fork of row `beam_idx[i]`, for beam search. No page is copied."""
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
+        """Replaces each row with `repeats` forks of it, which share its pages."""
         if integer("repeats", repeats) < 1:
             raise ValueError(f"repeats: got {repeats}, needs 1 or more")
         self.batch_select_indices(torch.arange(len(self._rows.rows)).repeat_interleave(repeats))
 
     @property
     def batch_size(self) -> int:
+        """The number of rows, or -1 if there are none, as Transformers expects."""
         return len(self._rows.rows) or -1
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PagedCache:
+        """Forks every row. The copy shares the pool, so use both from one thread."""
         twin = object.__new__(type(self))
         twin.__dict__ = dict(vars(self))
         twin._rows = self._rows.copy()
@@ -239,6 +263,7 @@ class PagedCache(transformers.Cache):
         return twin
 
     def __reduce__(self) -> NoReturn:
+        """Raises TypeError, since the pool cannot be pickled or shallowly copied."""
         raise TypeError(
             "a PagedCache cannot be pickled or shallowly copied; copy.deepcopy forks it"
         )

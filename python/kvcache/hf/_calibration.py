@@ -92,10 +92,14 @@ def calibrate(
     [layers, heads, dim]. PagedCache and kvcache.Calibration take it, and Calibration.load reads it
     back from a safetensors file.
 
-    backward: whether each sample takes a backward pass as well as a forward one. Without it, the
-        fit goes by attention's weights and queries, and so runs the model's eager attention.
-    max_sequence_tokens: the longest sequence that you will serve. RoPE turns a key's bias with its
-        position, so the samples are spread over that many positions. By default each starts at 0.
+    Args:
+        model: A decoder-only model with no recurrent layers.
+        input_ids: The samples' token ids.
+        backward: Whether each sample takes a backward pass as well as a forward one. Without it,
+            the fit goes by attention's weights and queries, and so runs the eager attention.
+        max_sequence_tokens: The longest sequence that you will serve. RoPE rotates a key's bias
+            with its position, so the samples are spread over that many positions. By default each
+            starts at 0.
     """
     expect("model", model, (torch.nn.Module,), "a Transformers model")
     if not model.can_generate() or model.training:

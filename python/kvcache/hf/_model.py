@@ -53,6 +53,12 @@ def _kinds_among(config: PreTrainedConfig, served: tuple[str, ...]) -> list[str]
     return kinds
 
 
+def cache_argument(model: PreTrainedModel, cache: Cache | None) -> dict[str, Cache | None]:
+    """The keyword that gives a model its cache. Transformers 5.24 renamed it."""
+    takes = inspect.signature(model.forward).parameters
+    return {"cache" if "cache" in takes else "past_key_values": cache}
+
+
 def forward(
     model: PreTrainedModel,
     ids: Tensor,
@@ -63,8 +69,7 @@ def forward(
 ) -> Tensor:
     """The logits for `ids` of [1, tokens], or perhaps only those of the last."""
     takes = inspect.signature(model.forward).parameters
-    # Later releases of Transformers renamed the argument.
-    options = {"cache" if "cache" in takes else "past_key_values": cache, "use_cache": True}
+    options = {**cache_argument(model, cache), "use_cache": True}
     if not all_logits and "logits_to_keep" in takes:
         options["logits_to_keep"] = 1
     if positions is not None and "position_ids" in takes:

@@ -341,6 +341,15 @@ constexpr Family kFamilies[] = {
      GatedDeltaNetWithNgrams,
      IndexFullLayers,
      kIndexed},
+    {"qwen4 qwen4_text qwen4_moe qwen4_moe_text",
+     {40, 2048, 16, 2, 256},
+     "linear_num_key_heads=16 linear_num_value_heads=32 linear_key_head_dim=128 "
+     "linear_value_head_dim=128 linear_conv_kernel_dim=4 index_head_dim:indexer_head_dim=256 "
+     "indexer_kv_heads indexer_compress_ratio ple_conv_kernel_size=4 ngram_size=3 hc_count=4",
+     kQwen3NextPattern,
+     GatedDeltaNetWithNgrams,
+     IndexFullLayers,
+     kIndexed},
     {"lara_mini",
      {34, 1024, 16, 4, 128, 131072},
      "sliding_window=512 linear_num_key_heads=8 linear_num_value_heads=16 "
