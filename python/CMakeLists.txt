@@ -42,7 +42,17 @@ foreach(target _core kvcache kvcache_command)
   target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
 endforeach()
 set_target_properties(kvcache_command PROPERTIES OUTPUT_NAME kvcache-command)
-install(TARGETS _core kvcache kvcache_command RUNTIME_DEPENDENCY_SET needed
+install(TARGETS _core kvcache kvcache_command
         LIBRARY DESTINATION kvcache COMPONENT python RUNTIME DESTINATION kvcache COMPONENT python)
-install(RUNTIME_DEPENDENCY_SET needed PRE_INCLUDE_REGEXES absl PRE_EXCLUDE_REGEXES .*
-        DESTINATION kvcache COMPONENT python)
+
+# A shared Abseil goes along. Each library is copied once, under the name that the loader asks for:
+# install(RUNTIME_DEPENDENCY_SET) would add symbolic links, which a wheel turns into second copies.
+install(CODE [[
+  file(GET_RUNTIME_DEPENDENCIES RESOLVED_DEPENDENCIES_VAR needed
+       MODULES $<TARGET_FILE:_core> LIBRARIES $<TARGET_FILE:kvcache>
+       EXECUTABLES $<TARGET_FILE:kvcache_command> PRE_INCLUDE_REGEXES absl PRE_EXCLUDE_REGEXES .*)
+  foreach(library ${needed})
+    cmake_path(GET library FILENAME name)
+    file(COPY_FILE ${library} $ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/kvcache/${name})
+  endforeach()
+]] COMPONENT python)

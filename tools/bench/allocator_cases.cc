@@ -55,7 +55,14 @@ absl::StatusOr<double> Ratio(Setting whole, Setting tenth) {
 }
 
 absl::StatusOr<double> BytesPerPage() {
-  const auto in_use = [] { return static_cast<double>(mallinfo2().uordblks + mallinfo2().hblkhd); };
+  const auto in_use = [] {
+#if __GLIBC_PREREQ(2, 33)
+    const auto heap = mallinfo2();
+#else
+    const auto heap = mallinfo();  // For the manylinux wheel. Its counts end at 2 GiB.
+#endif
+    return static_cast<double>(heap.uordblks + heap.hblkhd);
+  };
   const double before = in_use();
   KVCACHE_ASSIGN_OR_RETURN(const Loop loop, FullPool(kPages));
   return (in_use() - before) / kPages;
