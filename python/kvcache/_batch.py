@@ -82,7 +82,10 @@ class BatchGroup(_Arrays):
 
     @property
     def rows(self) -> Array:
-        """The number of rows in each sequence, as `[sequences]`. It is `length // ratio`."""
+        """The number of rows in each sequence, as `[sequences]`. It is `length // ratio`.
+
+        In a recurrent group, it is the number of state slots that the sequence has in this step.
+        """
         return self._first("rows", self._extent.sequences)
 
     @property

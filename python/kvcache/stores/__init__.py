@@ -6,7 +6,8 @@ A **store** keeps bytes by key, in a directory, Valkey, Redis, Mooncake Store or
 which saves a cache's records to a store and fetches them back. docs/tiers.md is the guide.
 """
 
-from kvcache._core import RECORD_HEADER_BYTES, has_valkey
+from kvcache import _core
+from kvcache._core import has_valkey
 from kvcache.stores._mooncake import MooncakeStore
 from kvcache.stores._records import (
     RecordHeader,
@@ -24,6 +25,9 @@ from kvcache.stores._store import (
     open_store,
 )
 from kvcache.stores._tier import FetchProgress, StoreFetch, StoreTier
+
+RECORD_HEADER_BYTES = _core.RECORD_HEADER_BYTES
+"""The size of the header that comes before a record's payload."""
 
 __all__ = [
     "RECORD_HEADER_BYTES",

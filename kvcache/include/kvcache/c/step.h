@@ -31,16 +31,16 @@ typedef struct {
   /** The sequence's id. */
   uint64_t id;
   /** A small number that no other live sequence has, for indexing your own arrays. */
-  int32_t index,
-      /** The position of the first new token. */
-      start,
-      /** The sequence's length with the new tokens. */
-      length,
-      /**
-       * For `kvcache_compress_batch`: the drafts, or the tokens since the first block boundary that
-       * is to be a checkpoint.
-       */
-      unsettled;
+  int32_t index;
+  /** The position of the first new token. */
+  int32_t start;
+  /** The sequence's length with the new tokens. */
+  int32_t length;
+  /**
+   * For `kvcache_compress_batch`: the drafts, or the tokens since the first block boundary that
+   * is to be a checkpoint.
+   */
+  int32_t unsettled;
 } kvcache_planned_sequence;
 
 /**
@@ -56,15 +56,15 @@ typedef struct {
    * The first item of `pages` that the window still covers. Earlier items are -1, except those of
    * the window's `keep_first` rows, which may have changed since the last plan.
    */
-  int32_t first,
-      /** The number of items in `pages`. */
-      end,
-      /** The items from `first` up to this one are the same as in the sequence's last plan. */
-      changed,
-      /** The sequence's length in rows: its tokens over the group's ratio. */
-      rows,
-      /** The first position that the step may write, apart from the `keep_first` rows. */
-      written_from;
+  int32_t first;
+  /** The number of items in `pages`. */
+  int32_t end;
+  /** The items from `first` up to this one are the same as in the sequence's last plan. */
+  int32_t changed;
+  /** The sequence's length in rows: its tokens over the group's ratio. */
+  int32_t rows;
+  /** The first position that the step may write, apart from the `keep_first` rows. */
+  int32_t written_from;
 } kvcache_planned_table;
 
 /**
@@ -146,13 +146,13 @@ typedef struct {
 /** One page to copy between the device's pool and the host's pool or your own buffer. */
 typedef struct {
   /** The page's id in the device's pool. */
-  int32_t device,
-      /**
-       * The page's id in the host's pool. For an export or an import, its place among the entries'
-       * pages of this group: the entry's index times `kvcache_pages_in_entry`, plus the page's
-       * index in the entry.
-       */
-      far;
+  int32_t device;
+  /**
+   * The page's id in the host's pool. For an export or an import, its place among the entries'
+   * pages of this group: the entry's index times `kvcache_pages_in_entry`, plus the page's
+   * index in the entry.
+   */
+  int32_t far;
 } kvcache_move;
 
 /**
