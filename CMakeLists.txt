@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(kvcache VERSION 0.1.0 DESCRIPTION "Paged, quantized KV cache for LLM servers" LANGUAGES C CXX)
+project(kvcache VERSION 0.2.0 DESCRIPTION "Paged, quantized KV cache for LLM servers" LANGUAGES C CXX)
 
 set(KVCACHE_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF, or AUTO for if there is a toolkit")
 option(KVCACHE_BUILD_TOOLS "Build the kvcache command" ${PROJECT_IS_TOP_LEVEL})

@@ -23,7 +23,12 @@ RUNNERS = {
         "cp examples/quickstart.cc server.cc && cmake -B out && cmake --build out && out/server",
     ),
 }
-EXAMPLE_TESTS = ["examples/CMakeLists.txt", ".ci/consumers", "tests/python/test_examples.py"]
+EXAMPLE_TESTS = [
+    "examples/CMakeLists.txt",
+    ".ci/consumers",
+    "tests/python/test_examples.py",
+    "tests/vllm/test_peers.py",
+]
 
 
 @dataclass
@@ -77,7 +82,7 @@ def environment(tmp_path_factory):
     build = ROOT / os.environ.get("KVCACHE_BUILD", f"build/{preset}")
     subprocess.run(["cmake", "--install", build, "--prefix", prefix], check=True)
     libraries = next(prefix.rglob("libkvcache.so")).parent
-    result = dict(os.environ)
+    result = dict(os.environ, PYTHONWARNINGS="error::FutureWarning")  # No deprecated calls.
     for name, folder in [
         ("PATH", Path(sys.executable).parent),
         ("PATH", prefix / "bin"),
@@ -101,6 +106,7 @@ def test_block(block, tmp_path, environment):
     "markdown",
     [
         "```python\nx = 1\n```\n```python continues\nassert x == 2\n```",
+        "```python\nimport warnings\nwarnings.warn('renamed', FutureWarning)\n```",
         "```sh\nfalse\ntrue\n```",
         "```c\nint main(void) { return 1; }\n```",
         "```\nno language\n```",
