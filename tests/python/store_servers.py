@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import importlib.util
 import os
+import random
 import select
 import shutil
 import socket
@@ -36,9 +37,14 @@ def until(condition):
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+    """From below the ephemeral range, where no other socket takes them while a server starts."""
+    ephemeral = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    ports = set()
+    while len(ports) < count:
+        port = random.SystemRandom().randrange(ephemeral // 2, ephemeral)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.add(port)
+    return list(ports)
 
 
 def listening(port):
