@@ -68,6 +68,7 @@ def test_it_generates_the_stock_tokens_through_attend():
         assert got[: len(expected)] == expected
 
 
+@pytest.mark.slow
 def test_the_quality_script_ranks_settings_and_resumes(tmp_path):
     best = "nvfp4_static+rotate+search+calibrate"
     results = tmp_path / "results.json"
@@ -92,6 +93,7 @@ def test_the_quality_script_ranks_settings_and_resumes(tmp_path):
     assert ">fp8<" in (tmp_path / "plot.svg").read_text()
 
 
+@pytest.mark.slow
 def test_the_quality_script_finds_facts_from_far_back():
     text = ROOT / "LICENSE"
     options = ["--tokens=1024", "--window=1024", "--recall", "--json"]

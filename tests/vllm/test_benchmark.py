@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from engines import DTYPE, FOR_THE_DEVICE, saved_model
 from store_servers import ROOT
 from test_offloading import BLOCK_BYTES
@@ -17,6 +18,7 @@ def table_of(*arguments, **engine):
     return [dict(zip(columns, row, strict=True)) for row in rows]
 
 
+@pytest.mark.slow
 def test_speed_counts_the_tokens_that_fill_the_cache(tmp_path):
     model = saved_model(tmp_path, max_position_embeddings=4096)
     work = ["--model", model, "--sequences=2", "--length=600", "--dtypes", "kvcache_fp8"]
@@ -26,6 +28,7 @@ def test_speed_counts_the_tokens_that_fill_the_cache(tmp_path):
     assert 4 * 600 < int(row["Tokens held"].replace(",", "")) <= 4 * 11 * 64
 
 
+@pytest.mark.slow
 def test_accuracy_compares_each_dtype_with_the_first(smollm):
     work = [ROOT / "LICENSE", "--model", smollm, "--sequences=2", "--length=24"]
     dtypes = ["--dtypes", "kvcache_fp8", "kvcache_nvfp4"]
@@ -37,6 +40,7 @@ def test_accuracy_compares_each_dtype_with_the_first(smollm):
     assert 0 < float(second["Mean log-probability error"]) < 0.15
 
 
+@pytest.mark.slow
 def test_conversations_hit_more_in_a_compressed_pool(llama):
     work = ["--model", llama, "--length=256", "--conversations=4", "--kinds", "exact", "nvfp4"]
     memory = [f"--device-memory={10 * BLOCK_BYTES}", f"--host-memory={16 * BLOCK_BYTES}"]
@@ -44,6 +48,7 @@ def test_conversations_hit_more_in_a_compressed_pool(llama):
     assert int(exact["Hit rate, %"]) < int(compressed["Hit rate, %"]) == 100
 
 
+@pytest.mark.slow
 def test_hit_accuracy_compares_each_kind_with_the_first(smollm):
     work = [ROOT / "LICENSE", "--model", smollm, "--sequences=2", "--length=80"]
     engine = {"block_size": 32, "kv_cache_memory_bytes": 1 << 26}
