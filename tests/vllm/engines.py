@@ -60,7 +60,7 @@ def engine(folder, cache_dtype="kvcache_nvfp4", kvcache=None, **options):
             llm.llm_engine.engine_core.shutdown()
     finally:
         cleanup_dist_env_and_memory()
-        gc.collect()
+        gc.collect(2)
 
 
 def answers(llm, prompts, tokens=8, adapter=None, **fields):

@@ -1,7 +1,9 @@
 """A vLLM plug-in for the tests alone, with which its CUDA wheel runs on a CPU."""
 
+import gc
 import itertools
 import math
+import time
 
 import torch
 
@@ -56,8 +58,26 @@ def paged_attention(query, key_cache, value_cache, output, scale, sliding_window
         )
 
 
+def token_log_probabilities(logits, token_ids):
+    return logits.float().log_softmax(-1).gather(-1, token_ids.long())
+
+
+def sample_with_pytorch():
+    """Triton's interpreter takes most of a second over each token's row of a real vocabulary."""
+    from vllm.v1.worker.gpu.sample import gumbel, logprob, sampler
+
+    def sample(logits, requests, temperatures, *others, **options):
+        if temperatures[requests].any():
+            return gumbel.gumbel_sample(logits, requests, temperatures, *others, **options)
+        return logits.argmax(-1)
+
+    sampler.gumbel_sample = sample
+    logprob.compute_token_logprobs = token_log_probabilities
+
+
 def register():
     from vllm import _cpu_ops as ops
+    from vllm.distributed.device_communicators import shm_broadcast
     from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d as convolution
 
     from kvcache.integrations.vllm import _attention
@@ -69,6 +89,13 @@ def register():
         return out[..., 0]
 
     convolution.causal_conv1d_update_cpu = convolve
+
+    sample_with_pytorch()
+    # An engine that spins while its worker computes would take the other tests' core.
+    shm_broadcast.sched_yield = lambda: time.sleep(0.002)
+    # vLLM's full collections take most of an engine's start and stop. engines.py asks for one.
+    collect = gc.collect
+    gc.collect = lambda generation=0: collect(generation)
 
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     _attention.dense_kernel_for = lambda head_size, dtype: dense_attention

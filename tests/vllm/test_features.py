@@ -113,7 +113,6 @@ def calibration_for(path, layers=2, heads=2):
     return tables
 
 
-@pytest.mark.slow
 def test_each_rank_takes_its_own_heads_of_a_calibration(llama, tmp_path):
     ranks = min(kvcache.cuda_device_count(), 2) or 2
     path = tmp_path / "calibration.safetensors"

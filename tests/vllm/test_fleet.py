@@ -5,7 +5,6 @@ import random
 import shutil
 import signal
 
-import pytest
 from engines import FOR_THE_DEVICE, answers, connector, counter, engine, prompts_of, settle
 from oracle import UNQUANTIZED, Oracle
 from servers import served
@@ -16,7 +15,6 @@ from transformers import AutoTokenizer
 import kvcache
 
 
-@pytest.mark.slow
 def test_a_second_vllm_hits_what_a_server_prefilled_through_valkey(smollm, tmp_path):
     prompt = AutoTokenizer.from_pretrained(smollm)((ROOT / "LICENSE").read_text()).input_ids[:140]
     with Valkey(tmp_path) as valkey:

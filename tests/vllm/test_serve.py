@@ -45,14 +45,12 @@ def test_a_chat_gets_the_stock_answer(client, smollm, tokenizer):
     assert "Paris" in choice["message"]["content"]
 
 
-@pytest.mark.slow
 def test_a_prefix_hit_gives_what_a_cold_prompt_does(client, smollm, text):
     answers = [client.complete([text[400:700]], 8)[0] for _ in range(2)]
     assert [answer.cached_tokens for answer in answers] == [0, 256]
     Oracle(smollm).check(answers, NVFP4)
 
 
-@pytest.mark.slow
 def test_a_preempted_request_goes_on_as_it_would_have(client, smollm, text):
     before = client.counter("num_preemptions")
     answers = client.complete([text[:3], text[10:14], text[20:25], text[1000:1250]], 48)
