@@ -26,6 +26,7 @@ RUNNERS = {
 EXAMPLE_TESTS = [
     "examples/CMakeLists.txt",
     ".ci/consumers",
+    ".ci/try-wheel",
     "tests/python/test_examples.py",
     "tests/vllm/test_peers.py",
 ]
